@@ -1,0 +1,40 @@
+"""Measure a step without pytest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .errors import MemleakError
+from .meter.run import Run, Surroundings, Work
+from .ranks.devices import check_cuda
+from .result import Result
+from .settings import merge, parse
+from .workloads import as_step
+
+
+def measure(step: Callable[[], object], **keywords: Any) -> Result:
+    """Call `step` repeatedly in this process and return the result, whatever the verdict.
+
+    Takes the marker's keywords, except those that start processes. An exception in the step
+    is passed on, with a note that gives the step's number.
+    """
+    layer = parse(keywords)
+    for name in ("ranks", "isolate", "max_peak_host_mb"):
+        if layer.get(name):
+            raise MemleakError(f"{name} needs a fresh process, which only the marker can start")
+    settings = merge(layer, {"isolate": False})
+    check_cuda(settings)
+    name = getattr(as_step(step), "__qualname__", type(step).__name__)
+    run = Run(settings, Surroundings(name), Work(roots={"step": step}))
+    try:
+        run.drive(step)
+    except Exception as error:
+        result = run.end(error)
+        if not run.judged:  # or only the diagnosis asked for that step
+            raise
+        return result
+    except BaseException:
+        run.abandon()
+        raise
+    return run.end()

@@ -1,0 +1,63 @@
+"""Name the largest holders that grew when there are no steps left to take.
+
+The run froze the collector after its first steps, so whatever is not frozen was made since.
+"""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+import torch
+
+from . import advice, objects, source
+from .advice import Holder
+from .case import Case
+from .holders import tally
+from .objects import Edge
+from .snapshot import SAMPLE, WIDE, Snapshot, user_instances, user_roots
+from .tensors import Scales
+
+
+def find(case: Case, steps: int) -> None:
+    young = set(map(id, gc.get_objects()))
+    case.thaw()
+
+    def sampler(container: Any, parent: Any, edge: Edge) -> tuple[int, int, float]:
+        count = objects.length(container)
+        if count <= WIDE:
+            return count, 0, 1.0
+        values = dict.values(container) if isinstance(container, dict) else container
+        new = len(young.intersection(map(id, values)))
+        return 0, min(SAMPLE, new or count), max((new or count) / SAMPLE, 1.0)
+
+    roots = [*user_roots(case), *user_instances()]
+    snapshot = Snapshot(case, roots, sampler, Scales(case.device, {}, 300_000), 200_000, True)
+    where = {id(branch): index for index, branch in enumerate(snapshot.branches)}
+    old = where.keys() - young - {id(None)}
+    new, whole = tally(snapshot, old, only=young), tally(snapshot, old)
+    holders = []
+    for key, everything in whole.items():
+        # Plain values such as floats and arrays carry no sign of their age. They are named only
+        # if they weigh about as much as the growth.
+        entry = new.get(key) or everything
+        if key[0] not in old or not case.grown / 5 <= entry.bytes <= 3 * case.grown:
+            continue
+        owner = snapshot.branches[where[key[0]]]
+        example = entry.heaviest and entry.heaviest.value
+        name = snapshot.path(where[key[0]], key[1])
+        rate = case.rate * entry.bytes / case.grown
+        holder = Holder(name, owner, key[1], rate, entry.nodes / steps, example)
+        matches = 0.7 <= entry.bytes / case.grown <= 1.3
+        if key in new:
+            several = (
+                objects.container_base(type(holder.value)) and objects.length(holder.value) > 1
+            )
+            grew = several or entry.nodes > steps or matches
+        else:
+            grew = matches and key[1] is None and not isinstance(example, torch.Tensor)
+        if grew:
+            holders.append((holder, snapshot.branches[snapshot.links[where[key[0]]][0]]))
+    for holder, parent in sorted(holders, key=lambda pair: -pair[0].rate)[:3]:
+        place = source.line_that_feeds(holder.name, holder.owner if holder.edge else parent)
+        advice.report(case, holder, place)

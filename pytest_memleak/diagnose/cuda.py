@@ -1,0 +1,66 @@
+"""Record torch's CUDA allocator during a diagnosis, for PyTorch's memory viewer."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import text
+from .case import LEAST_SHARE, Case, Place
+from .tracing import is_user_file
+
+_EVENTS = 50_000  # each costs a few KB of host memory
+
+
+@contextlib.contextmanager
+def recorded(case: Case) -> Iterator[None]:
+    if case.device == "cpu":
+        yield
+        return
+    memory: Any = torch.cuda.memory
+    users_own = getattr(torch._C, "_cuda_isHistoryEnabled", bool)()
+    try:
+        if not users_own:
+            memory._record_memory_history(stacks="python", max_entries=_EVENTS)
+    except RuntimeError as error:  # cudaMallocAsync keeps no history
+        case.notes.append(f"No CUDA snapshot was saved: {str(error).splitlines()[0]}")
+        yield
+        return
+    steps_before = case.steps_taken
+    try:
+        yield
+    finally:
+        snapshot = memory._snapshot()
+        if not users_own:
+            memory._record_memory_history(enabled=None)
+        if not case.explained and not users_own and (steps := case.steps_taken - steps_before):
+            _blame_blocks(case, snapshot, steps)
+        if case.artifact:
+            case.artifact.parent.mkdir(parents=True, exist_ok=True)
+            case.artifact.write_bytes(pickle.dumps(snapshot))
+            case.notes.append(f"Open {case.artifact} at https://pytorch.org/memory_viz")
+
+
+def _blame_blocks(case: Case, snapshot: dict[str, Any], steps: int) -> None:
+    """Only blocks allocated since the recording began have frames."""
+    sizes: dict[Place, list[int]] = collections.defaultdict(list)
+    for segment in snapshot["segments"]:
+        for block in segment["blocks"]:
+            frame = next((f for f in block.get("frames", ()) if is_user_file(f["filename"])), None)
+            if frame and block["state"] == "active_allocated":
+                sizes[frame["filename"], frame["line"]].append(block["size"])
+    for place, blocks in sorted(sizes.items(), key=lambda pair: -sum(pair[1])):
+        rate = sum(blocks) / steps
+        if len(blocks) >= steps / (2 * (case.cycle or 1)) and rate >= LEAST_SHARE * case.rate:
+            case.add(
+                "cuda-allocation",
+                place,
+                f"CUDA blocks allocated here stay in use, {text.size(rate)} a step",
+                "Follow the tensors that this line makes to where they are kept.",
+                rate=rate,
+            )

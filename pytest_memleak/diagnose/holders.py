@@ -1,0 +1,229 @@
+"""Find what keeps the memory: compare three snapshots, then see which line changes the holder."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+import sys
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from . import advice, objects, source, tracing
+from .advice import Holder
+from .case import LEAST_SHARE, Case, Place, Search
+from .libraries import Census, name_of
+from .objects import Edge
+from .snapshot import SAMPLE, WIDE, Load, Snapshot, user_roots
+from .tensors import Scales, storage_of
+
+_TRACED_HOLDERS = 6
+_WATCHED_OWNERS = 2000
+
+# An object that lived through all snapshots, and the variable or attribute of it that the
+# weight hangs from. No edge means its own size and its items.
+Key = tuple[int, Edge | None]
+
+
+@dataclass
+class Tally:
+    bytes: float = 0
+    count: int = 0
+    nodes: int = 0
+    heaviest: Load | None = None
+
+
+@dataclass
+class _Group:
+    """Owners whose paths differ only in an index, such as each sample of a dataset."""
+
+    keys: list[Key] = field(default_factory=list)
+    bytes: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    counts: list[int] = field(default_factory=lambda: [0, 0])
+    nodes: int = 0
+
+
+def find(case: Case, gap: int, thorough: bool) -> Search:
+    """`thorough` also looks inside the old items of long containers, which takes longer."""
+    census = Census()
+    lengths: dict[object, int] = {key: length for key, (_, length) in census.lengths.items()}
+    graphs: dict[Any, list[int]] = {}
+
+    def sampler(container: Any, parent: Any, edge: Edge) -> tuple[int, int, float]:
+        count = objects.length(container)
+        # By its place too, for a list that is replaced by a longer one.
+        before = lengths.get(id(container), lengths.get((id(parent), edge), count))
+        lengths.setdefault((id(parent), edge), count)
+        if before <= WIDE or (thorough and count < 200_000):
+            return count, 0, 1.0
+        return SAMPLE, max(count - before, 0), 1.0
+
+    snapshots = []
+    for round_ in range(3):
+        yield from case.advance(gap * bool(round_))
+        roots = [*user_roots(case), *(census.grown() if round_ else ())]
+        scales = Scales(case.device, graphs, 200_000 if round_ else 2000)
+        most = 1_000_000 if thorough else 200_000
+        snapshots.append(Snapshot(case, roots, sampler, scales, most, keep_values=round_ == 2))
+    holders = _holders(case, snapshots, gap, census)
+    del snapshots, census
+    graphs.clear()
+    places = yield from _blame(case, holders, gap)
+    for holder, place in zip(holders, places, strict=True):
+        advice.report(case, holder, place or source.line_that_feeds(holder.name, holder.owner))
+
+
+def tally(snapshot: Snapshot, old: set[int], only: set[int] | None = None) -> dict[Key, Tally]:
+    """Charge each object to the nearest of its owners that is `old`.
+
+    With `only`, an object counts if it, or one between it and that owner, is in that set.
+    """
+    anchors: list[Key] = [(0, None)]
+    counted = [False]
+    for branch, (parent, edge) in zip(snapshot.branches[1:], snapshot.links[1:], strict=True):
+        anchors.append(
+            (id(branch), None) if id(branch) in old else _key(snapshot, anchors, old, parent, edge)
+        )
+        counted.append(id(branch) not in old)
+    tallies: dict[Key, Tally] = collections.defaultdict(Tally)
+    for load in snapshot.loads:
+        if only is not None and load.identity not in only and not counted[load.parent]:
+            continue
+        own = load.branch >= 0
+        entry = tallies[anchors[load.branch] if own else _key(snapshot, anchors, old, *load[:2])]
+        entry.bytes += load.bytes
+        entry.count += 1
+        entry.nodes += load.nodes
+        if load.identity not in old and (not entry.heaviest or load.bytes >= entry.heaviest.bytes):
+            entry.heaviest = load
+    return tallies
+
+
+def _key(snapshot: Snapshot, anchors: list[Key], old: set[int], parent: int, edge: Edge) -> Key:
+    owner = snapshot.branches[parent]
+    if id(owner) not in old:
+        return anchors[parent]
+    return id(owner), edge if edge.kind in ("name", "attribute") else None
+
+
+def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census) -> list[Holder]:
+    """Owners that grew in both intervals, the largest first."""
+    last = snapshots[-1]
+    first, second, third = ({id(branch) for branch in s.branches[1:]} for s in snapshots)
+    # A library's container joins the walk only once it has grown, with its new items alone.
+    late = {id(root) for _, root in census.grown()} - first
+    old = (first | late) & second & third
+    tallies = [tally(snapshot, old) for snapshot in snapshots]
+    where = {id(branch): index for index, branch in enumerate(last.branches)}
+    groups: dict[str, _Group] = collections.defaultdict(_Group)
+    for key in {key for one in tallies for key in one if key[0] in old}:
+        a, b, c = (one.get(key) or Tally() for one in tallies)
+        if key[0] in late:
+            a = Tally(2 * b.bytes - c.bytes, 2 * b.count - c.count, 2 * b.nodes - c.nodes)
+        if not a.bytes == b.bytes == c.bytes:
+            path = last.path(where[key[0]], key[1], wildcard=True)
+            group = groups[path if key[0] in late else re.sub(r"\d+", "#", path)]
+            group.keys.append(key)
+            group.nodes += c.nodes - a.nodes
+            for interval, (then, now) in enumerate(((a, b), (b, c))):
+                group.bytes[interval] += now.bytes - then.bytes
+                group.counts[interval] += now.count + now.nodes - then.count - then.nodes
+    holders = []
+    for group in groups.values():
+        rate = sum(group.bytes) / (2 * gap)
+        more_objects = min(group.counts) > 0
+        # With no more objects than before, only even growth tells a leak from a varying size.
+        even = min(group.bytes) > 0.7 * max(group.bytes) and rate < 3 * case.rate
+        large = rate >= LEAST_SHARE * case.rate or (case.fragmented and more_objects)
+        if min(group.bytes) > 0 and (more_objects or even) and large:
+            holders.append(_holder(last, where, tallies[-1], group, gap))
+    holders.sort(key=lambda holder: (holder.bounded, -holder.rate))
+    for holder in holders[:_TRACED_HOLDERS]:
+        if holder.name.startswith("<"):
+            holder.name, holder.in_library = name_of(holder.owner), True
+    return holders[:_TRACED_HOLDERS]
+
+
+def _holder(
+    last: Snapshot, where: dict[int, int], tallies: dict[Key, Tally], group: _Group, gap: int
+) -> Holder:
+    key = max(group.keys, key=lambda key: tallies[key].bytes)
+    heaviest = tallies[key].heaviest
+    return Holder(
+        name=last.path(where[key[0]], key[1], wildcard=len(group.keys) > 1),
+        owner=last.branches[where[key[0]]],
+        edge=key[1],
+        rate=sum(group.bytes) / (2 * gap),
+        nodes=group.nodes / (2 * gap),
+        example=heaviest and heaviest.value,
+        slots=[(last.branches[where[owner]], edge) for owner, edge in group.keys[:_WATCHED_OWNERS]],
+    )
+
+
+def _blame(
+    case: Case, holders: Sequence[Holder], gap: int
+) -> Generator[None, None, list[Place | None]]:
+    """For each holder, the line after which it most often has changed."""
+    marks = [_mark(holder) for holder in holders]
+    votes: list[collections.Counter[Place]] = [collections.Counter() for _ in holders]
+
+    def observe(place: Place | None, frame: FrameType, returned: object) -> None:
+        for index, holder in enumerate(holders):
+            (size, state), marks[index] = marks[index], _mark(holder)
+            new_size, new_state = marks[index]
+            if place and new_size > size:
+                votes[index][place] += 100  # growth outweighs any mere replacement
+            elif place and new_size == size and new_state != state:
+                votes[index][place] += 1
+
+    if holders and case.steps_left >= 1:
+        with tracing.lines(observe):
+            for step in range(case.fitting(max(gap, 4), 1)):
+                if step >= 4 and all(votes):
+                    break
+                yield from case.advance(1)
+    # With another thread at work, the line that happens to be running is no evidence.
+    threaded = sum(any(tracing.user_frames(top)) for top in sys._current_frames().values()) > 1
+    return [
+        (threaded and source.line_that_feeds(holder.name, holder.owner))
+        or max(counter, key=counter.__getitem__, default=None)
+        for holder, counter in zip(holders, votes, strict=True)
+    ]
+
+
+def _mark(holder: Holder) -> tuple[float, int]:
+    """A holder's size, and a number that changes whenever a part of it is replaced."""
+    values = [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
+    parts = [part for value in values for part in _with_items(value)]
+    return math.fsum(map(_extent, parts)), hash(tuple(map(_identity, parts)))
+
+
+def _with_items(value: Any) -> Iterable[Any]:
+    if not objects.container_base(type(value)):
+        return [value]
+    count = objects.length(value)
+    return [value, *(item for _, item in objects.items(value, count if count <= WIDE else 0, 0))]
+
+
+def _extent(value: Any) -> float:
+    if objects.container_base(type(value)):
+        return objects.length(value) * 1e9  # outweighs the items, which a long one leaves out
+    if isinstance(value, torch.Tensor):
+        storage = storage_of(value)
+        return 0 if storage is None else int(storage.nbytes()) / 1e3
+    return (
+        objects.size_of(value) / 1e3
+        if type(value) in (str, bytes, bytearray) or hasattr(type(value), "__array__")
+        else 0
+    )
+
+
+def _identity(value: Any) -> object:
+    if not isinstance(value, torch.Tensor):
+        return id(value)
+    graph = value.grad_fn or (value.grad is not None and value.grad.grad_fn)
+    return id(value), graph and graph._sequence_nr()

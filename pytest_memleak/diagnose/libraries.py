@@ -1,0 +1,73 @@
+"""Containers inside libraries, which a walk from the user's code does not reach."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+import types
+from typing import Any
+
+from . import objects
+from .objects import Edge
+from .snapshot import Root
+
+# After hundreds of steps a leaking container is at least this long.
+_LEAST_LENGTH = 8
+_GROWABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+
+
+class Census:
+    """The length of every container that could be a leak, to see later which have grown."""
+
+    def __init__(self) -> None:
+        everything = gc.get_objects()
+        # A dict of plain values is not tracked by the collector, but its owner is.
+        hidden = (
+            o for o in gc.get_referents(*everything) if type(o) is dict and not gc.is_tracked(o)
+        )
+        growable = frozenset(_GROWABLE)
+        self.lengths = {
+            id(o): (o, len(o))
+            for source in (everything, hidden)
+            for o in source
+            if type(o) in growable and len(o) >= _LEAST_LENGTH
+        }
+        self._roots: dict[int, Root] = {}
+
+    def grown(self) -> list[Root]:
+        """Those that have grown since the census, the same ones at each later call."""
+        if not self._roots:
+            self._roots = {
+                key: (Edge("name", f"<{type(o).__name__} {key:#x}>"), o)
+                for key, (o, length) in self.lengths.items()
+                if len(o) > length
+            }
+        return list(self._roots.values())
+
+
+def name_of(container: Any) -> str:
+    """A dotted name from a module, if there is a short one."""
+    level: list[tuple[str, Any]] = [
+        (name, module)
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), types.ModuleType) and not name.startswith("pytest_memleak")
+    ]
+    seen: set[int] = set()
+    for _ in range(3):
+        following = []
+        for path, owner in level:
+            for edge, value in objects.members(owner):
+                name = f"{path}.{edge.key}" if edge.kind else path
+                if value is container:
+                    return name
+                dead_end = type(value) in (
+                    types.FunctionType,
+                    types.ModuleType,
+                    *objects.CONTAINERS,
+                )
+                if not dead_end and gc.is_tracked(value) and id(value) not in seen:
+                    seen.add(id(value))
+                    following.append((name, value))
+        level = following
+    return f"a {type(container).__name__} inside a library"

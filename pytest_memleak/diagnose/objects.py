@@ -1,0 +1,174 @@
+"""What an object refers to, and by which name, found without running any of the user's code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import gc
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .tracing import is_user_file, is_user_module, is_user_module_name
+
+CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet")
+
+
+class Edge(NamedTuple):
+    """How an object is reached from its parent."""
+
+    kind: str  # "name" starts a path; "attribute" and "item" go on with it; "" says nothing
+    key: Any = None
+
+    def __str__(self) -> str:
+        if self.kind == "item":
+            return f"[{self.key!r:.40}]" if isinstance(self.key, str | int) else "[...]"
+        if self.kind == "attribute":
+            return f"[{self.key}]" if self.key.isdigit() else f".{self.key}"
+        return self.key or ""
+
+
+@functools.cache
+def container_base(kind: type) -> Any:
+    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+def length(container: Any) -> int:
+    return int(container_base(type(container)).__len__(container))
+
+
+@functools.cache
+def is_harness(kind: type) -> bool:
+    return str(getattr(kind, "__module__", "")).partition(".")[0] in _HARNESS
+
+
+def is_boundary(value: Any) -> bool:
+    """Library code and pytest's own objects lead everywhere, so a walk stops at them."""
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return not is_user_module(value)
+    if issubclass(kind, type):
+        return not is_user_module_name(type.__getattribute__(value, "__module__"))
+    return kind is types.CodeType or is_harness(kind)
+
+
+def size_of(value: object) -> int:
+    try:
+        size = sys.getsizeof(value)
+    except Exception:  # a broken __sizeof__
+        size = 64
+    return -(-size // 16) * 16
+
+
+def items(container: Any, first: int, last: int) -> Iterator[tuple[Edge, Any]]:
+    """The first and the last so many items."""
+    base, count = container_base(type(container)), length(container)
+    ranges = [(0, count)] if first + last >= count else [(0, first), (count - last, count)]
+    for start, stop in ranges:
+        if base is dict:
+            for key, value in list(itertools.islice(dict.items(container), start, stop)):
+                yield Edge("item", key if type(key) in (str, int) else None), value
+                if type(key) is not int:
+                    yield Edge("item"), key
+        else:
+            part = list(itertools.islice(base.__iter__(container), start, stop))
+            yield from ((Edge("item", index), value) for index, value in enumerate(part, start))
+
+
+def members(value: Any) -> Iterator[tuple[Edge, Any]]:
+    """All that an object refers to, a container's items aside."""
+    kind = type(value)
+    if kind is types.FrameType:
+        if is_user_file(value.f_code.co_filename):
+            yield from _named("name", dict(value.f_locals))
+    elif kind is types.GeneratorType:
+        yield from _named("name", dict(value.gi_frame.f_locals) if value.gi_frame else {})
+    elif kind is types.FunctionType:
+        yield from _function_members(value)
+    elif kind is types.MethodType:
+        yield Edge("name", "self"), value.__self__
+        yield Edge(""), value.__func__
+    elif kind is functools.partial:
+        yield from _named("name", value.keywords)
+        yield from ((Edge(""), part) for part in (value.func, *value.args))
+    elif issubclass(kind, types.ModuleType):
+        yield from _named("name", _attributes(value))
+    elif issubclass(kind, type):
+        yield from _named("attribute", dict(vars(value)))
+    elif kind not in CONTAINERS:
+        yield from _instance_members(value)
+
+
+def _named(kind: str, table: dict[Any, Any]) -> Iterable[tuple[Edge, Any]]:
+    return [
+        (Edge(kind, name), value)
+        for name, value in list(table.items())
+        if type(name) is str and not name.startswith(("__", "@"))
+    ]
+
+
+def _attributes(value: Any) -> dict[Any, Any]:
+    try:
+        table = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return table if isinstance(table, dict) else {}
+
+
+def _function_members(function: types.FunctionType) -> Iterator[tuple[Edge, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield Edge("name", name), cell.cell_contents
+    names = reversed(code.co_varnames[: code.co_argcount])
+    defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+    yield from _named("name", defaults | (function.__kwdefaults__ or {}))
+    yield from _named("attribute", vars(function))
+
+
+def _instance_members(value: Any) -> Iterator[tuple[Edge, Any]]:
+    kind = type(value)
+    table = _attributes(value)
+    attributes = dict(table)
+    for name in _MODULE_TABLES if issubclass(kind, nn.Module) else ():
+        attributes.update(attributes.pop(name, {}))  # as the user writes them
+    for name, slot in _slots(kind):
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(value)
+    yield from _named("attribute", attributes)
+    if is_user_module_name(kind.__module__):
+        yield Edge("name", kind.__name__), kind
+    if not container_base(kind):  # what a compiled type holds, such as an lru_cache's table
+        known = {id(table), id(kind), *map(id, table.values())}
+        hidden = [part for part in gc.get_referents(value) if id(part) not in known]
+        yield from ((Edge(""), part) for part in hidden)
+
+
+@functools.cache
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, slot)
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if type(slot) is types.MemberDescriptorType
+    ]
+
+
+def follow(parent: Any, edge: Edge) -> Any:
+    """What `edge` leads to now."""
+    if edge.kind == "item":
+        base = container_base(type(parent))
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
+            return (
+                dict.get(parent, edge.key) if base is dict else base.__getitem__(parent, edge.key)
+            )
+        return None
+    return next((value for found, value in members(parent) if found == edge), None)

@@ -1,0 +1,166 @@
+"""A walk over the objects that the user's code can reach, with the weight of each."""
+
+from __future__ import annotations
+
+import gc
+import mmap
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from . import objects
+from .case import Case
+from .objects import Edge
+from .tensors import Scales
+from .tracing import is_user_module, is_user_module_name, user_frames
+
+SAMPLE = 32
+WIDE = 256
+_PLAIN = frozenset((str, bytes, bytearray, int, float, complex, bool, type(None), range))
+
+Root = tuple[Edge, Any]
+# For a container, its parent and their edge: how many items to visit at the front and at the
+# back, and how many items each visited one stands for.
+Sampler = Callable[[Any, Any, Edge], tuple[int, int, float]]
+
+
+class Load(NamedTuple):
+    """The weight of one object, and where it hangs."""
+
+    parent: int
+    edge: Edge
+    bytes: float
+    nodes: int  # of its autograd graph
+    branch: int  # its own index, or -1 for an object that refers to no other
+    identity: int
+    value: Any  # kept only by the last snapshot, so that the others hold no tensor alive
+
+
+class Snapshot:
+    """Breadth first, so that each object gets the shortest name it has."""
+
+    def __init__(
+        self,
+        case: Case,
+        roots: Iterable[Root],
+        sampler: Sampler,
+        scales: Scales,
+        most: int,
+        keep_values: bool,
+    ) -> None:
+        self.branches: list[Any] = [None]
+        self.links: list[tuple[int, Edge]] = [(0, Edge(""))]
+        self.loads: list[Load] = []
+        self._on_host = case.device == "cpu"
+        self._scales, self._keep = scales, keep_values
+        self._seen: dict[int, Any] = {}
+        self._graphs: list[tuple[int, Edge, torch.Tensor, float]] = []
+        for edge, root in roots:  # one after the other, so that the first has the first claim
+            self._walk(case, edge, root, sampler, most)
+        # Last, so that a parameter is charged to its model and not to a graph that saved it.
+        for parent, edge, tensor, scale in self._graphs:
+            case.check_time()
+            weight, nodes = scales.graph(tensor)
+            self._add(parent, edge, tensor, weight * scale, nodes)
+        scales.close()
+        del self._seen, self._graphs, self._scales
+
+    def path(self, branch: int, edge: Edge | None = None, wildcard: bool = False) -> str:
+        """As the user would write it."""
+        edges = [edge] if edge else []
+        while branch and not (edges and edges[-1].kind == "name") and len(edges) < 12:
+            branch, above = self.links[branch]
+            edges.append(above)
+        if wildcard:
+            edges = [Edge("item") if e.kind == "item" and type(e.key) is int else e for e in edges]
+        return "".join(map(str, reversed(edges))).lstrip(".")
+
+    def _walk(self, case: Case, edge: Edge, root: Any, sampler: Sampler, most: int) -> None:
+        pending: deque[tuple[int, Edge, Any, float]] = deque([(0, edge, root, 1.0)])
+        limit = len(self.loads) + most
+        while pending and len(self.loads) < limit:
+            parent, edge, value, scale = pending.popleft()
+            if id(value) in self._seen:
+                continue
+            self._seen[id(value)] = value
+            if not len(self._seen) % 4096:
+                case.check_time()
+            if self._weigh_leaf(parent, edge, value, scale) or objects.is_boundary(value):
+                continue
+            index = len(self.branches)
+            self.branches.append(value)
+            self.links.append((parent, edge))
+            self._add(parent, edge, value, objects.size_of(value) * scale * self._on_host, 0, index)
+            if objects.container_base(type(value)):
+                first, last, each = sampler(value, self.branches[parent], edge)
+                pending += (
+                    (index, *item, scale * each) for item in objects.items(value, first, last)
+                )
+            pending += ((index, *member, scale) for member in objects.members(value))
+
+    def _weigh_leaf(self, parent: int, edge: Edge, value: Any, scale: float) -> bool:
+        kind = type(value)
+        if kind in _PLAIN:
+            weight = objects.size_of(value) * self._on_host
+        elif issubclass(kind, torch.Tensor):
+            weight = self._weigh_tensor(parent, edge, value, scale)
+        elif issubclass(kind, np.ndarray):
+            weight = self._weigh_array(value) * self._on_host
+        elif kind is mmap.mmap:
+            weight = 0 if value.closed else len(value) * self._on_host
+        else:
+            return False
+        self._add(parent, edge, value, weight * scale)
+        return True
+
+    def _weigh_tensor(self, parent: int, edge: Edge, tensor: torch.Tensor, scale: float) -> int:
+        with torch._C.DisableTorchFunction():
+            for part in (tensor, tensor.grad if tensor.is_leaf else None):
+                if part is not None and part.grad_fn is not None:
+                    self._graphs.append((parent, edge, part, scale))
+            return self._scales.tensor(tensor)
+
+    def _weigh_array(self, array: np.ndarray) -> int:
+        weight = objects.size_of(array)
+        base: Any = array.base
+        if base is not None and id(base) not in self._seen:
+            self._seen[id(base)] = base
+            if isinstance(base, torch.Tensor):
+                weight += self._scales.tensor(base)
+            else:
+                weight += objects.size_of(base)
+        return weight
+
+    def _add(
+        self, parent: int, edge: Edge, value: Any, weight: float, nodes: int = 0, branch: int = -1
+    ) -> None:
+        kept = value if self._keep else None
+        self.loads.append(Load(parent, edge, weight, nodes, branch, id(value), kept))
+
+
+def user_roots(case: Case) -> list[Root]:
+    """What the caller named, the user's frames on every thread, and the user's modules."""
+    named = [(Edge("name", name), root) for name, root in case.roots.items()]
+    stacks = [sys._getframe(), *sys._current_frames().values()]
+    frames = [(Edge(""), frame) for top in stacks for frame in user_frames(top)]
+    modules = [(Edge(""), m) for m in list(sys.modules.values()) if is_user_module(m)]
+    # A method's object is called `self` only where the user has no better name for it.
+    early = [root for root in named if root[0].key != "step"]
+    return [*early, *reversed(frames), *named, *modules]
+
+
+def user_instances() -> list[Root]:
+    """Objects of the user's classes, such as a callback that only a framework refers to."""
+    kinds: dict[type, bool] = {}
+    found = []
+    for value in gc.get_objects():
+        kind = type(value)
+        if kind not in kinds:
+            kinds[kind] = is_user_module_name(getattr(kind, "__module__", None))
+        if kinds[kind]:
+            found.append((Edge("name", kind.__name__), value))
+    return found[:1000]

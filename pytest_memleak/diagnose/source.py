@@ -1,0 +1,37 @@
+"""Find the line that feeds a holder by reading the source, where no step can be traced."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from typing import Any
+
+from .case import Place
+from .tracing import is_user_module, user_frames
+
+_GROWERS = "append|appendleft|extend|insert|add|update|setdefault|put|put_nowait|write"
+
+
+def line_that_feeds(holder: str, owner: Any) -> Place | None:
+    """The one line of the user's that adds to this name. Of several, none is chosen."""
+    names = re.findall(r"[A-Za-z_]\w*", re.sub(r"\[[^]]*\]", "", holder))
+    if not names:
+        return None
+    name = rf"\b{names[-1]}\b"
+    feeds = re.compile(
+        rf"^[^#]*{name}(?:(?:\[.*\])?(?:\.(?:{_GROWERS})\(| *\+=)|\[.*\] *=[^=]| = .*{name})"
+    )
+    near = {frame.f_code.co_filename for frame in user_frames(sys._getframe())}
+    modules = [module for module in list(sys.modules.values()) if is_user_module(module)]
+    home = {str(m.__file__) for m in modules if m.__name__ == type(owner).__module__}
+    for files in (home, near, {str(module.__file__) for module in modules}):
+        found = [
+            (file, number)
+            for file in files
+            for number, line in enumerate(linecache.getlines(file), 1)
+            if feeds.search(line)
+        ]
+        if found:
+            return found[0] if len(found) == 1 else None
+    return None

@@ -1,0 +1,150 @@
+"""Find tensors that outlive their step although no Python object leads to them."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .. import text
+from . import tensors, tracing
+from .case import LEAST_SHARE, Case, Place, Search
+
+# Before Python 3.13, reading a frame's variables copies them into a dict.
+_REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
+_RETURNED, _HOOKED, _KEPT, _MADE = range(4)  # the evidence against a line, strongest first
+_SAID = {
+    _RETURNED: (
+        "This callback hands a tensor to autograd, and the two then keep each other alive in a "
+        "cycle that only C++ holds",
+        "Return `tensor.detach()` instead.",
+    ),
+    _HOOKED: (
+        "This line hooks a tensor that then never dies, as when the hook refers to the tensor",
+        "Do not use the tensor inside its own hook, or remove the hook after backward.",
+    ),
+    _KEPT: (
+        "This line takes a reference to a tensor that is then held out of Python's reach, as in "
+        "a cycle through `ctx` or by an extension",
+        "Use ctx.save_for_backward(...), store a `.detach()`, or release the reference.",
+    ),
+    _MADE: (
+        "A tensor allocated here is never freed, though no Python object was found to keep it",
+        "Look at the extension, hook or autograd Function that it is passed to.",
+    ),
+}
+
+
+@dataclass
+class _Seen:
+    reference: Any
+    bytes: int
+    description: str
+    step: int
+    suspects: dict[int, Place] = field(default_factory=dict)
+    # By frame: references beyond that frame's variables, and hooks.
+    marks: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+
+class Storages:
+    """The storages that have passed through the user's variables, held weakly."""
+
+    def __init__(self, device: str) -> None:
+        self.seen: dict[int, _Seen] = {}
+        self.step = 0
+        self._device = device
+
+    def note(self, tensor: torch.Tensor, place: Place | None) -> _Seen | None:
+        storage = tensors.storage_of(tensor)
+        if storage is None or str(storage.device) != self._device:
+            return None
+        if storage._cdata not in self.seen:  # the weak reference keeps this address from reuse
+            entry = _Seen(
+                StorageWeakRef(storage), storage.nbytes(), tensors.describe(tensor), self.step
+            )
+            self.seen[storage._cdata] = entry
+            if place:
+                entry.suspects[_MADE] = place
+        return self.seen[storage._cdata]
+
+    def alive(self) -> list[_Seen]:
+        self.seen = {key: seen for key, seen in self.seen.items() if not seen.reference.expired()}
+        return list(self.seen.values())
+
+
+def local_tensors(frame: FrameType, returned: object) -> Iterator[torch.Tensor]:
+    return _tensors_among([*frame.f_locals.values(), returned])
+
+
+def _tensors_among(values: list[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        parts = value if type(value) in (tuple, list) and len(value) <= 8 else (value,)
+        yield from (part for part in parts if issubclass(type(part), torch.Tensor))
+
+
+def find(case: Case) -> Search:
+    storages = Storages(case.device)
+
+    def observe(place: Place | None, frame: FrameType, returned: object) -> None:
+        found = {id(tensor): tensor for tensor in local_tensors(frame, None)}
+        names = collections.Counter(map(id, frame.f_locals.values()))
+        for key in found:
+            references = sys.getrefcount(found[key]) - names[key] * _REFERENCES_PER_VARIABLE
+            if (seen := storages.note(found[key], place)) and place:
+                hooks = len(found[key]._backward_hooks or ())
+                before = seen.marks.get(id(frame) ^ key, (references, hooks))
+                seen.marks[id(frame) ^ key] = references, hooks
+                if hooks > before[1]:
+                    seen.suspects[_HOOKED] = place
+                elif references > before[0] and returned is None:
+                    seen.suspects.setdefault(_KEPT, place)
+        for tensor in _tensors_among([returned]):
+            if (seen := storages.note(tensor, place)) and place and _is_pack_hook(frame):
+                seen.suspects[_RETURNED] = place
+
+    steps = case.fitting(8, 3)
+    with tracing.lines(observe):
+        for storages.step in range(steps + 1):
+            yield from case.advance(1)
+    yield from case.advance(case.fitting(4, 3))  # what the next step replaces is no leak
+    weights: collections.Counter[tuple[int, Place]] = collections.Counter()
+    born: dict[tuple[int, Place], set[int]] = collections.defaultdict(set)
+    examples = {}
+    for seen in sorted(storages.alive(), key=lambda seen: seen.bytes):
+        if seen.step and seen.suspects:  # the first step meets the parameters and the data
+            key = min(seen.suspects.items())
+            weights[key] += seen.bytes
+            born[key].add(seen.step)
+            examples[key] = seen.description
+    for key in sorted(weights, key=lambda key: (key[0], -weights[key])):
+        rate = weights[key] / steps
+        # Old data that the steps merely come across weighs nothing like the growth, or has no
+        # evidence against it beyond where it was first seen.
+        plausible = key[0] != _MADE or rate <= 1.3 * case.rate
+        if rate >= LEAST_SHARE * case.rate and len(born[key]) > steps / 2 and plausible:
+            holds, fix = _SAID[key[0]]
+            case.add(
+                "unreachable",
+                key[1],
+                f"{holds}: {text.size(rate)} a step ({examples[key]})",
+                fix,
+                rate=rate,
+            )
+
+
+def _is_pack_hook(frame: FrameType) -> bool:
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if top is None:  # older torch cannot say: any callback from a library will do
+        return bool(frame.f_back) and frame.f_code.co_name not in (
+            "forward",
+            "__call__",
+            "backward",
+        )
+    pack = (top(True) or (None,))[0]
+    return getattr(getattr(pack, "__func__", pack), "__code__", None) is frame.f_code

@@ -1,0 +1,112 @@
+"""Weigh tensors and the autograd graphs behind them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import text
+
+# Measured on torch 2.13: what a tensor and a graph node cost beyond their data.
+TENSOR_BYTES = 400
+NODE_BYTES = 520
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """None for tensors that have none, such as sparse ones and those on the meta device."""
+    try:
+        storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+        return storage if storage.data_ptr() else None
+    except RuntimeError:
+        return None
+
+
+def describe(tensor: torch.Tensor) -> str:
+    shape = "nested" if tensor.is_nested else list(tensor.shape)
+    said = f"{shape}, {str(tensor.dtype).removeprefix('torch.')}, {tensor.device}"
+    if pinned := pinned_by_view(tensor):
+        said += f", a view that pins {text.size(pinned)}"
+    elif tensor.device.type == "cpu" and storage_of(tensor) is not None and tensor.is_shared():
+        said += ", in shared memory"
+    return said + ", with its autograd graph" * (tensor.grad_fn is not None)
+
+
+def pinned_by_view(tensor: torch.Tensor) -> int:
+    storage = storage_of(tensor)
+    whole = 0 if storage is None else int(storage.nbytes())
+    return whole if whole > 2 * tensor.numel() * tensor.element_size() else 0
+
+
+class Scales:
+    """Weighs for one snapshot, each storage and node once.
+
+    `earlier` maps the nodes that earlier snapshots met to the weight of the walk that met them.
+    A walk stops there and adds that weight, so a chain of a million nodes is never walked again.
+    """
+
+    def __init__(self, device: str, earlier: dict[Any, list[int]], most_nodes: int) -> None:
+        self._device, self._earlier, self._most_nodes = device, earlier, most_nodes
+        self._on_host = device == "cpu"
+        self._storages: set[int] = set()
+        self._walks: set[int] = set()
+        self._nodes: dict[Any, list[int]] = {}
+
+    def close(self) -> None:
+        self._earlier.update(self._nodes)
+
+    def tensor(self, tensor: torch.Tensor) -> int:
+        return TENSOR_BYTES * self._on_host + self._data(tensor)
+
+    def graph(self, tensor: torch.Tensor) -> tuple[int, int]:
+        """Bytes and nodes."""
+        walk, visited = [0, 0], 0
+        pending: list[Any] = [tensor.grad_fn]
+        while pending and visited < self._most_nodes:
+            node = pending.pop()
+            if node is None or node in self._nodes or type(node).__name__ == "AccumulateGrad":
+                continue
+            if (before := self._earlier.get(node)) is not None:
+                if id(before) not in self._walks:
+                    self._walks.add(id(before))
+                    walk[:] = walk[0] + before[0], walk[1] + before[1]
+                continue
+            self._nodes[node] = walk
+            visited += 1
+            walk[0] += NODE_BYTES * self._on_host + sum(map(self._data, _saved(node)))
+            walk[1] += 1
+            pending += (following for following, _ in node.next_functions)
+        return walk[0], walk[1]
+
+    def _data(self, tensor: torch.Tensor) -> int:
+        storage = storage_of(tensor)
+        if storage is None or str(storage.device) != self._device:
+            return 0
+        if storage.data_ptr() in self._storages:
+            return 0
+        self._storages.add(storage.data_ptr())
+        return int(storage.nbytes())
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _saved(node: Any) -> Iterator[torch.Tensor]:
+    # The raw form, since unpacking runs the user's hooks and recomputes checkpoints.
+    found = list(getattr(node, "__dict__", {}).values())
+    for name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, name)
+            if isinstance(raw, tuple | list):
+                found += (getattr(item, "data", None) for item in raw)
+            elif hasattr(raw, "data"):
+                found.append(raw.data)
+            else:  # older torch has no raw access
+                found.append(getattr(node, name.removeprefix("_raw")))
+        except RuntimeError:  # freed by backward
+            continue
+    return (item for item in found if isinstance(item, torch.Tensor))

@@ -1,0 +1,104 @@
+"""Follow the user's code line by line."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from .case import Place
+
+# Called once a line has run: (that line, the frame now running, the value if it is returning).
+Observer = Callable[[Place | None, FrameType, object], None]
+
+_NOT_THE_USERS = tuple(
+    os.path.join(os.path.realpath(folder), "")
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")),
+        *map(os.path.dirname, (os.path.dirname(__file__), torch.__file__)),
+    )
+)
+
+
+@functools.cache
+def is_user_file(path: str) -> bool:
+    installed = any(part in path for part in ("site-packages", "dist-packages", "torchinductor_"))
+    return not (
+        installed or path.startswith("<") or os.path.realpath(path).startswith(_NOT_THE_USERS)
+    )
+
+
+def is_user_module(module: object) -> bool:
+    if not issubclass(type(module), ModuleType):
+        return False
+    path = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
+    return isinstance(path, str) and os.path.isabs(path) and is_user_file(path)
+
+
+@functools.cache
+def is_user_module_name(name: object) -> bool:
+    return is_user_module(sys.modules.get(str(name)))
+
+
+def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        if is_user_file(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def user_place(frame: FrameType | None) -> Place | None:
+    """The innermost line of the user's on a stack."""
+    return next(((f.f_code.co_filename, f.f_lineno) for f in user_frames(frame)), None)
+
+
+@contextlib.contextmanager
+def lines(observe: Observer) -> Iterator[None]:
+    """Trace this thread. A debugger or coverage tracer is set aside, and put back afterwards.
+
+    What a library does is charged to the user's line that called it.
+    """
+    running: Place | None = None
+    errors: list[Exception] = []
+    active = True
+
+    def trace(frame: FrameType, event: str, value: object) -> Any:
+        nonlocal running
+        if errors or not active:
+            return None
+        try:
+            observe(running, frame, value if event == "return" else None)
+        except Exception as error:  # it must never surface in the user's step
+            errors.append(error)
+        running = user_place(frame.f_back if event == "return" else frame)
+        return local
+
+    def enter(frame: FrameType, event: str, value: object) -> Any:
+        return local(frame, event, value) if is_user_file(frame.f_code.co_filename) else None
+
+    local: Any = trace
+    start: Any = enter
+    if "torch._dynamo" in sys.modules:  # or torch.compile would try to compile the tracer
+        local, start = torch.compiler.disable(trace), torch.compiler.disable(enter)
+    previous = sys.gettrace()
+    under_way = [(frame, frame.f_trace) for frame in user_frames(sys._getframe())]
+    for frame, _ in under_way:  # such as the user's own loop
+        frame.f_trace = local
+    sys.settrace(start)
+    try:
+        yield
+    finally:
+        active = False
+        sys.settrace(previous)
+        for frame, tracer in under_way:
+            frame.f_trace = tracer
+        under_way.clear()
+    if errors:
+        raise errors[0]

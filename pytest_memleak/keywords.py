@@ -1,0 +1,22 @@
+"""The marker's keywords. Kept apart from their validation, which a start of pytest never needs."""
+
+KEYWORDS = {
+    "max_mb_per_1k": "growth budget in MB per 1,000 steps, host and CUDA",
+    "max_host_mb_per_1k": "growth budget for host memory alone",
+    "max_cuda_mb_per_1k": "growth budget for each CUDA device alone",
+    "max_peak_host_mb": "highest host memory of a rank, in MB",
+    "max_peak_cuda_mb": "highest CUDA memory of a rank on one device, in MB",
+    "steps": "run exactly this many measured steps",
+    "warmup": "run exactly this many unmeasured steps first",
+    "min_steps": "least length of an adaptive run",
+    "max_steps": "greatest length of an adaptive run",
+    "period": "steps per epoch, evaluation or checkpoint",
+    "max_seconds": "time a run may take past its least length",
+    "isolate": "run the test in a fresh process",
+    "ranks": "run the test in this many processes with a process group",
+    "device": "auto, cpu, cuda, or one device per rank",
+    "backend": "gloo or nccl",
+    "timeout": "seconds a fresh process may go without finishing a step",
+    "diagnose_seconds": "time for naming the culprit after a failure",
+    "ignore": "names of health checks to silence",
+}

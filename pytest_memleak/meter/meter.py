@@ -1,0 +1,181 @@
+"""Count steps, take samples, and say when the run can stop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..probes import heap, process
+from ..probes.cuda import DRIVER_GRAIN, CudaProbe
+from ..probes.host import HostProbe
+from ..ranks.link import Ballot, PeerLeft
+from ..settings import MB, Settings
+from ..trend.fit import WINDOW_OPENS, window_start
+from ..trend.judge import Call, Ending
+from ..trend.plan import DENSE_STEPS, Plan
+from ..trend.trace import Trace
+from ..trend.verdict import Rules, Trends, Verdict, judge
+from .collector import Collector
+from .guard import Guard, Pressure
+
+# A rise in resident memory that is sampled at once, without waiting for the stride.
+_SURGE_BYTES = 64 * MB
+# The least length where the best signal is coarse.
+_COARSE_STEPS = 1024
+_LOOK_EVERY = 1.05
+
+
+class Meter:
+    def __init__(
+        self,
+        settings: Settings,
+        plan: Plan,
+        *,
+        fresh: bool,
+        sharers: int,
+        vote: Callable[[Ballot], Ballot],
+    ) -> None:
+        self.plan = plan
+        self.steps = 0
+        self.host = HostProbe()
+        self.cuda = CudaProbe()
+        self.trace = Trace()
+        self.collector = Collector(fresh)
+        self.guard = Guard(self.cuda, sharers, plan.adaptive)
+        self.rules = Rules(
+            settings.host_budget * MB / 1000,
+            settings.cuda_budget * MB / 1000,
+            fresh,
+            self.host.blind,
+        )
+        self.ending = Ending.NONE
+        self.in_step = True  # all ranks stopped together, so they can go on together
+        self.rate: float | None = None  # of live host bytes, at the last look
+        self.peak_was_reset = not fresh and settings.max_peak_host_mb is not None
+        self._settings = settings
+        self._vote = vote
+        self._glance = process.Glance()
+        self._surge_at = math.inf
+        self._due = 1
+        self._next_look = plan.least
+        self._deadline = math.inf
+        self._content = False
+        self._cap_start: float | None = None
+
+    @property
+    def measured(self) -> int:
+        return self.steps - self.plan.warmup
+
+    def start(self) -> None:
+        self.collector.collect(freeze=True)
+        heap.trim()  # only now: trimming between samples would hide fragmentation
+        if not self.rules.fresh:
+            self.cuda.reset_peaks()
+            if self.peak_was_reset:
+                process.reset_peak_resident()
+        self._sample()
+
+    def close(self) -> None:
+        self._glance.close()
+        self.collector.restore()
+
+    def tick(self) -> bool:
+        """Count a finished step. True once the run is over."""
+        self.steps += 1
+        if self.steps >= self._due:
+            return self._checkpoint()
+        if self._glance.read() > self._surge_at and self._capped(self._sample()):
+            self.ending, self.in_step = Ending.CAP, False
+            return True
+        return False
+
+    def trends(self) -> Trends:
+        if self._cap_start is not None:
+            return Trends(*self.trace.series(), self._cap_start, None)
+        x, series = self.trace.series(self.plan.warmup if self.measured >= 3 else 0)
+        start = x[0] if self.plan.fit_all else window_start(x, self.plan.period)
+        return Trends(x, series, start, self.plan.period)
+
+    def verdict(self, trends: Trends) -> Verdict:
+        """The verdict now that the run is over."""
+        verdict = judge(trends, self.rules, self.ending)
+        if verdict.leaks:
+            return verdict
+        if self._content:  # it went on only for the sake of other ranks
+            return Verdict(Call.UNDER)
+        if self.ending is Ending.CLOCK and verdict.call is Call.UNDER:
+            return Verdict(Call.OPEN, "live")  # the clock never yields a pass
+        return verdict
+
+    def _sample(self) -> Pressure:
+        self.collector.collect(freeze=self.steps in (1, DENSE_STEPS))
+        sample = self.host.read(self.steps) | self.cuda.read()
+        self.trace.add(self.steps, sample)
+        self._surge_at = self._glance.read() + _SURGE_BYTES
+        return self.guard.check(self.steps, sample, self._next_sample() - self.steps)
+
+    def _next_sample(self) -> int:
+        warmup = self.plan.warmup
+        if self.steps < warmup:
+            return min(replace(self.plan, most=warmup).next_sample(self.steps), warmup)
+        return warmup + self.plan.next_sample(min(self.measured, self.plan.most - 1))
+
+    def _checkpoint(self) -> bool:
+        pressure = self._sample()
+        if self.plan.adaptive and self.measured >= self._next_look:
+            self._look()
+        mine = Ballot(
+            more=not self._content,
+            capped=self._capped(pressure),
+            late=time.monotonic() > self._deadline,
+            hurry=pressure.hurry,
+        )
+        try:
+            agreed = self._vote(mine)
+        except PeerLeft:
+            self.ending, self.in_step = Ending.CAP if mine.capped else Ending.LENGTH, False
+            return True
+        if agreed.capped:
+            self.ending = Ending.CAP
+        elif self.measured >= self.plan.most or not agreed.more:
+            self.ending = Ending.LENGTH
+        elif agreed.late:
+            self.ending = Ending.CLOCK
+        self._due = self.steps + 1 if agreed.hurry else self._next_sample()
+        return self.ending is not Ending.NONE
+
+    def _look(self) -> None:
+        if self.measured < self._least():
+            return
+        self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
+        self._next_look = int(self.measured * _LOOK_EVERY) + 1
+        trends = self.trends()
+        self.rate = trends["live"].fit.rate * 1000 / MB
+        if not self._content:
+            self._content = judge(trends, self.rules, Ending.NONE).call is Call.UNDER
+
+    def _least(self) -> int:
+        """A coarse signal needs a longer run to show a leak of the budget's size."""
+        needed = _COARSE_STEPS if self.rules.blind else 0.0
+        if any(device.driver for device in self.cuda.devices.values()):
+            window = DRIVER_GRAIN / max(self.rules.cuda_budget, 1)
+            needed = max(needed, 1.1 * window / (1 - WINDOW_OPENS))
+        chosen = self._settings.min_steps is not None
+        return max(self.plan.least, 0 if chosen else int(min(needed, _COARSE_STEPS)))
+
+    def _capped(self, pressure: Pressure) -> bool:
+        """Whether a signal at its cap is still growing: over the window, or in the last steps."""
+        if not pressure.capped or self.steps < 3:
+            return False
+        x, series = self.trace.series()
+        for start in (window_start(x), float(x[max(len(x) - 4, 1)])):
+            trends = Trends(x, series, start, None)
+            growing = [trends[name] for name in pressure.capped if name in trends]
+            if any(t.steady and t.growth > (t.y[-1] - t.y[1:].min()) / 4 for t in growing) and (
+                pressure.urgent or judge(trends, self.rules, Ending.CAP).leaks
+            ):
+                self._cap_start = start
+                return True
+        return False

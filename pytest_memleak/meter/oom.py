@@ -1,0 +1,105 @@
+"""Say why a step ran out of memory. Many such errors are no leak at all."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+
+import torch
+
+from .. import text
+from ..probes import limits
+from ..result import RankResult
+from ..settings import MB
+from . import messages
+from .meter import Meter
+
+_HOST_TEXTS = ("can't allocate memory", "not enough memory", "Cannot allocate memory", "bad_alloc")
+_CUDA_TEXTS = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_REQUEST = re.compile(r"(?:to allocate|Requested +:) ([\d.]+) (bytes|KiB|MiB|GiB|TiB)")
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+
+
+def side(error: BaseException) -> str | None:
+    """Which memory ran out: "cuda", "host", or None if this is another error."""
+    said = str(error) if isinstance(error, RuntimeError | OSError) else ""
+    if isinstance(error, MemoryError) or any(part in said for part in _HOST_TEXTS):
+        return "host"
+    if isinstance(error, torch.cuda.OutOfMemoryError) or any(part in said for part in _CUDA_TEXTS):
+        return "cuda"
+    return None
+
+
+def explain(
+    error: BaseException, meter: Meter, result: RankResult, peers: Collection[int], world_size: int
+) -> tuple[bool, str]:
+    """Whether growth was the cause, and the message. `peers` are the pids of the local ranks."""
+    found = _REQUEST.search(str(error))
+    request = float(found[1]) * _UNITS[found[2]] if found else None
+    asked = f"A request for {text.size(request)}" if request else "A request"
+    on_cuda = side(error) == "cuda"
+    meter.cuda.read()  # a device first used in the step that failed
+    named = re.search(r"(?:GPU|device) (\d+)", str(error))
+    devices = meter.cuda.devices if on_cuda else {}
+    device = devices.get(int(named[1]) if named else -1) or next(iter(devices.values()), None)
+    place = (
+        f"CUDA memory ({device.name})" if device else "CUDA memory" if on_cuda else "host memory"
+    )
+    head = f"Rank {result.rank} ran out of {place} in step {meter.steps + 1:,}"
+
+    allocated, reserved = meter.cuda.holdings(device) if device else (0, 0)
+    names = [f"{device.name} live"] if device else [] if on_cuda else ["live", "resident"]
+    trends = meter.trends()
+    for trend in (trends[name] for name in names if name in trends and meter.steps >= 3):
+        grown = trend.y[-1] - trend.y[1]
+        # Growth is the cause only if the request would have fitted without it.
+        over = trend.fit.low > messages.budget_of(meter, names[0]) or grown > trend.y[-1] / 2
+        if trend.steady and over and grown >= max(request or 0, MB) / 2:
+            return True, _lines(
+                f"{head}, because of growth.",
+                f"It grows {text.number(trend.fit.rate * 1000 / MB)} MB per 1,000 steps, "
+                f"{text.size(grown)} so far. {asked} failed.",
+                "Look for what each step keeps: a list of outputs, or a loss with its graph.",
+            )
+
+    if device:
+        free = meter.cuda.free_bytes(device)
+        processes = meter.cuda.processes(device)
+        own = processes.pop(os.getpid(), 0)
+        # Without NVML, this process's own context is taken to hold up to a gigabyte.
+        others = device.total - free - (own or reserved + 10**9)
+        # If the request fits in what is free, a limit on this process stopped it, not a neighbour.
+        if others > device.total / 10 and free < (request or free + 1) <= free + others:
+            ranks = sum(held for pid, held in processes.items() if pid in peers)
+            return False, _lines(
+                f"{head}, because of a neighbour.",
+                f"Other processes hold {text.size(others)} of its {text.size(device.total)}"
+                + (f", other ranks of this test {text.size(ranks)} of that" if ranks else "")
+                + f"; this one holds {text.size(own or reserved)}. {asked} failed.",
+                "Give each rank a GPU of its own, or choose a free one with CUDA_VISIBLE_DEVICES.",
+            )
+        if reserved - allocated >= max(request or 0, reserved / 5, 1):
+            return False, _lines(
+                f"{head}, because of fragmentation.",
+                f"{asked} failed while {text.size(reserved - allocated)} of the "
+                f"{text.size(reserved)} that torch has reserved was unallocated.",
+                "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to a few shapes.",
+            )
+
+    held = f"{text.size(allocated)} was allocated, of {text.size(device.total)}" if device else ""
+    if not on_cuda:
+        room = limits.host_room()
+        held = f"{text.size(room.free)} was free, of {text.size(room.limit)}"
+    flat = "Memory was not growing" if meter.steps >= 3 else "It happened in the first steps"
+    return False, _lines(
+        f"{head}, because it doesn't fit. This is no leak.",
+        f"{flat}. {asked} failed" + (f" while {held}." if held else "."),
+        messages.breakdown(result) if result.breakdown_mb else "",
+        messages.remedy(result),
+        "DDP copies the model to each GPU and doesn't pool their memory." * (world_size > 1),
+    )
+
+
+def _lines(*lines: str) -> str:
+    return "\n  ".join(filter(None, lines))

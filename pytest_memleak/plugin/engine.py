@@ -1,0 +1,223 @@
+"""One attempt at a memory test, in the process that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from ..diagnose.worker import inquire
+from ..errors import MemleakError
+from ..meter.collector import collector_on
+from ..meter.run import Run, Surroundings
+from ..probes import workers
+from ..ranks import batches
+from ..ranks.devices import check_cuda
+from ..ranks.merge import RankReport, gather
+from ..ranks.peers import Peers
+from ..report import baseline
+from ..result import RankResult, Result
+from ..settings import Settings
+from ..watch import StopWatching
+from ..workloads import as_step
+from . import agreement, capture, options, records
+from .fixture import Memleak
+from .groups import Groups
+from .progress import ProgressLine
+
+_UNUSED = (
+    "the memleak fixture was never used, so nothing was measured; call memleak(step), "
+    "memleak.forward, .train, .steps or .watch"
+)
+_PROPERTIES = (
+    *("verdict", "steps", "host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb"),
+)
+
+
+class Attempt:
+    def __init__(
+        self, item: pytest.Item, settings: Settings, groups: Groups, rank: Any, line: ProgressLine
+    ) -> None:
+        config = item.config
+        self.last = True  # no memory test follows this one
+        self._item, self._settings, self._groups = item, settings, groups
+        self._rank, self._progress = rank, line
+        self._nodeid = rank.job.nodeid if rank else item.nodeid
+        self._link = groups.link(self._nodeid, settings)
+        self._peers = self._link if isinstance(self._link, Peers) else None
+        earlier = (
+            rank.job.baseline if rank else config.stash.get(options.BASELINE, {}).get(item.nodeid)
+        )
+        around = Surroundings(
+            self._nodeid,
+            self._link,
+            fresh=bool(rank),
+            root=config.rootpath,
+            artifacts=config.invocation_params.dir / config.option.memleak_dir,
+            harness=self._harness,
+            review=functools.partial(baseline.review, earlier, ignore=settings.ignore),
+        )
+        if rank:
+            around.start_bytes = rank.start_bytes
+        if rank and self._peers:
+            self._peers.on_wait = rank.status.waiting
+        self.fixture = Memleak(settings, around, (str(item.path), (item.location[1] or 0) + 1))
+        self._result: Result | None = None  # for a rank that never measured
+        self._ended_phase: str | None = None
+        self._errors: list[BaseException] = []
+        self._joined = not settings.ranks
+        self._cut = False
+        self._hooks = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def phase(self, when: str) -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
+        except BaseException as error:
+            self._link.fault()
+            if isinstance(error, MemleakError):
+                raise records.refusal(self._nodeid, error) from None
+            raise
+        finally:
+            self._ended_phase = when
+
+    def before_fixtures(self) -> None:
+        check_cuda(self._settings)
+        self._hooks.enter_context(workers.hooked(inquire))
+        if self._link.world_size > 1:
+            self._hooks.enter_context(batches.digested(self._link))
+
+    def before_fixture(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+        """Make the group as early as possible, but after a fixture that makes its own."""
+        if self._joined or (self._groups.torchrun and fixturedef.scope == "session"):
+            return
+        definitions = getattr(self._item, "_fixtureinfo").name2fixturedefs.values()  # noqa: B009
+        pending = (d[-1].func for d in definitions if d[-1].cached_result is None)
+        codes = (getattr(inspect.unwrap(function), "__code__", None) for function in pending)
+        if not any(code and "init_process_group" in code.co_names for code in codes):
+            self.after_fixtures()
+
+    def after_fixtures(self) -> None:
+        if not self._joined:
+            self._joined = True
+            self._groups.join(self._link, self._settings, self.fixture.device)
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Around the test's body: repeat it if it has no fixture, and see that it measured."""
+        __tracebackhide__ = True
+        try:
+            with self._repeated():
+                yield
+        except StopWatching:  # from tick() without watch()
+            pass
+        except BaseException as error:
+            self._link.fault()
+            self.fixture._conclude(error)
+            if not isinstance(error, KeyboardInterrupt):
+                self._report_nothing(f"{type(error).__name__}: {error!s:.300}")
+            raise
+        self.fixture._conclude(None)
+        if self.fixture.result is None:
+            self._link.fault()
+            self._report_nothing(_UNUSED)
+            raise MemleakError(_UNUSED)
+
+    def settle(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> pytest.TestReport:
+        """Agree with the other ranks on a phase's report, and put the result on it."""
+        if call.excinfo:
+            self._errors.append(call.excinfo.value)
+        if self._ended_phase != call.when:
+            return report  # a subtest's
+        self._ended_phase = None
+        result = self.fixture.result or self._result
+        if self._peers:
+            told = call.excinfo and result and str(call.excinfo.value) == result.message
+            derived = bool(told and result and result.verdict == "error")
+            report, cut = agreement.agree(self._item.config, self._peers, report, derived)
+            self._cut |= cut
+            if self._rank and self._peers.alone:
+                self._rank.alone = True
+        records.attach(report, result, self._nodeid)
+        if call.when == "call" and (entry := records.attached(report)):
+            figures = [(f"memleak_{name}", getattr(entry, name)) for name in _PROPERTIES]
+            others = [p for p in self._item.user_properties if p[0] not in dict(figures)]
+            self._item.user_properties[:] = others + [p for p in figures if p[1] is not None]
+            report.user_properties = list(self._item.user_properties)
+        return report
+
+    def close(self) -> None:
+        self._hooks.close()
+        if self._peers:
+            self._peers.close()
+            # A local rank exits next, unless the test is run again.
+            if self._cut or (self._groups.torchrun and (self.last or self._errors)):
+                self._groups.leave(broken=self._cut)
+        if self._errors:
+            self._let_go()
+
+    def abandon(self) -> None:
+        self.fixture._conclude(KeyboardInterrupt())
+        self._hooks.close()
+
+    def _let_go(self) -> None:
+        """A traceback keeps its frames' variables, and with them the leak."""
+        while self._errors:
+            traceback.clear_frames(self._errors.pop().__traceback__)
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+        if collector_on() and not self._rank:
+            gc.collect()
+
+    def _report_nothing(self, why: str) -> None:
+        """Take this rank's turn in the exchange of results, which the others are waiting for."""
+        peers = self._peers
+        if peers is None or peers.has_exchanged("result"):
+            return
+        reading = RankResult(peers.rank, message=f"Rank {peers.rank} measured nothing: {why}")
+        mine = RankReport(reading, fault=None if peers.stranded else peers.ticket)
+        self._result = gather(peers, Result(self._nodeid, "error"), mine, self._settings.ignore)
+
+    @contextlib.contextmanager
+    def _repeated(self) -> Iterator[None]:
+        item = self._item
+        if not isinstance(item, pytest.Function) or "memleak" in item.fixturenames:
+            yield
+            return
+        body = as_step(item.obj)
+
+        @functools.wraps(body)
+        def repeat(*arguments: Any, **fixtures: Any) -> None:
+            __tracebackhide__ = True
+            self.fixture(functools.partial(body, *arguments, **fixtures))
+
+        item.obj = repeat
+        try:
+            yield
+        finally:
+            item.obj = body
+
+    @contextlib.contextmanager
+    def _harness(self) -> Iterator[Callable[[Run], None]]:
+        tell = self._rank.status.stepped if self._rank else self._progress.show
+        self._progress.start()
+        with capture.set_aside(self._item.config) as drain:
+
+            def after_step(run: Run) -> None:
+                drain()
+                rate = run.meter.rate
+                tell(run.calls, math.nan if rate is None else rate, run.diagnosing)
+
+            try:
+                yield after_step
+            finally:
+                self._progress.clear()

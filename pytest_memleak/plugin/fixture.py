@@ -1,0 +1,174 @@
+"""The `memleak` fixture."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pytest
+import torch
+from torch import nn
+
+from .. import workloads
+from ..errors import MemleakError, MemleakWarning
+from ..meter.run import Run, Surroundings, Work
+from ..ranks.devices import choose_device
+from ..result import Result
+from ..settings import Settings
+from ..watch import StopWatching, Watcher
+
+
+class Memleak:
+    """Measures one step, once per test. Each call returns a `Result` or fails the test."""
+
+    def __init__(self, settings: Settings, around: Surroundings, location: tuple[str, int]) -> None:
+        link = around.link
+        self.rank = link.rank if settings.ranks else 0
+        self.world_size = link.world_size if settings.ranks else 1
+        self.result: Result | None = None
+        self._settings, self._around, self._location = settings, around, location
+        self._run: Run | None = None
+        self._watcher: Watcher | None = None
+        self._used = False
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """This rank's device."""
+        link = self._around.link
+        return choose_device(self._settings, self.rank, link.local_rank, link.local_size)
+
+    def __call__(self, step: Callable[[], object]) -> Result:
+        """One step is a call of `step()`."""
+        __tracebackhide__ = True
+        return self._drive(workloads.as_step(step), Work(roots={"step": step}))
+
+    def forward(self, model: nn.Module, batch: Any = None, *, data: Any = None) -> Result:
+        """One step is a forward pass in eval mode without grad. The mode is restored."""
+        __tracebackhide__ = True
+        with workloads.forward(model, batch, data, self.device) as load:
+            return self._drive(load.step, Work(load.roots, load.epoch, load.parts, False))
+
+    def train(
+        self,
+        model: nn.Module,
+        batch: Any = None,
+        *,
+        data: Any = None,
+        loss_fn: Callable[..., torch.Tensor] | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+    ) -> Result:
+        """One step is zero_grad, forward, loss, backward and a step of the optimizer."""
+        __tracebackhide__ = True
+        distribute = self._settings.ranks is not None
+        with workloads.train(
+            model, batch, data, self.device, loss_fn, optimizer, distribute
+        ) as load:
+            return self._drive(load.step, Work(load.roots, load.epoch, load.parts))
+
+    def steps(self) -> Iterator[int]:
+        """One step is a pass of your own loop: `for i in memleak.steps(): ...`."""
+        run = self._begin(Work())
+
+        def loop() -> Iterator[int]:
+            __tracebackhide__ = True
+            yield from run.steps
+            self._conclude(None)
+
+        return loop()
+
+    @contextlib.contextmanager
+    def watch(
+        self, target: torch.optim.Optimizer | nn.Module | None = None, *, stop: bool = False
+    ) -> Iterator[None]:
+        """Observe a loop that you don't own, until the block ends.
+
+        One step is a step of the first optimizer that takes one, a step or call of `target`, or
+        a call of `tick`. With `stop=True` the block ends as soon as the verdict is in.
+        """
+        __tracebackhide__ = True
+        watcher = self._watch(target, stop)
+        try:
+            with watcher.counting():
+                yield
+        except StopWatching:
+            pass
+        except BaseException as error:
+            self._conclude(error)
+            raise
+        self._conclude(None)
+
+    def tick(self) -> None:
+        """Count one step by hand, as from a callback. Other counting in `watch` then ceases."""
+        __tracebackhide__ = True
+        if self._watcher is None and not self._used:
+            self._watch(None, stop=False)  # which lasts until the test ends
+        if self._watcher:
+            self._watcher.tick()
+
+    def _watch(self, target: object, stop: bool) -> Watcher:
+        work = Work(roots={"model": target} if isinstance(target, nn.Module) else {})
+
+        def begin() -> Run:
+            self._run = Run(self._settings, self._around, replace(work, observed=not stop))
+            return self._run
+
+        watcher = Watcher(target, stop, begin)
+        self._claim()
+        watcher.start()
+        self._watcher = watcher
+        return watcher
+
+    def _claim(self) -> None:
+        if self._used:
+            raise MemleakError("a test measures once; put the second measurement in its own test")
+        self._used = True
+
+    def _begin(self, work: Work) -> Run:
+        self._claim()
+        self._run = Run(self._settings, self._around, work)
+        return self._run
+
+    def _drive(self, step: Callable[[], object], work: Work) -> Result:
+        __tracebackhide__ = True
+        run = self._begin(work)
+        try:
+            run.drive(step)
+        except BaseException as error:
+            self._conclude(error)
+            raise
+        self._conclude(None)
+        assert self.result
+        return self.result
+
+    def _conclude(self, error: BaseException | None) -> None:
+        """End the run, if one is open. Fails the test, unless `error` is the failure."""
+        __tracebackhide__ = True
+        run, self._run = self._run, None
+        watcher, self._watcher = self._watcher, None
+        if run is None:
+            return
+        if isinstance(error, KeyboardInterrupt):
+            run.abandon()
+            return
+        if watcher and not run.calls:
+            run.nothing_counted = watcher.advice()
+        result = self.result = run.end(error)
+        if self._around.link.rank == 0:
+            for check in result.checks:
+                self._warn(
+                    f"[{check.name}] {check.message} Silence it with ignore=['{check.name}']."
+                )
+        # An exception in a step that only the diagnosis asked for must not change the verdict.
+        stands = error is not None and not (run.judged and isinstance(error, Exception))
+        if not stands and not result.passed:
+            raise pytest.fail.Exception(result.message, pytrace=False) from None
+
+    def _warn(self, message: str) -> None:
+        try:
+            warnings.warn_explicit(message, MemleakWarning, *self._location)
+        except MemleakWarning as warning:  # -W error must not turn a warning into a verdict
+            warnings.showwarning(warning, MemleakWarning, *self._location)

@@ -1,0 +1,78 @@
+"""What a rank is told by its launcher, and the files through which it answers."""
+
+from __future__ import annotations
+
+import enum
+import json
+import pickle
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..result import Result
+from ..settings import Settings
+
+# Makes a rank write the stacks of all its threads.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
+
+
+@dataclass(frozen=True)
+class Job:
+    nodeid: str
+    path: str
+    names: tuple[str, ...]  # from the module down to the test
+    parameters: str
+    settings: Settings
+    baseline: Result | None
+    arguments: tuple[str, ...]
+    plugins: tuple[str, ...]
+    directory: str
+    sys_path: tuple[str, ...]
+    environment: dict[str, str]
+    basetemp: str
+
+    def save(self, folder: Path) -> None:
+        (folder / "job").write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def load(folder: Path) -> Job:
+        job: Job = pickle.loads((folder / "job").read_bytes())
+        return job
+
+
+def names_of(item: pytest.Item) -> tuple[str, ...]:
+    chain = item.listchain()
+    file = max(i for i, node in enumerate(chain) if isinstance(node, pytest.File))
+    return tuple(node.name for node in chain[file + 1 :])
+
+
+def parameters_of(item: pytest.Item) -> str:
+    """The test's parameters, as far as they read the same in any process."""
+    return _describe(getattr(getattr(item, "callspec", None), "params", {}))
+
+
+def _describe(value: object, depth: int = 0) -> str:
+    if isinstance(value, str | bytes | int | float | enum.Enum | None):
+        return repr(value)
+    if isinstance(value, dict | list | tuple | set | frozenset) and depth < 4:
+        parts = [
+            _describe(v, depth + 1) for v in (value.items() if isinstance(value, dict) else value)
+        ]
+        return f"({', '.join(parts if isinstance(value, list | tuple) else sorted(parts))})"
+    name = getattr(value, "__name__", None)
+    return name if isinstance(name, str) else type(value).__name__
+
+
+def post(folder: Path, kind: str, data: object = None) -> None:
+    with open(folder / "events", "a", encoding="utf-8") as file:
+        file.write(json.dumps([kind, data]) + "\n")
+
+
+def events(folder: Path, kind: str) -> list[Any]:
+    """What a rank has posted. A line that a crash cut short is left out."""
+    path, start = folder / "events", f'["{kind}"'
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [json.loads(line)[1] for line in lines if line.startswith(start)]

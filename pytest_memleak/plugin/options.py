@@ -1,0 +1,91 @@
+"""Settings from pytest's configuration, its command line and a test's markers."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..errors import MemleakError
+from ..keywords import KEYWORDS
+
+if TYPE_CHECKING:
+    from ..result import Result
+    from ..settings import Settings
+
+RANK_PLUGIN = "memleak-rank"
+BASELINE: pytest.StashKey[dict[str, Result]] = pytest.StashKey()
+_LAYERS: pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]] = pytest.StashKey()
+
+
+def in_rank(config: pytest.Config) -> bool:
+    """Whether this process was started by our launcher."""
+    return config.pluginmanager.has_plugin(RANK_PLUGIN)
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def writes_reports() -> bool:
+    return not under_torchrun() or os.environ.get("RANK") == "0"
+
+
+def load(config: pytest.Config) -> None:
+    """Read the suite's defaults and the overrides, and refuse bad ones before any test runs."""
+    defaults = {name: value for name in KEYWORDS if (value := _ini(config, name)) not in (None, "")}
+    overrides = {}
+    for pair in config.option.memleak_set:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise pytest.UsageError(f"--memleak-set takes KEY=VALUE, not {pair!r}")
+        overrides[name.strip()] = value
+    source = f"memleak_* options in {config.inipath or 'the configuration'}"
+    config.stash[_LAYERS] = _parsed(defaults, source), _parsed(overrides, "--memleak-set")
+
+
+def resolve(item: pytest.Item) -> Settings:
+    from ..settings import MAX_LOCAL_RANKS, merge, parse
+
+    defaults, overrides = item.config.stash[_LAYERS]
+    layers = []
+    for mark in _farthest_first(item):
+        if mark.args:
+            raise MemleakError(
+                f"the memleak marker takes keywords only, not the positional {mark.args[0]!r}; "
+                "write max_mb_per_1k=..."
+            )
+        layers.append(parse(mark.kwargs))
+    settings = merge(defaults, *layers, overrides)
+    if (settings.ranks or 0) > MAX_LOCAL_RANKS and not under_torchrun():
+        raise MemleakError(
+            f"ranks={settings.ranks} must be at most {MAX_LOCAL_RANKS} on one machine; "
+            "use torchrun for more"
+        )
+    return settings
+
+
+def _farthest_first(item: pytest.Item) -> list[pytest.Mark]:
+    on_parameters = list(getattr(getattr(item, "callspec", None), "marks", ()))
+    on_function = [m for m in item.own_markers if not any(m is p for p in on_parameters)]
+    above = [mark for node in item.listchain()[:-1] for mark in node.own_markers]
+    return [m for m in (*above, *reversed(on_function), *on_parameters) if m.name == "memleak"]
+
+
+def _parsed(keywords: dict[str, Any], source: str) -> dict[str, Any]:
+    if not keywords:
+        return {}
+    from ..settings import parse
+
+    try:
+        return parse(keywords)
+    except MemleakError as error:
+        raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def _ini(config: pytest.Config, keyword: str) -> object:
+    # pytest 9 refuses a TOML value that is not of the one declared type, yet 5, 5.0 and "5" must
+    # mean the same. So the value is taken as it was written.
+    written = getattr(config, "_inicfg", {}).get(f"memleak_{keyword}")
+    return written.value if hasattr(written, "mode") else config.getini(f"memleak_{keyword}")

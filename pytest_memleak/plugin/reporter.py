@@ -1,0 +1,93 @@
+"""Collect the results of a run, and hand them to the reports at its end."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ..errors import MemleakError
+from ..report import files, github, table
+from ..report.model import Report
+from ..result import Result
+from . import options, records
+
+
+def install(config: pytest.Config) -> None:
+    """Check every path now, so that a bad one costs no test run."""
+    option, here = config.option, config.invocation_params.dir
+    try:
+        earlier = None
+        if option.memleak_baseline is not None:
+            earlier = files.read(here / os.path.expanduser(option.memleak_baseline), "baseline")
+            config.stash[options.BASELINE] = {test.nodeid: test for test in earlier.tests}
+        if hasattr(config, "workerinput") or not options.writes_reports():
+            return
+        if option.collectonly or option.help:
+            return  # nothing will be measured, and the last report should stay
+        reporter = Reporter(config, earlier)
+    except MemleakError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.pluginmanager.register(reporter, "memleak-reporter")
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, earlier: Report | None) -> None:
+        option, here = config.option, config.invocation_params.dir
+        self._config, self._earlier = config, earlier
+        self._results: dict[str, Result] = {}
+        self._report = Report(())
+        self._said: list[str] = []
+        self._json = option.memleak_json and here / os.path.expanduser(option.memleak_json)
+        self._folder = option.memleak_report and here / os.path.expanduser(option.memleak_dir)
+        if self._json:
+            files.check_writable(self._json)
+        for name in files.FOLDER if self._folder else ():
+            files.check_writable(self._folder / name)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        result = records.attached(report)
+        known = self._results.get(report.nodeid)
+        # An error in teardown follows from, or comes second to, one in the test.
+        if result and not (report.when == "teardown" and known and known.outcome == "failed"):
+            self._results[report.nodeid] = result
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not (self._results or self._json or self._folder):
+            return
+        self._report = Report.of(self._results.values(), _commit(self._config.rootpath))
+        try:
+            if self._json:
+                files.write_json(self._report, self._json)
+                self._said.append(f"JSON report: {self._json}")
+            if self._folder:
+                files.write_folder(self._report, self._earlier, self._folder)
+                self._said.append(f"Report: {self._folder / 'index.html'}")
+            github.write_summary(self._report, self._earlier)
+        except MemleakError as error:
+            self._said.append(f"ERROR: {error}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        lines = []
+        if self._folder or self._earlier:
+            width = terminalreporter._tw.fullwidth
+            encoding = getattr(terminalreporter._tw._file, "encoding", None)
+            lines += table.render(self._report, self._earlier, width, encoding)
+        if lines:
+            terminalreporter.section("memory")
+        lines += github.annotations(self._report, self._config.rootpath)
+        for line in (*lines, *self._said):
+            terminalreporter.write_line(line)
+
+
+def _commit(root: Path) -> str | None:
+    try:
+        done = subprocess.run(
+            ["git", "rev-parse", "HEAD"], cwd=root, capture_output=True, text=True, timeout=10
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None

@@ -1,0 +1,155 @@
+"""Memory of child processes, such as DataLoader workers.
+
+A child counts by what it has gained since it was first seen. What it shares with its parent
+from the fork is so never counted twice, and a worker that restarts begins again from nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import psutil
+
+from .process import GONE, PROC, Process, Status
+from .workers import Board
+
+_START_UP_STEPS = 16
+_COPY_THRESHOLD = 2_000_000
+_COPY_TIME_SHARE = 0.01
+
+
+class Totals(NamedTuple):
+    live: int
+    resident: int
+    descriptors: int  # of the child that has gained most
+    threads: int
+    processes: int
+    segments: dict[tuple[bytes, bytes], int]
+
+
+class Copying(NamedTuple):
+    """Copy-on-write in the workers, scaled up from the one that was read."""
+
+    bytes_per_step: float
+    copied: int
+    bound: int
+    workers: int
+
+
+class _Mark(NamedTuple):
+    step: int
+    faulted: int
+    copied: int  # private memory that new allocations don't explain
+
+
+@dataclass
+class _Child:
+    process: Process
+    first: Status
+    first_descriptors: int
+    seen_at: int
+    resident: int = 0  # gained since first seen
+    live: int = 0
+    worker: int | None = None
+    faulted_at_start: int | None = None
+    marks: list[_Mark] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        role = "child process" if self.worker is None else f"DataLoader worker {self.worker}"
+        return f"{role} (pid {self.process.pid})"
+
+
+class Children:
+    def __init__(self) -> None:
+        self._children: dict[int, _Child] = {}
+        self._seen_pids: set[int] = set()
+        self._copying: Copying | None = None
+        self._rest_until = 0.0
+
+    def read(self, step: int) -> Totals:
+        self._discover(step)
+        board = Board.current
+        descriptors = threads = 0
+        segments: dict[tuple[bytes, bytes], int] = {}
+        for pid, child in list(self._children.items()):
+            try:
+                status = child.process.status()
+                descriptors = max(
+                    descriptors, child.process.descriptors() - child.first_descriptors
+                )
+                segments.update(child.process.shared_segments(status))
+            except GONE:
+                del self._children[pid]
+                continue
+            threads = max(threads, status.threads - child.first.threads)
+            child.live = child.resident = status.resident - child.first.resident
+            if board and (reading := board.reading(pid)):
+                child.worker, child.live = reading
+        if board and self._children:
+            board.request()
+        self._follow_copying(step, last=False)
+        children = self._children.values()
+        live, resident = sum(c.live for c in children), sum(c.resident for c in children)
+        return Totals(live, resident, descriptors, threads, len(children), segments)
+
+    def growing(self) -> list[str]:
+        """The children that have gained most, by name."""
+        gains = {c.name: max(c.live, c.resident) for c in self._children.values()}
+        most = max(gains.values(), default=0)
+        return [name for name, gain in gains.items() if gain > most / 2]
+
+    def copying(self, step: int) -> Copying | None:
+        self._follow_copying(step, last=True)
+        return self._copying
+
+    def _discover(self, step: int) -> None:
+        """Look only at processes that are new, since asking each for its parent is slow."""
+        pids = set(psutil.pids())
+        new = {}
+        for pid in pids - self._seen_pids:
+            with contextlib.suppress(*GONE):
+                new[pid] = psutil.Process(pid).ppid()
+        self._seen_pids = pids
+        family = {os.getpid(), *self._children}
+        while found := [pid for pid, parent in new.items() if parent in family]:
+            for pid in found:
+                del new[pid]
+                family.add(pid)
+                with contextlib.suppress(*GONE):
+                    process = Process(pid)
+                    self._children[pid] = _Child(
+                        process, process.status(), process.descriptors(), step
+                    )
+
+    def _follow_copying(self, step: int, last: bool) -> None:
+        """Read one worker's private memory whenever its page faults have doubled."""
+        if not PROC or not self._children:
+            return
+        child = min(self._children.values(), key=lambda c: (c.worker is None, c.seen_at))
+        if step < child.seen_at + _START_UP_STEPS:
+            return
+        with contextlib.suppress(*GONE):
+            total = child.process.faulted_bytes()
+            child.faulted_at_start = child.faulted_at_start or total
+            faulted = total - child.faulted_at_start
+            due = faulted >= max([_COPY_THRESHOLD, *(2 * mark.faulted for mark in child.marks)])
+            began = time.monotonic()
+            if (last and child.marks) or (due and began >= self._rest_until):
+                copied = child.process.private_bytes() - child.resident
+                child.marks.append(_Mark(step, faulted, copied))
+                self._rest_until = began + (time.monotonic() - began) / _COPY_TIME_SHARE
+                self._note_copying(child)
+
+    def _note_copying(self, child: _Child) -> None:
+        first, last = child.marks[0], child.marks[-1]
+        copied = min(last.copied - first.copied, last.faulted - first.faulted)
+        workers = sum(c.worker is not None for c in self._children.values()) or len(self._children)
+        worst = self._copying.copied if self._copying else 0
+        if copied >= 2 * _COPY_THRESHOLD and workers * copied > worst and last.step > first.step:
+            rate = workers * copied / (last.step - first.step)
+            self._copying = Copying(rate, workers * copied, workers * child.first.resident, workers)

@@ -1,0 +1,147 @@
+"""CUDA memory of each device that this process already uses.
+
+Nothing here makes a context or synchronizes: the allocator's counters live on the host.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .driver import Driver, Unavailable
+
+# The driver hands out memory in pieces of this size, so a smaller leak shows only now and then.
+DRIVER_GRAIN = 2 * 2**20
+
+
+@dataclass
+class Device:
+    index: int
+    uuid: str
+    total: int
+    counters: bool  # torch's allocator counts what is allocated
+    driver: bool = True  # NVML reports this process
+    driver_bytes: int = 0
+    driver_peak: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"cuda:{self.index}"
+
+
+class CudaProbe:
+    def __init__(self) -> None:
+        self.devices: dict[int, Device] = {}
+        self.notes: list[str] = []
+        self._driver: Driver | None = None
+
+    def close(self) -> None:
+        if self._driver:
+            self._driver.close()
+            self._driver = None
+
+    def reset_peaks(self) -> None:
+        self._discover()
+        for device in self.devices.values():
+            torch.cuda.reset_peak_memory_stats(device.index)
+
+    def read(self) -> dict[str, float]:
+        if not torch.cuda.is_initialized():
+            return {}
+        self._discover()
+        sample: dict[str, float] = {}
+        for device in self.devices.values():
+            if device.counters:
+                stats = _stats(device.index)
+                sample[f"{device.name} allocated"] = _bytes(stats, "allocated_bytes")
+                sample[f"{device.name} reserved"] = _bytes(stats, "reserved_bytes")
+            self._read_driver(device)
+            if device.driver:
+                sample[f"{device.name} driver"] = device.driver_bytes
+        if hasattr(torch.cuda, "host_memory_stats_as_nested_dict"):
+            pinned = torch.cuda.host_memory_stats_as_nested_dict()
+            live = pinned.get("active_bytes") or pinned.get("allocated_bytes") or {}
+            sample["pinned"] = live.get("current", 0)
+        return sample
+
+    def peaks(self) -> dict[str, int]:
+        return {
+            d.name: _bytes(_stats(d.index), "allocated_bytes", "peak")
+            if d.counters
+            else d.driver_peak
+            for d in self.devices.values()
+            if d.counters or d.driver
+        }
+
+    def holdings(self, device: Device) -> tuple[int, int]:
+        """Bytes allocated and reserved now."""
+        stats = _stats(device.index)
+        return _bytes(stats, "allocated_bytes"), _bytes(stats, "reserved_bytes")
+
+    def free_bytes(self, device: Device) -> int:
+        """Device-wide, so other processes move it: never an input to a fit."""
+        return int(torch.cuda.mem_get_info(device.index)[0])
+
+    def processes(self, device: Device) -> dict[int, int]:
+        with contextlib.suppress(Unavailable):
+            if self._driver:
+                return self._driver.bytes_by_process(device.uuid)
+        return {}
+
+    def _discover(self) -> None:
+        if not torch.cuda.is_initialized():
+            return
+        for index in range(torch.cuda.device_count()):
+            if index in self.devices:
+                continue
+            reserved = _bytes(_stats(index), "reserved_bytes")
+            if reserved or torch._C._cuda_hasPrimaryContext(index):
+                properties = torch.cuda.get_device_properties(index)
+                uuid = str(getattr(properties, "uuid", ""))
+                device = Device(index, uuid, properties.total_memory, _counters_move(index))
+                self.devices[index] = device
+                if not device.counters:
+                    self.notes.append(
+                        f"torch's counters read zero on {device.name}, as with caching turned "
+                        "off, so tensors and fragmentation are not told apart from other growth."
+                    )
+
+    def _read_driver(self, device: Device) -> None:
+        if not device.driver:
+            return
+        try:
+            self._driver = self._driver or Driver()
+            device.driver_bytes = self._driver.own_bytes(device.uuid)
+            device.driver_peak = max(device.driver_peak, device.driver_bytes)
+        except Unavailable as reason:
+            device.driver = False
+            self.notes.append(
+                f"Memory outside torch's allocator was not measured on {device.name}: {reason}."
+            )
+
+
+def _stats(index: int) -> dict[str, Any]:
+    # The flat form sorts its keys and leaves cyclic garbage at every call.
+    return torch.cuda.memory_stats_as_nested_dict(index)
+
+
+def _bytes(stats: dict[str, Any], name: str, which: str = "current") -> int:
+    return int(stats.get(name, {}).get("all", {}).get(which, 0))
+
+
+def _allocate(index: int) -> object:
+    return torch.empty(512, dtype=torch.uint8, device=f"cuda:{index}")
+
+
+def _counters_move(index: int) -> bool:
+    before = _bytes(_stats(index), "allocated_bytes")
+    try:
+        held = _allocate(index)
+    except RuntimeError:  # the device is full
+        return before > 0
+    moved = _bytes(_stats(index), "allocated_bytes") > before
+    del held
+    return moved

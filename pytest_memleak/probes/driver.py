@@ -1,0 +1,60 @@
+"""A process's GPU memory as the NVIDIA driver sees it, through NVML."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+
+class Unavailable(Exception):
+    """NVML cannot tell. The message says why."""
+
+
+class Driver:
+    """NVML may be absent, older than its binding, or blind inside a container."""
+
+    def __init__(self) -> None:
+        import pynvml
+
+        self._nvml = pynvml
+        # The mismatch error is not an NVMLError.
+        self._errors = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+        self._handles: dict[str, Any] = {}
+        try:
+            pynvml.nvmlInit()
+        except self._errors as error:
+            raise Unavailable(f"NVML did not start ({error})") from None
+
+    def close(self) -> None:
+        with contextlib.suppress(*self._errors):
+            self._nvml.nvmlShutdown()
+
+    def own_bytes(self, uuid: str) -> int:
+        own = self.bytes_by_process(uuid).get(os.getpid())
+        if not own:
+            raise Unavailable("NVML shows no memory for this process, as in some containers")
+        return own
+
+    def bytes_by_process(self, uuid: str) -> dict[int, int]:
+        try:
+            handle = self._handle(uuid)
+            try:
+                processes = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            except (self._nvml.NVMLLibraryMismatchError, self._nvml.NVMLError_FunctionNotFound):
+                older = getattr(self._nvml, "nvmlDeviceGetComputeRunningProcesses_v2", None)
+                if older is None:
+                    raise
+                processes = older(handle)
+        except self._errors as error:
+            raise Unavailable(f"NVML cannot list processes ({error})") from None
+        return {process.pid: process.usedGpuMemory or 0 for process in processes}
+
+    def _handle(self, uuid: str) -> Any:
+        # By UUID, because NVML numbers devices its own way and ignores CUDA_VISIBLE_DEVICES.
+        if uuid not in self._handles:
+            try:
+                self._handles[uuid] = self._nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            except self._nvml.NVMLError_NotFound:
+                self._handles[uuid] = self._nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+        return self._handles[uuid]

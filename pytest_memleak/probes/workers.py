@@ -1,0 +1,126 @@
+"""A hook inside forked DataLoader workers, which reads their allocators from within.
+
+From outside only a worker's resident memory shows, and a leak can hide from that in free heap
+inherited from the parent. The hook is put in place before the fork and lies dormant until the
+parent asks, through a page of memory that both share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import mmap
+import os
+import struct
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import fetch
+
+from . import heap
+
+_SLOTS = 4096
+_SLOT = struct.Struct("qqq")  # pid, worker id, live bytes gained since its first fetch
+_HEADER = struct.Struct("qdd")  # request counter; rate and seconds of a requested diagnosis
+_MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
+_MAIL_BYTES = 65536
+# A reading may take this share of a worker's time.
+_TIME_SHARE = 0.02
+
+# Run inside a worker, one `next` per fetch: (dataset, bytes per fetch, seconds, board).
+Inquiry = Callable[[Any, float, float, "Board"], Iterator[None]]
+
+
+class Board:
+    """The shared page."""
+
+    current: Board | None = None
+
+    def __init__(self, inquiry: Inquiry) -> None:
+        self._page = mmap.mmap(-1, _MAIL_AT + _MAIL_BYTES)
+        self._inquiry = inquiry
+        self._parent = os.getpid()
+        # The rest is each worker's own copy.
+        self._baseline: int | None = None
+        self._answered = -1
+        self._rest_until = 0.0
+        self._diagnosis: Iterator[None] | None = None
+
+    def request(self, diagnose_rate: float = 0.0, seconds: float = 0.0) -> None:
+        """Ask for a reading, and with a rate for a diagnosis, at each worker's next fetch."""
+        counter = _HEADER.unpack_from(self._page)[0]
+        _HEADER.pack_into(self._page, 0, counter + 1, diagnose_rate, seconds)
+
+    def reading(self, pid: int) -> tuple[int, int] | None:
+        """A worker's id and the live bytes it has gained, if it is one of ours and has answered."""
+        owner, worker, grown = _SLOT.unpack_from(self._page, self._slot(pid))
+        return (worker, grown) if owner == pid else None
+
+    def has_workers(self) -> bool:
+        return any(self._page[_HEADER.size : _MAIL_AT])
+
+    def post(self, message: bytes) -> None:
+        if not self.mail() and len(message) < _MAIL_BYTES:
+            self._page[_MAIL_AT + 1 : _MAIL_AT + len(message)] = message[1:]
+            self._page[_MAIL_AT] = message[0]  # last, so that a reader never sees half
+
+    def mail(self) -> bytes:
+        return self._page[_MAIL_AT : self._page.find(b"\0", _MAIL_AT)]
+
+    def before_fetch(self, dataset: Any) -> None:
+        info = get_worker_info()
+        if info is None or os.getpid() == self._parent:
+            return
+        counter, rate, seconds = _HEADER.unpack_from(self._page)
+        if rate:
+            self._diagnosis = self._diagnosis or self._inquiry(dataset, rate, seconds, self)
+            next(self._diagnosis, None)
+        elif counter != self._answered and (began := time.monotonic()) >= self._rest_until:
+            self._answered = counter
+            if self._baseline is None:
+                gc.freeze()  # or every collection would walk, and so copy, the parent's objects
+            if gc.isenabled():
+                gc.collect()
+            live = heap.live_bytes()
+            self._baseline = live if self._baseline is None else self._baseline
+            pid = os.getpid()
+            _SLOT.pack_into(self._page, self._slot(pid), pid, info.id, live - self._baseline)
+            self._rest_until = began + min((time.monotonic() - began) / _TIME_SHARE, 1.0)
+
+    @staticmethod
+    def _slot(pid: int) -> int:
+        return _HEADER.size + pid % _SLOTS * _SLOT.size
+
+
+@contextlib.contextmanager
+def hooked(inquiry: Inquiry) -> Iterator[None]:
+    """Workers forked inside this block carry the hook."""
+    found = heap.find_heap()
+    if Board.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
+        yield
+        return
+    heap.small_objects()
+    board = Board.current = Board(inquiry)
+    fetchers: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
+    originals = [fetcher.fetch for fetcher in fetchers]
+
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def hooked_fetch(self: Any, index: Any) -> Any:
+            __tracebackhide__ = True
+            board.before_fetch(self.dataset)
+            return original(self, index)
+
+        return hooked_fetch
+
+    try:
+        for fetcher, original in zip(fetchers, originals, strict=True):
+            fetcher.fetch = wrap(original)
+        yield
+    finally:
+        for fetcher, original in zip(fetchers, originals, strict=True):
+            fetcher.fetch = original
+        Board.current = None

@@ -1,0 +1,1 @@
+"""Start ranks, let them agree on when to stop, and merge what they measured."""

@@ -1,0 +1,130 @@
+"""Merge what each rank measured into one result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .. import health, text
+from ..codec import decode, encode
+from ..result import Check, Finding, RankResult, Result, severity
+from .link import Link
+
+# In a large job only the worst ranks, and rank 0, keep their samples.
+RANKS_WITH_SAMPLES = 8
+FINDINGS = 3
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the health checks compare across ranks."""
+
+    host: str = ""
+    used_group: bool = True
+    batches: str = ""  # a digest of the first ones
+    gpus: tuple[str, ...] = ()
+    gpu_names: tuple[str, ...] = ()
+    visible_gpus: int = 0
+
+
+@dataclass(frozen=True)
+class RankReport:
+    result: RankResult
+    findings: tuple[Finding, ...] = ()
+    checks: tuple[Check, ...] = ()
+    facts: Facts = field(default_factory=Facts)
+    diagnosis: tuple[str, ...] = ()  # what was ruled out or went wrong
+    fault: int | None = None  # if it raised of its own accord: its place among those that did
+
+
+def gather(
+    link: Link,
+    base: Result,
+    mine: RankReport,
+    ignore: Collection[str],
+    review: Callable[[Result], Result] = lambda result: result,
+) -> Result:
+    """Hand in this rank's report, and get the result that all ranks share."""
+
+    def reduce(payloads: list[Any]) -> Any:
+        reports = [payload and decode(RankReport, payload) for payload in payloads]
+        return encode(review(merge(base, reports, ignore)))
+
+    return decode(Result, link.exchange("result", encode(mine), reduce))
+
+
+def merge(base: Result, given: Sequence[RankReport | None], ignore: Collection[str]) -> Result:
+    reports = [
+        report or RankReport(RankResult(rank, message=f"Rank {rank} measured nothing."))
+        for rank, report in enumerate(given)
+    ]
+    # The first rank to raise is the root cause: the others were only cut short by it.
+    worst_first = sorted(reports, key=lambda r: (r.fault or math.inf, severity(r.result)))
+    worst = worst_first[0].result
+    ranks = [report.result for report in reports]
+    with_samples = {0, *(report.result.rank for report in worst_first[:RANKS_WITH_SAMPLES])}
+    checks = {c.name: c for report in reversed(worst_first) for c in report.checks}
+    findings = _distinct(f for report in worst_first for f in report.findings)
+    alike = [r for r in ranks if r.verdict == worst.verdict]
+    return replace(
+        base,
+        verdict=worst.verdict,
+        confirmed=any(rank.confirmed for rank in alike),
+        steps=max(rank.steps for rank in ranks),
+        host_mb_per_1k=_highest(rank.host_mb_per_1k for rank in ranks),
+        cuda_mb_per_1k=_highest(rank.cuda_mb_per_1k for rank in ranks),
+        peak_host_mb=_highest(rank.peak_host_mb for rank in ranks),
+        peak_cuda_mb=_highest(rank.peak_cuda_mb for rank in ranks),
+        message="\n".join(_message(worst_first[0], alike, ranks, findings))
+        if worst.message
+        else "",
+        ranks=tuple(r if r.rank in with_samples else _without_samples(r) for r in ranks),
+        findings=findings,
+        checks=tuple(
+            c for c in (*checks.values(), *health.of_group(reports)) if c.name not in ignore
+        ),
+    )
+
+
+def _highest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)
+
+
+def _without_samples(rank: RankResult) -> RankResult:
+    kept = (s for s in rank.signals if s.name in (rank.host_signal, rank.cuda_signal))
+    return replace(rank, signals=tuple(replace(s, steps=(), values=()) for s in kept))
+
+
+def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    first: dict[object, Finding] = {}
+    for finding in findings:
+        first.setdefault((finding.file, finding.line, finding.holder), finding)
+    return tuple(first.values())[:FINDINGS]
+
+
+def _message(
+    worst: RankReport,
+    alike: Sequence[RankResult],
+    ranks: Sequence[RankResult],
+    findings: Sequence[Finding],
+) -> Iterator[str]:
+    yield worst.result.message
+    if others := [rank.rank for rank in alike if rank.rank != worst.result.rank]:
+        yield f"  The same verdict on {text.rank_list(others)}."
+    if passed := [rank.rank for rank in ranks if rank.verdict == "pass"]:
+        yield f"  Within the budget: {text.rank_list(passed)}."
+    yield from (f"  {note}" for note in worst.result.notes)
+    for finding in findings:
+        yield ""
+        indent = "  "
+        if finding.file:
+            yield f"  {finding.file}:{finding.line}   {finding.source}"
+            indent = "    "
+        share = f" ({finding.share:.0%} of the growth)" if finding.share else ""
+        yield f"{indent}{finding.holds}{share}."
+        yield f"    {finding.fix}"
+    if worst.diagnosis:
+        yield ""
+        yield from (f"  {note}" for note in worst.diagnosis)

@@ -1,0 +1,1 @@
+"""Read, compare and render results. Nothing here imports torch or pytest."""

@@ -1,0 +1,119 @@
+"""Read reports from disk and write them to it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ..codec import decode, encode
+from ..errors import MemleakError
+from ..result import VERDICTS
+from .model import SCHEMA, Report
+
+FOLDER = ("report.json", "summary.md", "samples.csv", "index.html")
+MAX_BYTES = 256 * 10**6
+
+
+def read(path: Path, role: str = "report") -> Report:
+    try:
+        return _parse(_load(path))
+    except MemleakError as error:
+        raise MemleakError(f"{role} {path}: {error}") from None
+
+
+def _load(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise MemleakError(f"the file is too large, over {MAX_BYTES // 10**6} MB")
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise MemleakError("the file does not exist") from None
+    except OSError as error:
+        raise MemleakError(f"it cannot be read ({error.strerror})") from None
+    if not content.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"):
+        raise MemleakError("the file is empty")
+    try:
+        return json.loads(content)  # which tells UTF-8, -16 and -32 apart, with or without a BOM
+    except json.JSONDecodeError as error:
+        unfinished = error.doc.lstrip().startswith("{") and (
+            error.msg.startswith("Unterminated") or len(error.doc.rstrip()) - error.pos < 6
+        )
+        problem = "is cut off" if unfinished and error.msg != "Extra data" else "is not valid JSON"
+        raise MemleakError(
+            f"the file {problem} ({error.msg.removesuffix(' at')} at line {error.lineno}, "
+            f"column {error.colno})"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise MemleakError(f"the file is not valid JSON, or is cut off ({error})") from None
+
+
+def _parse(data: Any) -> Report:
+    schema = data.get("schema") if isinstance(data, dict) else None
+    if type(schema) in (int, float) and schema > SCHEMA:  # type: ignore[operator]
+        raise MemleakError(
+            f"it has the newer schema {schema}, and this release reads up to {SCHEMA}; "
+            "upgrade pytest-memleak"
+        )
+    if isinstance(schema, bool) or schema != SCHEMA or "tests" not in data:
+        raise MemleakError('this is not a pytest-memleak report, which has "schema" and "tests"')
+    report = decode(Report, data, "the report")
+    for test in report.tests:
+        for verdict in (test.verdict, *(rank.verdict for rank in test.ranks)):
+            if verdict not in VERDICTS:
+                raise MemleakError(f"{test.nodeid} has the unknown verdict {verdict!r}")
+        if any(len(s.steps) != len(s.values) for rank in test.ranks for s in rank.signals):
+            raise MemleakError(
+                f"{test.nodeid} has a signal whose steps and values differ in number"
+            )
+    return report
+
+
+def check_writable(path: Path) -> None:
+    """Try it out, and leave nothing behind."""
+    try:
+        if path.is_dir():
+            raise MemleakError(f"cannot write {path}: it is a folder")
+        nearest = next(folder for folder in path.parents if folder.exists())
+        if not nearest.is_dir():
+            raise MemleakError(f"cannot write {path}: {nearest} is a file, not a folder")
+        if path.is_file() or not path.exists():
+            tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise MemleakError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write(path: Path, content: str) -> None:
+    """All or nothing: a reader never sees half a file, and a failure leaves the old one."""
+    data = content.encode("utf-8", "backslashreplace")
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".memleak-{uuid.uuid4().hex}.tmp")
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_bytes(data)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(data)
+        partial.replace(target)
+    except OSError as error:
+        raise MemleakError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_json(report: Report, path: Path) -> None:
+    write(path, json.dumps({"schema": SCHEMA, **encode(report)}, separators=(",", ":")) + "\n")
+
+
+def write_folder(report: Report, earlier: Report | None, folder: Path) -> None:
+    from . import frames, html, markdown
+
+    write_json(report, folder / "report.json")
+    write(folder / "summary.md", markdown.render(report, earlier))
+    write(folder / "samples.csv", frames.samples_csv(report.tests))
+    write(folder / "index.html", html.render(report, earlier))

@@ -1,0 +1,49 @@
+"""GitHub Actions: the step summary, and an annotation on each guilty line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import MemleakError
+from . import markdown
+from .model import Report, fails
+
+_SHOWN = 10  # GitHub drops the rest
+
+
+def write_summary(report: Report, earlier: Report | None) -> None:
+    path = os.environ.get("GITHUB_STEP_SUMMARY")
+    if not path or not report.tests:
+        return
+    try:
+        with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("\n" + markdown.render(report, earlier))
+    except OSError as error:
+        raise MemleakError(f"cannot write the step summary {path}: {error.strerror}") from None
+
+
+def annotations(report: Report, root: Path) -> Iterator[str]:
+    if os.environ.get("GITHUB_ACTIONS") != "true":
+        return
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
+    for test in [test for test in report.worst_first() if fails(test)][:_SHOWN]:
+        finding = next((finding for finding in test.findings if finding.file), None)
+        file = root / (finding.file if finding and finding.file else test.nodeid.partition("::")[0])
+        shown = file.relative_to(workspace) if file.is_relative_to(workspace) else file
+        properties = {
+            "file": shown.as_posix(),
+            "line": finding and finding.line,
+            "title": f"{test.verdict}: {test.nodeid}",
+        }
+        listed = ",".join(f"{k}={_property(str(v))}" for k, v in properties.items() if v)
+        yield f"::error {listed}::{_data(test.message[:3000])}"
+
+
+def _data(value: str) -> str:
+    return value.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+
+def _property(value: str) -> str:
+    return _data(value).replace(":", "%3A").replace(",", "%2C")

@@ -1,0 +1,101 @@
+"""index.html: one file that works offline. Plotly draws a test's charts when it is opened."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+import math
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from ..result import RankResult, Result, Signal
+from .baseline import changes
+from .model import Report, budget, fails
+from .rows import cell, rows
+
+_OPEN_AT_FIRST = 3
+# All charts together get about this many points, which keeps 500 tests under 10 MB.
+_POINTS = 400_000
+
+
+def render(report: Report, earlier: Report | None) -> str:
+    from plotly.offline import get_plotlyjs
+
+    found = rows(report, earlier)
+    signals = sum(bool(s.steps) for row in found for r in row.test.ranks for s in r.signals)
+    most = max(_POINTS // max(signals, 1), 12)
+    charts = [_charts(row.test, row.before, most) for row in found]
+    packed = gzip.compress(json.dumps(charts, separators=(",", ":")).encode(), 3, mtime=0)
+    assets = resources.files(__package__)
+    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    new, removed = changes(report, earlier)
+    return templates.from_string((assets / "page.html").read_text("utf-8")).render(
+        report=report,
+        earlier=earlier,
+        rows=found,
+        failed=sum(fails(row.test) for row in found),
+        new=new,
+        removed=removed,
+        fails=fails,
+        cell=cell,
+        open_at_first=_OPEN_AT_FIRST,
+        charts=base64.b64encode(packed).decode(),
+        style=(assets / "page.css").read_text("utf-8"),
+        script=(assets / "page.js").read_text("utf-8"),
+        plotly=get_plotlyjs() if signals else "",
+    )
+
+
+def _charts(test: Result, before: Result | None, most: int) -> list[dict[str, Any]]:
+    earlier = {rank.rank: rank for rank in before.ranks} if before else {}
+    return [
+        {
+            "rank": rank.rank,
+            "warmup": rank.warmup,
+            "signals": [
+                _signal(test, rank, signal, earlier.get(rank.rank), most)
+                for signal in rank.signals
+                if signal.steps
+            ],
+        }
+        for rank in test.ranks
+        if any(signal.steps for signal in rank.signals)
+    ]
+
+
+def _signal(
+    test: Result, rank: RankResult, signal: Signal, before: RankResult | None, most: int
+) -> dict[str, Any]:
+    counted = signal.unit == "count"
+    allowed = (
+        None if counted else budget(test, "cuda" if signal.name.startswith("cuda") else "host")
+    )
+    main = signal.name in (rank.host_signal, rank.cuda_signal)
+    old = before.signal(signal.name) if before and main else None
+    return {
+        "name": signal.name,
+        "counted": counted,
+        "main": main,
+        "points": _points(signal, most),
+        "fit": None
+        if signal.level is None
+        else [signal.level, signal.rate, signal.low, signal.high],
+        "budget": allowed if allowed != math.inf else None,
+        "baseline": _points(old, most) if old and old.steps else None,
+    }
+
+
+def _points(signal: Signal, most: int) -> tuple[list[int], list[int]]:
+    """Steps, and values in KB or as counts."""
+    kept: Any = range(len(signal.steps))
+    if len(signal.steps) > most:
+        import numpy as np
+
+        from ..trend.fit import thin
+
+        kept = thin(np.array(signal.values, dtype=float), most)
+    scale = 1 if signal.unit == "count" else 1000
+    return [signal.steps[i] for i in kept], [round(signal.values[i] / scale) for i in kept]

@@ -1,0 +1,76 @@
+"""The results of one run, or of several merged."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+from ..result import VERDICTS, RankResult, Result, Signal, severity
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    tests: tuple[Result, ...]
+    created: str = ""
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tests: Iterable[Result], commit: str | None) -> Report:
+        tests = tuple(tests)
+        # What all the tests have in common. Each also has its own.
+        known = [test.environment for test in tests if test.environment] or [{}]
+        shared = {k: v for k, v in known[0].items() if all(other.get(k) == v for other in known)}
+        try:
+            version = metadata.version("pytest-memleak")
+        except metadata.PackageNotFoundError:
+            version = None
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+        return cls(tests, now, shared | {"pytest-memleak": version, "commit": commit})
+
+    def worst_first(self) -> list[Result]:
+        def key(test: Result) -> tuple[bool, int, float, str]:
+            rate = max(test.host_mb_per_1k or 0, test.cuda_mb_per_1k or 0)
+            return not fails(test), VERDICTS.index(test.verdict), -round(rate, 1), test.nodeid
+
+        return sorted(self.tests, key=key)
+
+    def tally(self) -> str:
+        counts = dict.fromkeys(VERDICTS, 0)
+        for test in self.tests:
+            counts[test.verdict] += 1
+        said = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
+        expected = sum(test.outcome == "xfailed" for test in self.tests)
+        return (said or "no memory tests ran") + f" ({expected:,} expected to fail)" * bool(
+            expected
+        )
+
+
+def fails(test: Result) -> bool:
+    """Whether pytest counted it as a failure: an expected one is none."""
+    return test.outcome == "failed" if test.outcome else test.verdict not in ("pass", "skipped")
+
+
+def budget(test: Result, side: str) -> float | None:
+    for name in (f"max_{side}_mb_per_1k", "max_mb_per_1k"):
+        value = test.settings.get(name)
+        if isinstance(value, int | float) or value == "inf":
+            return float(value)
+    return None
+
+
+def worst_rank(test: Result) -> RankResult | None:
+    return min(test.ranks, key=severity, default=None)
+
+
+def main_signal(test: Result) -> Signal | None:
+    """The trace that tells the test's story."""
+    rank = worst_rank(test)
+    if rank is None:
+        return None
+    on_cuda = rank.cuda_signal and (rank.cuda_mb_per_1k or 0) > (rank.host_mb_per_1k or 0)
+    return rank.signal(rank.cuda_signal if on_cuda else rank.host_signal)

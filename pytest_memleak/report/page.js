@@ -1,0 +1,105 @@
+"use strict";
+
+const charts = (async () => {
+  const packed = Uint8Array.from(atob(document.getElementById("charts").textContent), (c) => c.charCodeAt(0));
+  return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+})();
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+function add(parent, tag, className, text) {
+  const element = parent.appendChild(document.createElement(tag));
+  element.className = className;
+  element.textContent = text ?? "";
+  return element;
+}
+
+function traces(signal, warmup) {
+  const scale = signal.counted ? 1 : 1000;
+  const line = (name, x, y, style, extra) => ({ name, x, y, mode: "lines", line: style, ...extra });
+  const [steps, raw] = signal.points;
+  const values = raw.map((value) => value / scale);
+  const drawn = [];
+  if (signal.fit) {
+    const [level, rate, low, high] = signal.fit;
+    const ends = [warmup, steps.at(-1)];
+    const half = (ends[1] - ends[0]) / 2000;
+    const middle = level / (scale * scale) - rate * half;
+    const through = (slope) => [middle - slope * half, middle + slope * half];
+    const band = { fill: "toself", fillcolor: colour("fit") + "40", hoverinfo: "skip" };
+    drawn.push(line("99% interval", [...ends, ends[1], ends[0]], [...through(low), ...through(high).reverse()], { width: 0 }, band));
+    drawn.push(line("fit", ends, through(rate), { color: colour("fit"), width: signal.main ? 5 : 3 }));
+    if (signal.budget !== null) {
+      const start = through(rate)[0];
+      drawn.push(line("budget", ends, [start, start + 2 * signal.budget * half], { color: colour("bad"), dash: "dash", width: 1.5 }));
+    }
+  }
+  if (signal.baseline) {
+    // Moved to the same height at the end of the warm-up, so that the slopes can be compared.
+    const [oldSteps, old] = signal.baseline;
+    const meet = Math.min(warmup, oldSteps.at(-1));
+    const at = (xs, ys) => ys[Math.max(xs.findLastIndex((x) => x <= meet), 0)];
+    const shift = at(steps, raw) - at(oldSteps, old);
+    drawn.push(line("baseline", oldSteps, old.map((value) => (value + shift) / scale), { color: colour("muted"), dash: "dot" }));
+  }
+  drawn.push(line("measured", steps, values, { color: colour("line"), width: 1.5 }));
+  return drawn;
+}
+
+function plot(grid, signal, warmup) {
+  const figure = add(grid, "figure", signal.main ? "main" : "");
+  const caption = add(figure, "figcaption", "");
+  add(caption, "b", "", signal.name === "live" ? "live host memory" : signal.name.replace("_", " "));
+  if (signal.fit) {
+    const rate = signal.fit[1].toLocaleString("en", { maximumFractionDigits: 2, signDisplay: "exceptZero" });
+    add(caption, "span", "muted", ` ${rate}${signal.counted ? "" : " MB"} per 1,000 steps`);
+  }
+  const axis = (title) => ({ title: { text: signal.main ? title : "" }, gridcolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "none" });
+  const shade = { type: "rect", x0: 0, x1: warmup, yref: "paper", y0: 0, y1: 1, layer: "below", line: { width: 0 }, fillcolor: colour("muted") + "26" };
+  const label = { text: "warm-up", x: 0, xanchor: "left", yref: "paper", y: 1, yanchor: "top", showarrow: false };
+  const layout = {
+    margin: { l: 10, r: 10, t: 8, b: 10 },
+    paper_bgcolor: colour("page"),
+    plot_bgcolor: colour("page"),
+    font: { color: colour("muted"), size: 11 },
+    xaxis: axis("step"),
+    yaxis: axis(signal.counted ? "count" : "MB"),
+    shapes: [shade],
+    annotations: signal.main && warmup ? [label] : [],
+    showlegend: signal.main,
+    legend: { orientation: "h", y: 1.02, yanchor: "bottom", traceorder: "reversed" },
+  };
+  return () => Plotly.newPlot(add(figure, "div", "plot"), traces(signal, warmup), layout, { displayModeBar: false, responsive: true });
+}
+
+async function draw(test) {
+  const ranks = (await charts)[test.dataset.index];
+  const holder = test.querySelector(".charts");
+  if (!test.open || holder.childElementCount) return;
+  const pending = ranks.flatMap(({ rank, warmup, signals }) => {
+    if (ranks.length > 1) add(holder, "h2", "", `Rank ${rank}`);
+    const grid = add(holder, "div", "grid");
+    return signals.toSorted((a, b) => b.main - a.main).map((signal) => plot(grid, signal, warmup));
+  });
+  pending.forEach((start) => start()); // only now is the grid laid out
+}
+
+const tests = [...document.querySelectorAll("details.test")];
+for (const test of tests) {
+  test.addEventListener("toggle", () => draw(test));
+  if (test.open) draw(test);
+}
+
+function openLinked() {
+  const test = document.getElementById(location.hash.slice(1));
+  if (test) test.open = true;
+}
+addEventListener("hashchange", openLinked);
+openLinked();
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const test of tests) {
+    test.querySelector(".charts").replaceChildren();
+    if (test.open) draw(test);
+  }
+});

@@ -1,0 +1,72 @@
+"""The terminal table."""
+
+from __future__ import annotations
+
+import textwrap
+
+from .. import text
+from .baseline import changes
+from .model import Report
+from .rows import rows
+
+_HEADER = ("test", "verdict", "host", "CUDA", "budget", "peak", "steps", "trend")
+_LISTED = 20
+
+
+def render(report: Report, earlier: Report | None, width: int, encoding: str | None) -> list[str]:
+    width = max(width, 80) - 1
+    encoding = encoding or "ascii"
+    try:
+        blocks = text.BLOCKS.encode(encoding).decode(encoding)
+    except UnicodeError:
+        blocks = text.ASCII_BLOCKS
+
+    def printable(name: str) -> str:
+        name = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+        return name.encode(encoding, "backslashreplace").decode(encoding)
+
+    found = rows(report, earlier, blocks)
+    table = [_HEADER, *((printable(row.test.nodeid), *row[2:]) for row in found)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    gap = "  " if sum(widths) + 2 * 7 <= width else " "
+    widths[0] = min(widths[0], width - sum(widths[1:]) - 7 * len(gap))
+
+    def line(cells: tuple[str, ...]) -> str:
+        name, verdict, *figures, trend = cells
+        aligned = (figure.rjust(w) for figure, w in zip(figures, widths[2:], strict=False))
+        left = _shortened(name, widths[0]).ljust(widths[0]), verdict.ljust(widths[1])
+        return gap.join([*left, *aligned, trend]).rstrip()
+
+    def wrapped(sentence: str, indent: str = "") -> list[str]:
+        return textwrap.wrap(
+            printable(sentence), width, initial_indent=indent, subsequent_indent="  "
+        )
+
+    lines = [line(_HEADER)] if found else []
+    for row, cells in zip(found, table[1:], strict=True):
+        lines.append(line(cells))
+        if row.was and not row.test.passed:
+            lines += wrapped(f"baseline: {row.was}", "  ")
+        if row.test.passed:
+            for note in dict.fromkeys(n for rank in row.test.ranks[:2] for n in rank.notes):
+                lines += wrapped(note, "  ")
+    lines += wrapped(
+        f"{report.tally()}." + " Rates in MB per 1,000 steps, peaks in MB." * bool(found)
+    )
+    for label, names in zip(("New", "Removed or not run"), changes(report, earlier), strict=True):
+        for name in names[:_LISTED]:
+            lines.append(f"{label}: {_shortened(printable(name), width - len(label) - 2)}")
+        if len(names) > _LISTED:
+            lines.append(f"{label}: {len(names) - _LISTED:,} more")
+    return lines
+
+
+def _shortened(nodeid: str, width: int) -> str:
+    """The test's own name tells most, so the path goes first."""
+    if len(nodeid) <= width:
+        return nodeid
+    name = nodeid.partition("::")[2] or nodeid
+    if len(name) <= width:
+        return name
+    head = (width - 2) // 2
+    return f"{name[:head]}..{name[head - width + 2 :]}"

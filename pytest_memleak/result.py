@@ -1,0 +1,120 @@
+"""Plain frozen results. Their fields are the JSON schema: see docs/reports.md before a change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+
+# Worst first.
+VERDICTS = ("leak", "over_peak", "regression", "error", "inconclusive", "pass", "skipped")
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One kind of memory on one rank: its samples and the line fitted to them."""
+
+    name: str
+    unit: str = "bytes"  # or "count"
+    rate: float | None = None  # MB, or a count, per 1,000 steps
+    low: float | None = None  # the rate's 99% interval
+    high: float | None = None
+    level: float | None = None  # the line's value at the last sample, in `unit`
+    steps: tuple[int, ...] = ()
+    values: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A cause of growth."""
+
+    kind: str = ""
+    file: str | None = None
+    line: int | None = None
+    source: str = ""
+    holder: str | None = None
+    holds: str = ""
+    fix: str = ""
+    share: float | None = None  # of the measured growth, 0 to 1
+    rank: int = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    """A health check that fired."""
+
+    name: str
+    message: str
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """What one process measured."""
+
+    rank: int
+    verdict: str = "error"
+    confirmed: bool = False
+    steps: int = 0
+    warmup: int = 0  # the steps before the fitted window
+    host_mb_per_1k: float | None = None
+    cuda_mb_per_1k: float | None = None
+    host_signal: str | None = None  # the signals that those two rates come from
+    cuda_signal: str | None = None
+    start_host_mb: float | None = None
+    peak_host_mb: float | None = None
+    peak_cuda_mb: float | None = None
+    breakdown_mb: dict[str, float] = field(default_factory=dict)
+    limit_mb: float | None = None
+    steps_to_limit: int | None = None
+    message: str = ""
+    notes: tuple[str, ...] = ()
+    signals: tuple[Signal, ...] = ()
+
+    def signal(self, name: str | None) -> Signal | None:
+        return next((signal for signal in self.signals if signal.name == name), None)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of one measurement. Rates are the worst rank's; `None` means not measured."""
+
+    nodeid: str
+    verdict: str
+    confirmed: bool = False
+    steps: int = 0
+    host_mb_per_1k: float | None = None
+    cuda_mb_per_1k: float | None = None
+    peak_host_mb: float | None = None
+    peak_cuda_mb: float | None = None
+    message: str = ""
+    outcome: str | None = None  # pytest's: passed, failed, skipped or xfailed
+    isolated: bool = False
+    seconds: float = 0.0
+    ranks: tuple[RankResult, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    checks: tuple[Check, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def to_frame(self) -> pandas.DataFrame:
+        """The samples, one a row: nodeid, rank, signal, unit, step, value."""
+        from .report.frames import samples_frame
+
+        return samples_frame([self])
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(verdict={self.verdict!r}, steps={self.steps}, "
+            f"host_mb_per_1k={self.host_mb_per_1k}, cuda_mb_per_1k={self.cuda_mb_per_1k})"
+        )
+
+
+def severity(rank: RankResult) -> tuple[int, float]:
+    """A sort key that puts the worst rank first."""
+    return VERDICTS.index(rank.verdict), -max(rank.host_mb_per_1k or 0, rank.cuda_mb_per_1k or 0)

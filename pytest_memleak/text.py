@@ -1,0 +1,54 @@
+"""How numbers and traces are written for people."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+BLOCKS = "▁▂▃▄▅▆▇█"
+ASCII_BLOCKS = "_.-:=+*#"
+
+
+def number(value: float) -> str:
+    """About three significant digits, and never an exponent."""
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    text = f"{value:.{1 if abs(value) >= 9.995 else 2 if abs(value) >= 0.1 else 3}f}"
+    text = text.rstrip("0").rstrip(".")
+    return "0" if text == "-0" else text
+
+
+def size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if abs(count) >= scale * 0.9995:
+            return f"{number(count / scale)} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def about(count: float) -> str:
+    return f"{float(f'{count:.2g}'):,.0f}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > 8:
+        return f"ranks {', '.join(map(str, ranks[:8]))} and {len(ranks) - 8:,} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+
+
+def sparkline(
+    steps: Sequence[int], values: Sequence[float], least_range: float = 1.0, blocks: str = BLOCKS
+) -> str:
+    """Eight evenly spaced values. A range under `least_range` is not stretched to full height."""
+    if not steps:
+        return ""
+    first, span = steps[0], steps[-1] - steps[0]
+    points = [values[bisect_right(steps, first + span * (i + 1) / 8) - 1] for i in range(8)]
+    low = min(points)
+    height = max(max(points) - low, least_range, 1.0)
+    return "".join(blocks[round(7 * (point - low) / height)] for point in points)

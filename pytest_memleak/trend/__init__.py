@@ -1,0 +1,1 @@
+"""Fit a trace and judge it. Pure functions of arrays: no torch, no pytest, no clock."""
