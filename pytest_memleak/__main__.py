@@ -60,7 +60,7 @@ def _report(paths: Sequence[Path], baseline_path: Path | None, folder: Path) -> 
                 "",
                 *(f"| {line}" for line in "\n".join([test.nodeid, *remarks]).splitlines()),
             ]
-    lines += [*github.annotations(report, Path.cwd()), f"Report: {folder / 'index.html'}"]
+    lines += [*github.commands(report, Path.cwd()), f"Report: {folder / 'index.html'}"]
     print("\n".join(lines).encode(encoding, "replace").decode(encoding))
     return int(any(map(fails, report.tests)))
 

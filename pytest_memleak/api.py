@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .errors import MemleakError
@@ -26,7 +27,11 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
     settings = merge(layer, {"isolate": False})
     check_cuda(settings)
     name = getattr(as_step(step), "__qualname__", type(step).__name__)
-    run = Run(settings, Surroundings(name), Work(roots={"step": step}))
+    run = Run(
+        settings,
+        Surroundings(name, artifacts=Path("memleak-report").absolute()),
+        Work(roots={"step": step}),
+    )
     try:
         run.drive(step)
     except Exception as error:

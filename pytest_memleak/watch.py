@@ -33,12 +33,13 @@ class Watcher:
                 f"watch() takes an optimizer or a module, not {type(target).__name__}"
             )
         self._target = target
+        # Looked for now: once the run has frozen the collector, no old object can be found.
+        self._modules = _with_compiled_wrappers(target) if isinstance(target, nn.Module) else []
         self._stop = stop
         self._begin = begin
         self._chosen: weakref.ref[Optimizer] | None = None
         self._depth = 0
         self._by_hand = False
-        self._compiled = False
 
     def start(self) -> None:
         self._run = self._begin()
@@ -58,8 +59,10 @@ class Watcher:
     def advice(self) -> str:
         if isinstance(self._target, nn.Module):
             seen = "the watched module was never called through `module(...)`"
+        elif self._target:
+            seen = "the watched optimizer took no step"
         else:
-            seen = f"{'the watched' if self._target else 'no'} optimizer took {'no' if self._target else 'a'} step"
+            seen = "no optimizer took a step"
         return (
             f"{seen} outside a compiled region. Watch what the loop does call, with "
             "`memleak.watch(model)` or `memleak.watch(optimizer)`, or call `memleak.tick()` "
@@ -70,7 +73,7 @@ class Watcher:
     def counting(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             if isinstance(self._target, nn.Module):
-                for module in _with_compiled_wrappers(self._target):
+                for module in self._modules:
                     hooks.enter_context(module.register_forward_pre_hook(self._enter))
                     hooks.enter_context(module.register_forward_hook(self._leave))
             else:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .errors import MemleakError
 
 Step = Callable[[], object]
-_Lazy = nn.parameter.UninitializedTensorMixin
+_Lazy = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 @dataclass

@@ -91,7 +91,7 @@ class Case:
             grown=float(trend.y[-1] - trend.y[1]),
             cycle=trends[signal].fit.cycle or meter.plan.period,
             stairs=bool(np.median(np.diff(trend.y) / np.diff(trend.x)) < rate / 2),
-            steps_left=steps_left,
+            steps_left=float(steps_left),
             fragmented=signal.endswith("reserved")
             or (signal == "resident" and is_fragmentation(trends)),
             root=around.root,

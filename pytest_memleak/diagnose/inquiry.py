@@ -96,7 +96,6 @@ def _handles(case: Case) -> Search:
         yield from holders.find(case, case.fitting(_GAP, 6), thorough=False)
     if not case.findings:
         yield from native.handles(case)
-        case.settled = any(finding.kind == "process-group" for finding in case.findings)
 
 
 def _native(case: Case, gap: int) -> Search:
@@ -114,7 +113,7 @@ def _native(case: Case, gap: int) -> Search:
         case.add(
             "module",
             lines.pop(0)[0] if lines else place,
-            f"`{name}` leaks {text.size(weight)} a call; {others}. It is allocated natively{detail}",
+            f"`{name}` leaks {text.size(weight)} a call; {others}. The memory is native{detail}",
             _NATIVE_FIX,
             holder=name,
             rate=sum(leaker.bytes_per_call * leaker.calls for leaker in leakers),

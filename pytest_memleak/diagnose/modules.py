@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import sys
 from collections.abc import Generator
 from typing import Any, NamedTuple
@@ -102,5 +103,5 @@ def _replay(case: Case, module: nn.Module, call: _Call) -> float | None:
         if collector_on():
             gc.collect(0)
         readings.append(heap.live_bytes())
-    gains = sorted(after - before for before, after in zip(readings, readings[1:], strict=False))
+    gains = sorted(after - before for before, after in itertools.pairwise(readings))
     return float(gains[len(gains) // 2])

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 import psutil
+import torch.distributed as dist
 
 from .. import text
 from ..probes import heap
@@ -22,6 +23,7 @@ from . import tracing
 from .case import LEAST_SHARE, Case, Place, Search
 from .survivors import Storages, local_tensors
 
+_HANDLE_BYTES = 20_000  # about the most that a thread or an open file keeps by itself
 _HANDLE_FIXES = {
     "descriptors": "Close each one, or open it once outside the step.",
     "threads": "Join them or shut their pool down, or start them once outside the step.",
@@ -60,6 +62,7 @@ def handles(case: Case) -> Search:
     }
     slowest = min(case.rates[name] for name in growing)
     steps = case.fitting(max(math.ceil(2 / slowest), math.ceil(case.cycle or 0), 16), 2)
+    groups = len(dist.distributed_c10d._world.pg_map) if dist.is_available() else 0
     moved = yield from by_line(case, steps, lambda *_: [counters[name]() for name in growing])
     blamed: dict[Place, list[str]] = collections.defaultdict(list)
     for index, name in enumerate(growing):
@@ -70,20 +73,14 @@ def handles(case: Case) -> Search:
             blamed[place].append(name)
     for place, names in blamed.items():
         counts = " and ".join(f"{text.number(case.rates[n] * 1000)} {n}" for n in names)
-        case.add(
-            "handles",
-            place,
-            f"This line leaves {counts} behind per 1,000 steps",
-            _HANDLE_FIXES[names[0]],
-        )
-        if "new_group" in case.findings[-1].source or "device_mesh" in case.findings[-1].source:
-            case.findings.pop()
-            case.add(
-                "process-group",
-                place,
-                f"This line makes a process group that is never destroyed: {counts} per 1,000 steps",
-                "Make the group once and reuse it, or call dist.destroy_process_group(group).",
-            )
+        kind, fix = "handles", _HANDLE_FIXES[names[0]]
+        holds = f"This line leaves {counts} behind per 1,000 steps"
+        if dist.is_available() and len(dist.distributed_c10d._world.pg_map) > groups:
+            kind, case.settled = "process-group", True
+            holds = f"This line makes process groups and destroys none: {counts} per 1,000 steps"
+            fix = "Make the group once and reuse it, or call dist.destroy_process_group(group)."
+        case.settled |= case.rate < _HANDLE_BYTES * case.rates[names[0]]
+        case.add(kind, place, holds, fix)
 
 
 def python_allocations(case: Case, gap: int) -> Search:

@@ -9,8 +9,8 @@ import gc
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -19,6 +19,13 @@ from .tracing import is_user_file, is_user_module, is_user_module_name
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet")
+
+T = TypeVar("T")
+
+
+def per_type(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """functools.cache, whose own signature does not admit that a class is hashable."""
+    return functools.cache(function)
 
 
 class Edge(NamedTuple):
@@ -35,8 +42,8 @@ class Edge(NamedTuple):
         return self.key or ""
 
 
-@functools.cache
-def container_base(kind: type) -> Any:
+@per_type
+def container_base(kind: Any) -> Any:
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
 
@@ -44,8 +51,8 @@ def length(container: Any) -> int:
     return int(container_base(type(container)).__len__(container))
 
 
-@functools.cache
-def is_harness(kind: type) -> bool:
+@per_type
+def is_harness(kind: Any) -> bool:
     return str(getattr(kind, "__module__", "")).partition(".")[0] in _HARNESS
 
 
@@ -151,8 +158,8 @@ def _instance_members(value: Any) -> Iterator[tuple[Edge, Any]]:
         yield from ((Edge(""), part) for part in hidden)
 
 
-@functools.cache
-def _slots(kind: type) -> list[tuple[str, Any]]:
+@per_type
+def _slots(kind: Any) -> list[tuple[str, Any]]:
     return [
         (name, slot)
         for base in kind.__mro__

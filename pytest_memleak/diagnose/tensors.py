@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import text
+from .objects import per_type
 
 # Measured on torch 2.13: what a tensor and a graph node cost beyond their data.
 TENSOR_BYTES = 400
@@ -90,8 +90,8 @@ class Scales:
         return int(storage.nbytes())
 
 
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
+@per_type
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 

@@ -188,7 +188,7 @@ def _where(meter: Meter, trends: Trends, signal: str) -> Iterator[str]:
         )
     elif signal.startswith("cuda"):
         if rate(f"{device} allocated") > rate(signal) / 10:
-            yield f"This is a tensor leak: torch's allocated bytes grow {shown(f'{device} allocated')}."
+            yield f"This is a tensor leak: allocated bytes grow {shown(f'{device} allocated')}."
         if rate(f"{device} outside") > rate(signal) / 10:
             yield (
                 f"Memory outside torch's allocator grows {shown(f'{device} outside')}: look for an "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from ..trend.fit import WINDOW_OPENS, window_start
 from ..trend.judge import Call, Ending
 from ..trend.plan import DENSE_STEPS, Plan
 from ..trend.trace import Trace
-from ..trend.verdict import Rules, Trends, Verdict, judge
+from ..trend.verdict import Rules, Trends, Verdict, judge, rehearse
 from .collector import Collector
 from .guard import Guard, Pressure
 
@@ -25,6 +26,8 @@ _SURGE_BYTES = 64 * MB
 # The least length where the best signal is coarse.
 _COARSE_STEPS = 1024
 _LOOK_EVERY = 1.05
+# Untouched address space, given back when the run ends, so that running out can still be reported.
+_RESERVE_BYTES = 64 * MB
 
 
 class Meter:
@@ -57,6 +60,7 @@ class Meter:
         self._settings = settings
         self._vote = vote
         self._glance = process.Glance()
+        self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
         self._surge_at = math.inf
         self._due = 1
         self._next_look = plan.least
@@ -69,6 +73,7 @@ class Meter:
         return self.steps - self.plan.warmup
 
     def start(self) -> None:
+        rehearse()
         self.collector.collect(freeze=True)
         heap.trim()  # only now: trimming between samples would hide fragmentation
         if not self.rules.fresh:
@@ -77,7 +82,11 @@ class Meter:
                 process.reset_peak_resident()
         self._sample()
 
+    def release_reserve(self) -> None:
+        self._reserve.close()
+
     def close(self) -> None:
+        self.release_reserve()
         self._glance.close()
         self.collector.restore()
 

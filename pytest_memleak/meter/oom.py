@@ -17,7 +17,9 @@ from .meter import Meter
 
 _HOST_TEXTS = ("can't allocate memory", "not enough memory", "Cannot allocate memory", "bad_alloc")
 _CUDA_TEXTS = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-_REQUEST = re.compile(r"(?:to allocate|Requested +:) ([\d.]+) (bytes|KiB|MiB|GiB|TiB)")
+_SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB|TiB)"
+_REQUEST = (f"to allocate {_SIZE}", f"Requested +: {_SIZE}")
+_ALLOCATED = (f"{_SIZE} is allocated by PyTorch", f"Currently allocated +: {_SIZE}")
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
@@ -35,8 +37,7 @@ def explain(
     error: BaseException, meter: Meter, result: RankResult, peers: Collection[int], world_size: int
 ) -> tuple[bool, str]:
     """Whether growth was the cause, and the message. `peers` are the pids of the local ranks."""
-    found = _REQUEST.search(str(error))
-    request = float(found[1]) * _UNITS[found[2]] if found else None
+    request = _size_in(error, _REQUEST)
     asked = f"A request for {text.size(request)}" if request else "A request"
     on_cuda = side(error) == "cuda"
     meter.cuda.read()  # a device first used in the step that failed
@@ -48,7 +49,9 @@ def explain(
     )
     head = f"Rank {result.rank} ran out of {place} in step {meter.steps + 1:,}"
 
-    allocated, reserved = meter.cuda.holdings(device) if device else (0, 0)
+    # Not what is allocated now: the step's temporaries were freed as the error unwound it.
+    peak, reserved = meter.cuda.holdings(device) if device else (0, 0)
+    allocated = _size_in(error, _ALLOCATED) or peak
     names = [f"{device.name} live"] if device else [] if on_cuda else ["live", "resident"]
     trends = meter.trends()
     for trend in (trends[name] for name in names if name in trends and meter.steps >= 3):
@@ -99,6 +102,11 @@ def explain(
         messages.remedy(result),
         "DDP copies the model to each GPU and doesn't pool their memory." * (world_size > 1),
     )
+
+
+def _size_in(error: BaseException, patterns: tuple[str, ...]) -> float | None:
+    found = next(filter(None, (re.search(pattern, str(error)) for pattern in patterns)), None)
+    return float(found[1]) * _UNITS[found[2]] if found else None
 
 
 def _lines(*lines: str) -> str:

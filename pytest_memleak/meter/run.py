@@ -99,6 +99,7 @@ class Run:
                     if meter.tick():
                         break
             except GeneratorExit:  # the user's loop ended, or its body raised
+                meter.release_reserve()
                 meter.ending = Ending.LENGTH
                 if self._judge():
                     self._diagnose_at_rest()

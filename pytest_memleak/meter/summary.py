@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from .. import text
 from ..probes import limits, process
 from ..result import RankResult, Signal
 from ..settings import MB, Settings
-from ..trend.fit import thin
+from ..trend.fit import BINS, thin
 from ..trend.judge import Call, Ending, bounded_growth
 from ..trend.trace import HANDLES, cuda_devices
 from ..trend.verdict import Trends, Verdict
@@ -25,17 +24,7 @@ _INTERNAL = ("address", "free_heap")
 
 def figures(meter: Meter, rank: int, start_bytes: int, parts: dict[str, int]) -> RankResult:
     """Rates, peaks and samples, without a verdict. `parts` are the known pieces of the peak."""
-    trends = meter.trends()
-    x, series = meter.trace.series()
-    fitted = len(trends.x) >= 3
-    signals = tuple(
-        _signal(name, x, values, trends if fitted and name in trends else None)
-        for name, values in sorted(series.items(), key=lambda pair: pair[0] != "live")
-        if name not in _INTERNAL and (values.any() or name == "live")
-    )
-    rates = {signal.name: signal.rate for signal in signals}
-    cuda_lives = [f"{device} live" for device in cuda_devices(series)]
-    cuda_signal = max(cuda_lives, key=lambda name: rates.get(name) or 0, default=None)
+    _, series = meter.trace.series()
     children = series.get("children_resident", np.zeros(1))
     peak_host = process.peak_resident() + max(float(children.max()), 0)
     if not meter.rules.fresh and not meter.peak_was_reset:
@@ -43,21 +32,16 @@ def figures(meter: Meter, rank: int, start_bytes: int, parts: dict[str, int]) ->
             (series["resident"] + children).max() - series["resident"][0]
         )
     peak_cuda = max(meter.cuda.peaks().values(), default=None)
-    return RankResult(
+    result = RankResult(
         rank=rank,
         steps=meter.steps,
-        warmup=int(trends.start),
-        host_mb_per_1k=rates["live"],
-        cuda_mb_per_1k=rates.get(cuda_signal or ""),
-        host_signal="live",
-        cuda_signal=cuda_signal,
         start_host_mb=_mb(start_bytes),
         peak_host_mb=_mb(peak_host),
         peak_cuda_mb=None if peak_cuda is None else _mb(peak_cuda),
         breakdown_mb=_breakdown(parts, peak_host, start_bytes, peak_cuda),
         notes=(*meter.host.notes, *meter.cuda.notes),
-        signals=signals,
     )
+    return _with_rates(meter, result, meter.trends())
 
 
 def conclude(meter: Meter, settings: Settings, result: RankResult) -> tuple[RankResult, str | None]:
@@ -77,8 +61,7 @@ def conclude(meter: Meter, settings: Settings, result: RankResult) -> tuple[Rank
     if verdict.call is Call.OPEN:
         message = messages.inconclusive(meter, result.rank, trends, verdict.signal or "live")
         return replace(result, verdict="inconclusive", message=message), None
-    notes = (*result.notes, *_pass_notes(meter, trends))
-    return replace(result, verdict="pass", confirmed=True, notes=notes), None
+    return _pass(meter, result, trends), None
 
 
 def _leak(meter: Meter, result: RankResult, trends: Trends, verdict: Verdict) -> RankResult:
@@ -124,15 +107,43 @@ def _unmeasured_cuda(meter: Meter, settings: Settings, result: RankResult) -> st
     return None
 
 
-def _pass_notes(meter: Meter, trends: Trends) -> Iterator[str]:
+def _pass(meter: Meter, result: RankResult, trends: Trends) -> RankResult:
+    """Growth that came to an end is told apart, and the rates are those after it."""
+    notes, level_from = list(result.notes), trends.start
     for name in ("live", *(f"{device} live" for device in cuda_devices(trends.series))):
         if bounded := bounded_growth(trends[name], messages.budget_of(meter, name)):
-            yield (
+            level_from = max(level_from, bounded[1])
+            notes.append(
                 f"{messages.subject(name)} grew {text.size(bounded[0])} until step "
                 f"{bounded[1]:,}, then levelled off."
             )
+    if level_from > trends.start and not trends.period and (trends.x >= level_from).sum() >= BINS:
+        result = _with_rates(meter, result, Trends(trends.x, trends.series, level_from, None))
     if meter.ending is Ending.CAP:
-        yield f"Stopped after {meter.steps:,} steps, before memory or handles ran out."
+        notes.append(f"Stopped after {meter.steps:,} steps, before memory or handles ran out.")
+    return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+
+
+def _with_rates(meter: Meter, result: RankResult, trends: Trends) -> RankResult:
+    x, series = meter.trace.series()
+    fitted = len(trends.x) >= 3
+    signals = tuple(
+        _signal(name, x, values, trends if fitted and name in trends else None)
+        for name, values in sorted(series.items(), key=lambda pair: pair[0] != "live")
+        if name not in _INTERNAL and (values.any() or name == "live")
+    )
+    rates = {signal.name: signal.rate for signal in signals}
+    cuda_lives = [f"{device} live" for device in cuda_devices(series)]
+    cuda_signal = max(cuda_lives, key=lambda name: rates.get(name) or 0, default=None)
+    return replace(
+        result,
+        warmup=int(trends.start),
+        host_mb_per_1k=rates["live"],
+        cuda_mb_per_1k=rates.get(cuda_signal or ""),
+        host_signal="live",
+        cuda_signal=cuda_signal,
+        signals=signals,
+    )
 
 
 def _signal(name: str, x: np.ndarray, y: np.ndarray, trends: Trends | None) -> Signal:

@@ -8,7 +8,6 @@ import gc
 import inspect
 import math
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -72,7 +71,7 @@ class Attempt:
         self.fixture = Memleak(settings, around, (str(item.path), (item.location[1] or 0) + 1))
         self._result: Result | None = None  # for a rank that never measured
         self._ended_phase: str | None = None
-        self._errors: list[BaseException] = []
+        self._errors: list[pytest.ExceptionInfo[BaseException]] = []
         self._joined = not settings.ranks
         self._cut = False
         self._hooks = contextlib.ExitStack()
@@ -85,7 +84,7 @@ class Attempt:
         except BaseException as error:
             self._link.fault()
             if isinstance(error, MemleakError):
-                raise records.refusal(self._nodeid, error) from None
+                records.fail(f"{self._nodeid}: {error}")
             raise
         finally:
             self._ended_phase = when
@@ -135,7 +134,7 @@ class Attempt:
     def settle(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> pytest.TestReport:
         """Agree with the other ranks on a phase's report, and put the result on it."""
         if call.excinfo:
-            self._errors.append(call.excinfo.value)
+            self._errors.append(call.excinfo)
         if self._ended_phase != call.when:
             return report  # a subtest's
         self._ended_phase = None
@@ -172,7 +171,10 @@ class Attempt:
     def _let_go(self) -> None:
         """A traceback keeps its frames' variables, and with them the leak."""
         while self._errors:
-            traceback.clear_frames(self._errors.pop().__traceback__)
+            caught = self._errors.pop()
+            caught.traceback.clear()
+            caught.tb.tb_next = None
+            caught.value.__traceback__ = caught.value.__context__ = caught.value.__cause__ = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
         if collector_on() and not self._rank:

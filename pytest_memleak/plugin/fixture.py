@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import pytest
 import torch
 from torch import nn
 
@@ -20,6 +19,7 @@ from ..ranks.devices import choose_device
 from ..result import Result
 from ..settings import Settings
 from ..watch import StopWatching, Watcher
+from . import records
 
 
 class Memleak:
@@ -165,7 +165,7 @@ class Memleak:
         # An exception in a step that only the diagnosis asked for must not change the verdict.
         stands = error is not None and not (run.judged and isinstance(error, Exception))
         if not stands and not result.passed:
-            raise pytest.fail.Exception(result.message, pytrace=False) from None
+            records.fail(result.message)
 
     def _warn(self, message: str) -> None:
         try:

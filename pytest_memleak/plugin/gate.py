@@ -52,7 +52,7 @@ class Gate:
         try:
             self.attempt = attempt = self._begin(item)
         except MemleakError as error:
-            raise records.refusal(item.nodeid, error) from None
+            records.fail(f"{item.nodeid}: {error}")
         with attempt.phase("setup"):
             attempt.before_fixtures()
             yield

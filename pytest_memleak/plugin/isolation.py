@@ -156,7 +156,9 @@ def _group_environment(ranks: int) -> dict[str, str]:
         port = probe.getsockname()[1]
     environment = {
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
-        "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port),
+        "GROUP_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
     }
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
@@ -183,7 +185,7 @@ def _failure(
         for name in ("stdout", "stderr")
         if (output := read(folder / f"captured-{name}")[-100_000:])
     ]
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: Any = dict.fromkeys(item.keywords, 1)
     for when in ("setup", "call", "teardown"):
         report = pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, when)
         if when == "call":

@@ -87,5 +87,5 @@ def _parsed(keywords: dict[str, Any], source: str) -> dict[str, Any]:
 def _ini(config: pytest.Config, keyword: str) -> object:
     # pytest 9 refuses a TOML value that is not of the one declared type, yet 5, 5.0 and "5" must
     # mean the same. So the value is taken as it was written.
-    written = getattr(config, "_inicfg", {}).get(f"memleak_{keyword}")
+    written: Any = getattr(config, "_inicfg", {}).get(f"memleak_{keyword}")
     return written.value if hasattr(written, "mode") else config.getini(f"memleak_{keyword}")

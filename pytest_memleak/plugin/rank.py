@@ -56,8 +56,9 @@ def main(folder: Path) -> int:
         numpy_random.seed()
     if job.environment.get("OMP_NUM_THREADS") == "1":
         torch.set_num_threads(1)
-    # Workers that are killed leave their sockets' folders here, where they are removed.
-    vars(multiprocessing.current_process())["_config"]["tempdir"] = str(folder)
+    # Workers that are killed leave their sockets in the server's folder, which is removed. It is
+    # no deeper than multiprocessing's own, since a socket's path is limited to about 100 bytes.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = str(folder.parents[1])
 
     # Packages that the server imported cannot have their assertions rewritten any more.
     arguments = list(job.arguments)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -14,9 +14,9 @@ from ..result import Result
 _ATTRIBUTE = "memleak"
 
 
-def refusal(nodeid: str, error: Exception) -> BaseException:
-    """A failure of one line."""
-    return pytest.fail.Exception(f"{nodeid}: {error}", pytrace=False)
+def fail(message: str) -> NoReturn:
+    """Fail with just this text. This frame is not hidden, or pytest would add that all are."""
+    raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 def attach(report: pytest.TestReport, result: Result | None, nodeid: str) -> None:

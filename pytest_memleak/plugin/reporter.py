@@ -78,7 +78,7 @@ class Reporter:
             lines += table.render(self._report, self._earlier, width, encoding)
         if lines:
             terminalreporter.section("memory")
-        lines += github.annotations(self._report, self._config.rootpath)
+        lines += github.commands(self._report, self._config.rootpath)
         for line in (*lines, *self._said):
             terminalreporter.write_line(line)
 

@@ -77,9 +77,9 @@ class CudaProbe:
         }
 
     def holdings(self, device: Device) -> tuple[int, int]:
-        """Bytes allocated and reserved now."""
+        """Bytes allocated at the peak, and reserved now."""
         stats = _stats(device.index)
-        return _bytes(stats, "allocated_bytes"), _bytes(stats, "reserved_bytes")
+        return _bytes(stats, "allocated_bytes", "peak"), _bytes(stats, "reserved_bytes")
 
     def free_bytes(self, device: Device) -> int:
         """Device-wide, so other processes move it: never an input to a fit."""
@@ -98,7 +98,7 @@ class CudaProbe:
             if index in self.devices:
                 continue
             reserved = _bytes(_stats(index), "reserved_bytes")
-            if reserved or torch._C._cuda_hasPrimaryContext(index):
+            if reserved or torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
                 properties = torch.cuda.get_device_properties(index)
                 uuid = str(getattr(properties, "uuid", ""))
                 device = Device(index, uuid, properties.total_memory, _counters_move(index))

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 # Slow to import, and known to start no thread and run no operator while they do.
-HEAVY_PACKAGES = frozenset(
-    ["accelerate", "datasets", "diffusers", "lightning", "pandas", "peft", "pytorch_lightning", "scipy", "sklearn", "timm", "torch", "torchaudio", "torchmetrics", "torchvision", "transformers"]
+HEAVY_PACKAGES = (
+    *("accelerate", "datasets", "diffusers", "lightning", "pandas", "peft", "pytorch_lightning"),
+    *("scipy", "sklearn", "timm", "torch", "torchaudio", "torchmetrics", "torchvision"),
+    "transformers",
 )
 _CHANGES_WITH_EACH_TEST = "PYTEST_CURRENT_TEST"
 
@@ -36,7 +38,7 @@ def _environment() -> dict[str, str]:
 
 class Launcher:
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="memleak-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="leak-"))
         self._environment = _environment()
         defaults = {
             # The flight recorder would keep up to 3 KB for each of the first 2,000 collectives.
@@ -65,7 +67,7 @@ class Launcher:
         self._in_step = True
         if hasattr(os, "register_at_fork"):
             # A forked child of pytest would hold the server's input open after pytest is killed.
-            pipe = weakref.ref(self._process.stdin)  # type: ignore[arg-type]
+            pipe = weakref.ref(self._process.stdin)
             os.register_at_fork(after_in_child=lambda: (held := pipe()) and held.close())
 
     @property

@@ -110,7 +110,7 @@ class Peers(Link):
 
     def _cast(self, ballot: Ballot) -> tuple[torch.Tensor, Any]:
         flags = torch.tensor(ballot, dtype=torch.int32, device="cpu")
-        options = dist.AllreduceOptions()
+        options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX
         return flags, self._votes.allreduce([flags], options)
 

@@ -31,7 +31,7 @@ from typing import Any, NoReturn
 import psutil
 
 _ALWAYS = (
-    *("torch", "torch._dynamo", "torch.distributed", "pytest"),
+    *("torch", "torch._dynamo", "torch.distributed", "numpy.ma", "pytest"),
     *("pytest_memleak.plugin.rank", "pytest_memleak.plugin.engine"),
 )
 _GRACE_SECONDS = 2.0
@@ -53,8 +53,7 @@ class Server:
         try:
             for line in self._requests:
                 verb, *arguments = json.loads(line)
-                answer = {"start": self.start, "poll": self.poll, "stop": self.stop}[verb]
-                print(json.dumps(answer(*arguments)), file=self._answers, flush=True)
+                print(json.dumps(getattr(self, verb)(*arguments)), file=self._answers, flush=True)
         finally:
             self.stop(True)
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -134,7 +133,7 @@ class Server:
         wake, done = os.pipe()
 
         def watch() -> None:
-            if wake not in select.select([self._requests, wake], [], [])[0]:
+            if wake not in select.select([self._requests.fileno(), wake], [], [])[0]:
                 shutil.rmtree(self.folder, ignore_errors=True)
                 os._exit(1)
 

@@ -24,7 +24,7 @@ def write_summary(report: Report, earlier: Report | None) -> None:
         raise MemleakError(f"cannot write the step summary {path}: {error.strerror}") from None
 
 
-def annotations(report: Report, root: Path) -> Iterator[str]:
+def commands(report: Report, root: Path) -> Iterator[str]:
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)

@@ -16,6 +16,9 @@ PHASES = 4
 WINDOW_OPENS = 0.4
 # Student's t, two-sided 99%, for 1 to 15 degrees of freedom.
 T99 = (63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11, 3.05, 3.01, 2.98, 2.95)
+# Neighbouring bins still share some noise. This much wider, the interval keeps its 99% for noise
+# whose correlation halves within half a bin.
+CORRELATION_ALLOWANCE = 1.45
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def _regress(x: Array, y: Array, phase: NDArray[np.int64]) -> tuple[float, float
         return 0.0, math.inf
     rate = float((dx * dy).sum()) / spread
     error = math.sqrt(float(((dy - rate * dx) ** 2).sum()) / freedom / spread)
-    return rate, T99[min(freedom, len(T99)) - 1] * error
+    return rate, CORRELATION_ALLOWANCE * T99[min(freedom, len(T99)) - 1] * error
 
 
 def _fit_landings(x: Array, y: Array) -> Fit | None:
@@ -124,9 +127,9 @@ def _fit_landings(x: Array, y: Array) -> Fit | None:
         return None  # a burst, or a pattern that has ended
     rate = float((y[at[-1]] - y[at[0]]) / covered)
     scatter = np.ptp(y[at] - rate * x[at])
-    # A landing is seen up to one gap late.
+    # A landing is seen up to one gap late, which is also what scatters regular ones.
     lateness = max(abs(rate), abs(drift)) * gaps[at - 1].max()
-    margin = float((lateness + scatter + 10 * noise) / covered)
+    margin = float((max(lateness, scatter) + 10 * noise) / covered)
     level = float(y[at[-1]] + rate * (x[-1] - x[at[-1]]))
     return Fit(rate, margin, level, float(spacing.mean()))
 

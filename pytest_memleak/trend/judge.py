@@ -115,7 +115,9 @@ def bounded_growth(trend: Trend, budget: float) -> tuple[float, int] | None:
     """How much a signal grew after its first steps and until when, if that broke the budget."""
     x, floor = trend.x, _floor(trend.y)
     first = min(int(np.searchsorted(x, x[0] + 8)), len(x) // 4)
-    excess = floor - max(min(trend.fit.rate, budget), 0) * x
+    tail = x >= x[-1] - (x[-1] - x[0]) / 5
+    lasting = min(trend.fit.rate, fit_floor(x[tail], trend.y[tail]).rate, budget)
+    excess = floor - max(lasting, 0) * x
     grown = float(excess[-1] - excess[first])
     if grown < NOISY_SUSPECT_BYTES:
         return None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from .fit import Array
 from .judge import (
@@ -66,6 +69,18 @@ def judge(trends: Trends, rules: Rules, ending: Ending) -> Verdict:
     return Verdict(Call.UNDER)
 
 
+@functools.cache
+def rehearse() -> None:
+    """numpy imports modules and fills caches on first use, which must not fall inside a run."""
+    x = np.arange(0.0, 512, 8)
+    for y, period in ((x * x, None), (x % 100, None), (x // 64, 64)):
+        trends = Trends(x, dict.fromkeys(("live", "resident", "threads"), y), 200, period)
+        for ending in (Ending.NONE, Ending.LENGTH):
+            judge_exact(trends["live"], 0, ending)
+            judge_noisy(trends["resident"], 0, ending)
+            judge_handles(trends["threads"], ending)
+
+
 def _calls(trends: Trends, rules: Rules, ending: Ending) -> Iterator[tuple[str, Call]]:
     host, cuda = rules.host_budget, rules.cuda_budget
     devices = cuda_devices(trends.series) if cuda < math.inf else []
@@ -93,7 +108,7 @@ def _judge_resident(trends: Trends, rules: Rules, ending: Ending) -> Call:
     resident = trends["resident"]
     call = judge_noisy(resident, rules.host_budget, ending)
     if call is not Call.UNDER:
-        return Call.UNDER if not rules.blind and _explained(trends, rules) else call
+        return Call.UNDER if not rules.blind and _explained(trends, rules, ending) else call
     if rules.blind and ending in (Ending.NONE, Ending.CLOCK):
         # It stands in for the exact signal, so it has to be shown to be under.
         floor = max(rules.host_budget, 500_000 / resident.span)
@@ -101,7 +116,7 @@ def _judge_resident(trends: Trends, rules: Rules, ending: Ending) -> Call:
     return Call.UNDER
 
 
-def _explained(trends: Trends, rules: Rules) -> bool:
+def _explained(trends: Trends, rules: Rules, ending: Ending) -> bool:
     """Whether growing resident memory is only old memory being touched, which has to end."""
     resident, live = trends["resident"], trends["live"]
     if trends["address"].growth < resident.growth / 4:
@@ -111,4 +126,6 @@ def _explained(trends: Trends, rules: Rules) -> bool:
     if "mapped" not in trends or reaches_new_high(trends["mapped"], rules.host_budget):
         return False
     # With nothing new kept, no hole is pinned: malloc is finding its size for varying requests.
-    return live.fit.low < _KEEPS and resident.growth <= trends.series["free_heap"].max()
+    # Doubt about that prolongs a run, and fails none.
+    kept = live.fit.rate if ending is Ending.NONE else live.fit.low
+    return kept < _KEEPS and resident.growth <= trends.series["free_heap"].max()
