@@ -1,0 +1,62 @@
+"""After a failure: the line, the holder, what it holds, and the limits of the search."""
+
+import pytest
+from harness import SUITES, marked_line
+
+
+@pytest.fixture(scope="module")
+def suite(run_suite):
+    return run_suite("diagnosis")
+
+
+@pytest.mark.parametrize(
+    ("name", "holder", "said"),
+    [
+        ("history", "history", r"\(\[64, 4\], float32, cpu, with its autograd graph\).*detach"),
+        ("total", "total", r"autograd graph that gains \d+ nodes a step.*Add `loss.item\(\)`"),
+        ("buffer", "model.norm.mean", "autograd graph"),
+        ("view", "firsts", "a view that pins 40 KB.*clone"),
+        ("longer", "seen", "gets longer"),
+        ("hooks", "model._forward_hooks", r"\.remove\(\)"),
+        ("cache", "table", "Bound the cache"),
+        ("small_objects", "log", "items"),
+        ("library", "logging.Logger.manager.loggerDict", "This line feeds it"),
+        ("stairs", "saved", "items"),
+        ("garbage", None, "closes a reference cycle.*collector is off"),
+        ("cycle_in_cpp", None, "cycle that only C"),
+        ("descriptors", None, "1,000 descriptors behind"),
+        ("threads", None, "1,000 threads behind"),
+        ("groups", None, "process groups"),
+        ("native", None, "Native memory allocated here.* 20 KB a step"),
+        ("extension_keeps_an_object", None, "Py_DECREF"),
+        ("module", "1.1", "`1.1` leaks 20 KB a call; its children and siblings don't"),
+        ("fragmentation", "pins", "heap fragmentation.*pins the free space"),
+        ("worker", "dataset.decoded", "In DataLoader worker 0"),
+        ("watched", "outputs", r"\[5000\], float32"),
+        ("two_causes", "large", r"7\d% of the growth.*`small`.*2\d% of the growth"),
+    ],
+)
+def test_the_first_finding_is_the_cause(suite, name, holder, said):
+    case, line = suite[name], marked_line(SUITES / "diagnosis.py", name)
+    case.assert_failed("leak", said, f"test_diagnosis.py:{line}   ")
+    finding = case.entry["findings"][0]
+    assert (finding["line"], finding["holder"]) == (line, holder), case.text
+    assert finding["source"].endswith(f"# culprit: {name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("nothing_to_find", "No cause was found. Ruled out: a container"),
+        ("out_of_time", r"its time ran out \(diagnose_seconds=0.2\)"),
+        ("a_further_step_raises", "a further step raised StopIteration"),
+        ("own_error", r"\n  The diagnosis itself failed: TypeError[^\n]*$"),
+    ],
+)
+def test_a_search_that_finds_nothing_leaves_the_verdict(suite, name, said):
+    suite[name].assert_failed("leak", "^Host memory on rank 0 grows 20", said)
+    assert not suite[name].entry["findings"]
+
+
+def test_another_tracer_is_put_back(suite):
+    assert "tracer restored: True" in suite["under_a_tracer"].text

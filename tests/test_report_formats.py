@@ -1,0 +1,54 @@
+"""The table, Markdown, CSV and workflow commands: they fit, and users' text stays text."""
+
+import csv
+import io
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from samples import HOSTILE, hostile, report, result
+
+from pytest_memleak.report import frames, github, markdown, table
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8"])
+def test_the_table_fits_and_puts_the_worst_first(encoding):
+    tests = result("ok"), result("tests/" * 20 + "é.py::test_é" * 9, 123456.0), hostile()
+    lines = table.render(report(*tests), report(result("gone" * 40)), 80, encoding)
+    assert max(map(len, lines)) < 80
+    assert [line.split()[-6] for line in lines[1:4]] == ["123,456", "20", "0"]
+    assert "\n".join(lines).encode(encoding).count(b"\n") == len(lines) - 1
+    assert lines[1].endswith("#" if encoding == "ascii" else "█")
+
+
+def test_markdown():
+    source = markdown.render(report(hostile(), result()), report(result(HOSTILE + "gone")))
+    page = MarkdownIt("commonmark").enable("table").render(source)
+    assert "<img" not in page
+    assert page.count("<td") == 2 * 9
+    assert page.count("<pre>") == 1
+    assert "1 of 2 tests failed" in page
+
+
+def test_markdown_fits_a_comment():
+    source = markdown.render(report(*(result(f"test_{n}" * 9) for n in range(2000))), None)
+    assert len(source) < 65_536
+    assert "more tests are in the full report" in source
+
+
+def test_csv():
+    header, *rows = csv.reader(io.StringIO(frames.samples_csv([hostile()]), newline=""))
+    assert header == ["nodeid", "rank", "signal", "unit", "step", "value"]
+    assert rows[1] == [f"'{HOSTILE}", "0", "live", "bytes", "8", "200160000"]
+
+
+def test_workflow_commands(monkeypatch):
+    assert not list(github.commands(report(hostile()), Path("/repo/sub")))
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_WORKSPACE", "/repo")
+    (command,) = github.commands(report(hostile(), result()), Path("/repo/sub"))
+    properties, _, message = command.removeprefix("::error ").partition("::")
+    assert properties.split(",")[:2] == ["file=sub/a%2Cb.py", "line=3"]
+    assert properties.count(",") == 2
+    assert message.replace("%0A", "\n").replace("%25", "%") == hostile().message
+    assert "\n" not in command
