@@ -1,0 +1,40 @@
+"""A job on two ranks that never uses its group, or puts both ranks on GPU 0.
+
+Health checks only warn. Asserting that there are none makes them a gate.
+"""
+
+import pytest
+import torch
+from models import Classifier
+from torch.nn.parallel import DistributedDataParallel
+
+pytestmark = pytest.mark.memleak(ranks=2)
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def assert_healthy(memleak, model, device):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in memleak.steps():
+        optimizer.zero_grad()
+        model(torch.randn(32, 64, device=device)).square().mean().backward()
+        optimizer.step()
+    assert not memleak.result.checks
+
+
+@pytest.mark.xfail
+def test_group_unused(memleak):
+    assert_healthy(memleak, Classifier().to(memleak.device), memleak.device)
+
+
+def test_group_used(memleak):
+    model = DistributedDataParallel(Classifier().to(memleak.device))
+    assert_healthy(memleak, model, memleak.device)
+
+
+@two_gpus
+@pytest.mark.memleak(backend="gloo")  # NCCL refuses two ranks on one GPU
+@pytest.mark.parametrize("index", [pytest.param(0, marks=pytest.mark.xfail), "rank"])
+def test_placement(memleak, index):
+    device = torch.device("cuda", memleak.rank if index == "rank" else index)
+    torch.cuda.set_device(device)
+    assert_healthy(memleak, DistributedDataParallel(Classifier().to(device)), device)
