@@ -45,7 +45,7 @@ def render(report: Report, earlier: Report | None) -> str:
         verdict = f"**{row.verdict}**" if fails(row.test) else row.verdict
         verdict += " (expected)" * (row.test.outcome == "xfailed")
         name = _code(row.test.nodeid).replace("|", "\\|")
-        cells = [name, verdict, *row[3:], *[row.was or "new"] * bool(earlier)]
+        cells = [name, verdict, *row[3:], *[row.was if row.before else "new"] * bool(earlier)]
         line = f"| {' | '.join(cells)} |"
         room -= len(line) + 1
         if room < 0:

@@ -1,0 +1,68 @@
+"""What a verdict costs, beside the bare loop, psleak and pytest-memray."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import median
+
+from .common import run, show
+
+OWN_MEMORY = """
+import sys, psutil, torch
+before = psutil.Process().memory_info().rss
+from pytest_memleak import measure
+assert measure(lambda: None, steps=int(sys.argv[1])).passed
+print((psutil.Process().memory_info().rss - before) / 1e6)
+"""
+
+
+def main():
+    figures = run("ours", "-k", "not ten").figures
+    for name, label, most in (
+        ("10 ms", "10 ms steps", 1.02),
+        ("1 ms", "1 ms steps", 1.10),
+        ("heavy", "10 ms steps, a 4 GB heap and 8 workers", 1.05),
+    ):
+        show(f"{label}: the loop against its steps alone", median(figures[name]), most)
+        show("  against a separate bare loop, which is noisier", median(figures[f"{name} paired"]))
+        show("  ms a step", median(figures[f"{name} ms"]))
+    show("fixed cost of a passing test, s", median(figures["test_empty[fresh"]), 1)
+    show("  with isolate=False", median(figures["test_empty[here"]), 0.3)
+    show("growth of an empty step, MB per 1,000", max(figures["empty"]), 0.02)
+    for steps in (10**4, 10**6):
+        own = subprocess.check_output([sys.executable, "-c", OWN_MEMORY, str(steps)])
+        show(f"the plugin's own memory after {steps:,} steps, MB", float(own), 10)
+    show("start-up of pytest with the plugin unused, ms more", start_up(), 15)
+    peers()
+
+
+def peers():
+    ours = run("ours", "-k", "ten")
+    psleak = run("with_psleak", plugin="", env={"PYTHONMALLOC": "malloc"})
+    memray = run("with_memray", plugin="pytest_memray.plugin")
+    call = median(ours.figures["call"])
+    show("the measuring call on a clean 10 ms step, s", call)
+    show("  against psleak's", call / median(psleak.figures["call"]), 0.4)
+    show("  against pytest-memray's", call / median(memray.figures["test_call["]), 0.2)
+    show("a run of ten such tests, s", ours.seconds)
+    show("  against psleak's", ours.seconds / psleak.seconds, 0.5)
+    for name, done in (("ours", ours), ("psleak", psleak), ("pytest-memray", memray)):
+        print(f"  {name}: {done.output.splitlines()[-1]}")
+
+
+def start_up():
+    """The median difference of pairs, with bytecode cached as after an install."""
+
+    def once(*plugin):
+        command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", program, *plugin]
+        began = time.perf_counter()
+        subprocess.run(command, cwd=folder, capture_output=True, check=False)
+        return time.perf_counter() - began
+
+    program = (
+        "import os, sys; sys.dont_write_bytecode = False; import pytest; "
+        "os.environ['PYTEST_DISABLE_PLUGIN_AUTOLOAD'] = '1'; pytest.main()"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        return 1000 * median(once("-p", "pytest_memleak.plugin") - once() for _ in range(41))
