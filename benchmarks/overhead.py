@@ -1,12 +1,12 @@
 """What a verdict costs, beside the bare loop, psleak and pytest-memray."""
 
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from statistics import median
 
-from .common import run, show
+from .common import OURS, run, show
 
 OWN_MEMORY = """
 import sys, psutil, torch
@@ -22,7 +22,7 @@ def main():
     for name, label, most in (
         ("10 ms", "10 ms steps", 1.02),
         ("1 ms", "1 ms steps", 1.10),
-        ("heavy", "10 ms steps, a 4 GB heap and 8 workers", 1.05),
+        ("heavy", "4 GB heap, 8 workers", 1.05),
     ):
         show(f"{label}: the loop against its steps alone", median(figures[name]), most)
         show("  against a separate bare loop, which is noisier", median(figures[f"{name} paired"]))
@@ -54,15 +54,14 @@ def peers():
 def start_up():
     """The median difference of pairs, with bytecode cached as after an install."""
 
-    def once(*plugin):
-        command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", program, *plugin]
-        began = time.perf_counter()
-        subprocess.run(command, cwd=folder, capture_output=True, check=False)
-        return time.perf_counter() - began
+    def once(plugin):
+        command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", program]
+        env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": plugin}
+        return float(subprocess.check_output(command, cwd=folder, env=env).split()[-1])
 
     program = (
-        "import os, sys; sys.dont_write_bytecode = False; import pytest; "
-        "os.environ['PYTEST_DISABLE_PLUGIN_AUTOLOAD'] = '1'; pytest.main()"
+        "import sys, time; sys.dont_write_bytecode = False; import pytest; "
+        "began = time.perf_counter(); pytest.main(); print(time.perf_counter() - began)"
     )
     with tempfile.TemporaryDirectory() as folder:
-        return 1000 * median(once("-p", "pytest_memleak.plugin") - once() for _ in range(41))
+        return 1000 * median(once(OURS) - once("") for _ in range(41))

@@ -115,7 +115,8 @@ class Machine:
         )
         patch.setattr(torch.cuda.memory, "_record_memory_history", self._record)
         patch.setattr(torch.cuda.memory, "_snapshot", self._snapshot)
-        # A CPU build lacks it.
+        # A CPU build lacks these.
+        patch.setattr(torch._C, "_cuda_isHistoryEnabled", lambda: False, raising=False)
         patch.setattr(torch._C, "_cuda_hasPrimaryContext", self._has_context, raising=False)
         patch.setattr(cuda, "_allocate", lambda index: self._used(index).allocate(512))
         patch.setattr(pynvml, "nvmlInit", lambda: None)

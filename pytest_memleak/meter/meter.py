@@ -23,6 +23,7 @@ from .guard import Guard, Pressure
 
 # A rise in resident memory that is sampled at once, without waiting for the stride.
 _SURGE_BYTES = 64 * MB
+_GLANCE_SECONDS = 0.025  # in which a process can fill about that much
 # The least length where the best signal is coarse.
 _COARSE_STEPS = 1024
 _LOOK_EVERY = 1.05
@@ -62,6 +63,7 @@ class Meter:
         self._glance = process.Glance()
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
         self._surge_at = math.inf
+        self._glance_at = 0.0
         self._due = 1
         self._next_look = plan.least
         self._deadline = math.inf
@@ -95,6 +97,9 @@ class Meter:
         self.steps += 1
         if self.steps >= self._due:
             return self._checkpoint()
+        if (now := time.monotonic()) < self._glance_at:
+            return False
+        self._glance_at = now + _GLANCE_SECONDS
         if self._glance.read() > self._surge_at and self._capped(self._sample()):
             self.ending, self.in_step = Ending.CAP, False
             return True

@@ -64,6 +64,16 @@ class _Child:
         return f"{role} (pid {self.process.pid})"
 
 
+def _may_have_children() -> bool:
+    """One system call, where listing the processes takes a third of a sample's time."""
+    try:
+        if hasattr(os, "waitid"):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # which reaps none
+    except ChildProcessError:
+        return False
+    return True
+
+
 class Children:
     def __init__(self) -> None:
         self._children: dict[int, _Child] = {}
@@ -109,6 +119,8 @@ class Children:
 
     def _discover(self, step: int) -> None:
         """Look only at processes that are new, since asking each for its parent is slow."""
+        if not _may_have_children():
+            return
         pids = set(psutil.pids())
         new = {}
         for pid in pids - self._seen_pids:

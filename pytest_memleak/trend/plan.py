@@ -57,6 +57,7 @@ class Plan:
         usual = 1 << (done.bit_length() - 4) if self.open_ended else self.least // 32
         stride = max(min(usual, 8), 1 << max(done.bit_length() - 7, 0))
         if not self.period:
+            stride *= 1 + (self.adaptive and done < self.least * 3 // 8)  # never fitted
             step = (done // stride + 1) * stride
         elif self.period <= 1.5 * stride:  # always the same phase
             stride = self.period * round(stride / self.period)
