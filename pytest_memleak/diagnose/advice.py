@@ -27,6 +27,8 @@ class Holder:
     example: Any  # the heaviest of its new objects
     slots: list[tuple[Any, Edge | None]] = field(default_factory=list)
     in_library: bool = False
+    opaque: bool = False  # its example is a compiled object, so `rate` is only what Python sees
+    of_optimizer: bool = False  # it is an optimizer's state
 
     @property
     def value(self) -> Any:
@@ -44,14 +46,30 @@ def report(case: Case, holder: Holder, place: Place | None) -> None:
         kind = "fragmentation"
         holds += ": small allocations, each of which pins the free space around it"
         fix = "Write them into one tensor allocated beforehand, or keep plain Python numbers."
-    subject = holder.name if " " in holder.name and holder.in_library else f"`{holder.name}`"
-    case.add(kind, place, f"{subject} {holds}", fix, holder=holder.name, rate=holder.rate)
+    nameless = " " in holder.name and holder.in_library
+    subject = holder.name[0].upper() + holder.name[1:] if nameless else f"`{holder.name}`"
+    rate = None if holder.opaque else holder.rate
+    case.add(kind, place, f"{subject} {holds}", fix, holder=holder.name, rate=rate)
+    if holder.opaque:
+        case.likelier_fix = f"{subject} may be what keeps it. If not: "
 
 
 def _explain(holder: Holder, code: str) -> tuple[str, str, str]:
     value, example = holder.value, holder.example
     count = objects.length(value) if objects.container_base(type(value)) else None
     gains = f"gains {text.size(holder.rate)} a step"
+    if holder.opaque:
+        return (
+            "container",
+            f"keeps gaining {_noun(example)}s, whose native memory Python cannot weigh",
+            "Let each go once it has been used.",
+        )
+    if holder.of_optimizer:
+        return (
+            "optimizer",
+            f"has state for {count:,} parameters, as this line brings ever new ones, and {gains}",
+            "Update the parameter in place, or delete the old one from the optimizer's `state`.",
+        )
     # A few tensors in a tuple or dict are a state, not a history.
     is_state = count is None or (count <= 8 and holder.nodes * 4 > count)
     if holder.nodes and is_state and isinstance(example, torch.Tensor):
@@ -59,6 +77,8 @@ def _explain(holder: Holder, code: str) -> tuple[str, str, str]:
         fix = "Detach it as you store it, or run under torch.no_grad() if nothing is trained."
         if added and example.dim() == 0:
             fix = f"Add `{added[1]}.item()` or `{added[1]}.detach()` instead."
+        if isinstance(value, torch.Tensor) and value.is_leaf:
+            fix = "It hangs from `.grad`: set that to None each step, or use torch.autograd.grad."
         nodes = text.number(holder.nodes)
         return "graph", f"holds an autograd graph that gains {nodes} nodes a step", fix
     if isinstance(value, torch.Tensor | np.ndarray):

@@ -25,6 +25,8 @@ Search = Generator[None, None, None]
 
 # A finding that accounts for less of the growth than this is not worth reading.
 LEAST_SHARE = 0.1
+# Findings that account for this much end the search.
+EXPLAINS = 0.6
 _MOST_BYTES = 10**9
 _MOST_HANDLES = 200
 
@@ -53,6 +55,7 @@ class Case:
     ruled_out: list[str] = field(default_factory=list)
     deadline: float = math.inf
     steps_taken: int = 0
+    likelier_fix: str = ""  # put before the fix of a later finding that has no holder
     settled: bool = False  # a finding accounts for it all, though its bytes are unknown
 
     @classmethod
@@ -108,7 +111,9 @@ class Case:
     @property
     def explained(self) -> bool:
         whole = self.settled or self.fragmented or self.signal in HANDLES
-        return bool(self.findings) and (whole or sum(f.share or 0 for f in self.findings) >= 0.6)
+        return bool(self.findings) and (
+            whole or sum(f.share or 0 for f in self.findings) >= EXPLAINS
+        )
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
@@ -146,5 +151,6 @@ class Case:
             file = path.as_posix()
             source = linecache.getline(*place).strip()[:200]
         share = None if rate is None or self.fragmented else round(min(rate / self.rate, 1.0), 2)
+        fix = fix if holder else self.likelier_fix + fix
         if not any(file and (f.file, f.line) == (file, line) for f in self.findings):
             self.findings.append(Finding(kind, file, line, source, holder, holds, fix, share))

@@ -7,7 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 
 from . import advice, objects, source, tracing
 from .advice import Holder
-from .case import LEAST_SHARE, Case, Place, Search
+from .case import EXPLAINS, LEAST_SHARE, Case, Place, Search
 from .libraries import Census, name_of
 from .objects import Edge
 from .snapshot import SAMPLE, WIDE, Load, Snapshot, user_roots
@@ -35,6 +35,7 @@ class Tally:
     count: int = 0
     nodes: int = 0
     heaviest: Load | None = None
+    opaque: Any = None  # one of its new objects that is of a compiled type
 
 
 @dataclass
@@ -65,7 +66,7 @@ def find(case: Case, gap: int, thorough: bool) -> Search:
     snapshots = []
     for round_ in range(3):
         yield from case.advance(gap * bool(round_))
-        roots = [*user_roots(case), *(census.grown() if round_ else ())]
+        roots = [*user_roots(case), *census.generators, *(census.grown() if round_ else ())]
         scales = Scales(case.device, graphs, 200_000 if round_ else 2000)
         most = 1_000_000 if thorough else 200_000
         snapshots.append(Snapshot(case, roots, sampler, scales, most, keep_values=round_ == 2))
@@ -100,6 +101,8 @@ def tally(snapshot: Snapshot, old: set[int], only: set[int] | None = None) -> di
         entry.nodes += load.nodes
         if load.identity not in old and (not entry.heaviest or load.bytes >= entry.heaviest.bytes):
             entry.heaviest = load
+        if load.identity not in old and objects.is_opaque(type(load.value)):
+            entry.opaque = load.value
     return tallies
 
 
@@ -132,7 +135,7 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
             for interval, (then, now) in enumerate(((a, b), (b, c))):
                 group.bytes[interval] += now.bytes - then.bytes
                 group.counts[interval] += now.count + now.nodes - then.count - then.nodes
-    holders = []
+    holders, unweighed = [], []
     for group in groups.values():
         rate = sum(group.bytes) / (2 * gap)
         more_objects = min(group.counts) > 0
@@ -141,6 +144,11 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
         large = rate >= LEAST_SHARE * case.rate or (case.fragmented and more_objects)
         if min(group.bytes) > 0 and (more_objects or even) and large:
             holders.append(_holder(last, where, tallies[-1], group, gap))
+        elif more_objects and (kept := tallies[-1][group.keys[0]].opaque) is not None:
+            holder = _holder(last, where, tallies[-1], group, gap)
+            unweighed.append(replace(holder, example=kept, opaque=True))
+    if sum(holder.rate for holder in holders) < EXPLAINS * case.rate:
+        holders += unweighed
     holders.sort(key=lambda holder: (holder.bounded, -holder.rate))
     for holder in holders[:_TRACED_HOLDERS]:
         if holder.name.startswith("<"):
@@ -153,7 +161,7 @@ def _holder(
 ) -> Holder:
     key = max(group.keys, key=lambda key: tallies[key].bytes)
     heaviest = tallies[key].heaviest
-    return Holder(
+    holder = Holder(
         name=last.path(where[key[0]], key[1], wildcard=len(group.keys) > 1),
         owner=last.branches[where[key[0]]],
         edge=key[1],
@@ -162,6 +170,13 @@ def _holder(
         example=heaviest and heaviest.value,
         slots=[(last.branches[where[owner]], edge) for owner, edge in group.keys[:_WATCHED_OWNERS]],
     )
+    parent = last.branches[last.links[where[key[0]]][0]]
+    if issubclass(type(parent), torch.optim.Optimizer) and holder.owner is parent.state:
+        # step() only follows suit: the cause is the line that changes the parameters.
+        groups = parent.param_groups
+        holder.slots = [(groups, None), *((one, Edge("item", "params")) for one in groups[:WIDE])]
+        holder.of_optimizer = True
+    return holder
 
 
 def _blame(
@@ -226,4 +241,4 @@ def _identity(value: Any) -> object:
     if not isinstance(value, torch.Tensor):
         return id(value)
     graph = value.grad_fn or (value.grad is not None and value.grad.grad_fn)
-    return id(value), graph and graph._sequence_nr()
+    return id(value), graph._sequence_nr() if graph else None

@@ -77,6 +77,8 @@ def _searches(case: Case) -> Iterator[Search]:
     gap = math.ceil(case.cycle) if case.cycle and case.stairs else _GAP
     yield holders.find(case, case.fitting(gap, 4), thorough=False)
     case.ruled_out.append("a container, tensor or graph that grows")
+    if case.device == "cpu" and not case.fragmented:
+        yield native.profiler(case)
     if not case.fragmented:
         yield survivors.find(case)
         case.ruled_out.append("tensors held only by C++")
@@ -102,7 +104,7 @@ def _native(case: Case, gap: int) -> Search:
     lines = yield from native.malloc_lines(case, gap)
     leakers = yield from modules.find(case)
     site = yield from native.memray_site(case, gap)
-    detail = f", in {site[1]}()" if site else ""
+    detail = f", in {site[1]}()" if site and not site[1].startswith("<") else ""
     if site and site[0] and not lines:
         lines = [(site[0], site[2])]
     if leakers:

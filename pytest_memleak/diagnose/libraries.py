@@ -11,6 +11,7 @@ from typing import Any
 from . import objects
 from .objects import Edge
 from .snapshot import Root
+from .tracing import is_user_file
 
 # After hundreds of steps a leaking container is at least this long.
 _LEAST_LENGTH = 8
@@ -34,6 +35,12 @@ class Census:
             if type(o) in growable and len(o) >= _LEAST_LENGTH
         }
         self._roots: dict[int, Root] = {}
+        # The user's own, though only a library may refer to them, as with an iterable dataset.
+        self.generators: list[Root] = [
+            (Edge(""), o)
+            for o in everything
+            if type(o) is types.GeneratorType and is_user_file(o.gi_code.co_filename)
+        ][:1000]
 
     def grown(self) -> list[Root]:
         """Those that have grown since the census, the same ones at each later call."""

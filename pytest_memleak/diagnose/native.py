@@ -6,6 +6,7 @@ import collections
 import importlib.util
 import math
 import os
+import re
 import tempfile
 import tracemalloc
 from collections.abc import Callable, Generator
@@ -13,16 +14,18 @@ from types import FrameType
 from typing import Any
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from .. import text
 from ..probes import heap
 from ..probes.process import Process
 from ..trend.trace import HANDLES
-from . import tracing
+from . import source, tracing
 from .case import LEAST_SHARE, Case, Place, Search
 from .survivors import Storages, local_tensors
 
+_PROFILER_STARTS = (r"^[^#]*prof\w*\.(start|__enter__)\(", r"^[^#]*\bprofile\(")
 _HANDLE_BYTES = 20_000  # about the most that a thread or an open file keeps by itself
 _HANDLE_FIXES = {
     "descriptors": "Close each one, or open it once outside the step.",
@@ -81,6 +84,22 @@ def handles(case: Case) -> Search:
             fix = "Make the group once and reuse it, or call dist.destroy_process_group(group)."
         case.settled |= case.rate < _HANDLE_BYTES * case.rates[names[0]]
         case.add(kind, place, holds, fix)
+
+
+def profiler(case: Case) -> Search:
+    """torch's profiler keeps every event for as long as it records."""
+    for _ in range(case.fitting(32, 4)):
+        if not torch.autograd._profiler_enabled():
+            return
+        yield from case.advance(1)
+    places = (source.line_that_matches(re.compile(start)) for start in _PROFILER_STARTS)
+    case.settled = True
+    case.add(
+        "profiler",
+        next(filter(None, places), None),
+        "torch's profiler records at every step, and keeps all its events in native memory",
+        "Stop it after a few steps, or give it a `schedule`.",
+    )
 
 
 def python_allocations(case: Case, gap: int) -> Search:
@@ -189,5 +208,9 @@ def memray_site(
                         ),
                         None,
                     )
-                    return place, stack[0][0][:120], record.size / gap
+                    return (
+                        place,
+                        stack[0][0].partition("(")[0][:120] or "<unknown>",
+                        record.size / gap,
+                    )
     return None

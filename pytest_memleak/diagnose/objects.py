@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from .tracing import is_user_file, is_user_module, is_user_module_name
@@ -19,6 +20,8 @@ from .tracing import is_user_file, is_user_module, is_user_module_name
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet")
+_HEAP_TYPE = 1 << 9
+_TRANSPARENT = {"builtins", "collections", "datetime", "decimal", "numpy", "types", "weakref"}
 
 T = TypeVar("T")
 
@@ -54,6 +57,15 @@ def length(container: Any) -> int:
 @per_type
 def is_harness(kind: Any) -> bool:
     return str(getattr(kind, "__module__", "")).partition(".")[0] in _HARNESS
+
+
+@per_type
+def is_opaque(kind: Any) -> bool:
+    """Whether this is a compiled type, whose objects may own any amount of native memory."""
+    compiled = (base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE)
+    homes = {str(base.__module__).partition(".")[0] for base in compiled} - _TRANSPARENT
+    bound = any(base.__name__ in ("pybind11_object", "nb_object") for base in kind.__mro__)
+    return (bound or bool(homes)) and not issubclass(kind, torch.Tensor | torch.Size)
 
 
 def is_boundary(value: Any) -> bool:

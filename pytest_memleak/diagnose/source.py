@@ -22,15 +22,20 @@ def line_that_feeds(holder: str, owner: Any) -> Place | None:
     feeds = re.compile(
         rf"^[^#]*{name}(?:(?:\[.*\])?(?:\.(?:{_GROWERS})\(| *\+=)|\[.*\] *=[^=]| = .*{name})"
     )
+    return line_that_matches(feeds, type(owner).__module__)
+
+
+def line_that_matches(pattern: re.Pattern[str], module: str | None = None) -> Place | None:
+    """The only match in `module`, or else in the running files, or else in all the user's."""
     near = {frame.f_code.co_filename for frame in user_frames(sys._getframe())}
     modules = [module for module in list(sys.modules.values()) if is_user_module(module)]
-    home = {str(m.__file__) for m in modules if m.__name__ == type(owner).__module__}
+    home = {str(m.__file__) for m in modules if m.__name__ == module}
     for files in (home, near, {str(module.__file__) for module in modules}):
         found = [
             (file, number)
             for file in files
             for number, line in enumerate(linecache.getlines(file), 1)
-            if feeds.search(line)
+            if pattern.search(line)
         ]
         if found:
             return found[0] if len(found) == 1 else None

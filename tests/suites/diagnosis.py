@@ -205,6 +205,41 @@ def test_two_causes(memleak):
         large.append(torch.ones(7500))  # culprit: two_causes
 
 
+@pytest.mark.memleak(ranks=1, device="cpu")
+def test_opaque(memleak):
+    pending = []
+    for _ in memleak.steps():
+        work = dist.all_reduce(torch.ones(5000), async_op=True)
+        pending.append(work)  # culprit: opaque
+        work.wait()
+
+
+def test_optimizer(memleak):
+    optimizer = torch.optim.Adam([nn.Parameter(torch.ones(1))])
+    for _ in memleak.steps():
+        points = nn.Parameter(torch.ones(2000))
+        optimizer.param_groups[0]["params"] = [points]  # culprit: optimizer
+        points.sum().backward()
+        optimizer.step()
+
+
+def test_profiler(memleak):
+    with torch.profiler.profile():  # culprit: profiler
+        memleak(train_step())
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        seen = []
+        while True:
+            seen.append(torch.ones(5000))  # culprit: generator
+            yield torch.ones(16)
+
+
+def test_generator(memleak):
+    memleak.forward(net(), data=DataLoader(Stream()))
+
+
 def test_nothing_to_find(memleak):
     asked, done = threading.Semaphore(0), threading.Semaphore(0)
     # Compiled from a string, on another thread: no line of the user's runs.
