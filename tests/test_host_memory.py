@@ -40,7 +40,14 @@ def test_leaks(suite, name, rate, said):
 
 
 @pytest.mark.parametrize(
-    "name", ["workers_restart", "first_pass_over_a_fixed_buffer", "one_huge_jump", "tiny_budget[0]"]
+    "name",
+    [
+        "workers_restart",
+        "first_pass_over_a_fixed_buffer",
+        "one_huge_jump",
+        "tiny_budget[0]",
+        "a_huge_buffer_fills_during_the_warmup",
+    ],
 )
 def test_no_false_alarm(suite, name):
     suite[name].assert_passed()

@@ -62,6 +62,11 @@ def test_the_length_of_the_data_is_the_period(suite):
     assert suite["epoch_leak"].entry["host_mb_per_1k"] == pytest.approx(100, rel=0.05)
 
 
+def test_a_period_covers_an_event_beyond_the_least_length(suite):
+    suite["period"].assert_failed("leak")
+    assert suite["period"].entry["host_mb_per_1k"] == pytest.approx(50, rel=0.05)
+
+
 def test_an_epoch_too_long_to_cover_warns(suite):
     assert "5,000 steps" in suite["long_epoch"].checks["epoch-not-covered"]
     assert "MemleakWarning: [epoch-not-covered]" in suite.stdout

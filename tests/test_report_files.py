@@ -52,6 +52,7 @@ def test_a_file_saved_another_way_reads_the_same(tmp_path, encoding):
         ("", "is empty"),
         ("\ufeff\r\n", "is empty"),
         ("<html>404</html>", "not valid JSON"),
+        ('{"schema": 1, "tests": [],}', "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('{"tests": []}', "not a pytest-memleak report"),
         ('{"schema": 2, "tests": []}', "newer schema 2.*upgrade"),

@@ -40,8 +40,10 @@ def diagnose_at_rest(case: Case, steps: int) -> None:
         case.ruled_out.append("a container or graph that your code can reach")
         if not any(finding.file for finding in case.findings):
             case.notes.append(
-                "No steps were left to trace. With memleak(step), or watch(stop=True) on a loop "
-                "that runs longer, the line can be found."
+                "No steps could be traced, as they would take too much memory."
+                if case.steps_left < _FEWEST_STEPS
+                else "No steps were left to trace. With memleak(step), or watch(stop=True) on a "
+                "loop that runs longer, the line can be found."
             )
 
 

@@ -89,7 +89,7 @@ def handles(case: Case) -> Search:
 def profiler(case: Case) -> Search:
     """torch's profiler keeps every event for as long as it records."""
     for _ in range(case.fitting(32, 4)):
-        if not torch.autograd._profiler_enabled():
+        if not torch._C._autograd._profiler_enabled():
             return
         yield from case.advance(1)
     places = (source.line_that_matches(re.compile(start)) for start in _PROFILER_STARTS)

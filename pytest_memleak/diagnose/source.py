@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 import sys
+import types
 from typing import Any
 
 from .case import Place
@@ -22,7 +23,8 @@ def line_that_feeds(holder: str, owner: Any) -> Place | None:
     feeds = re.compile(
         rf"^[^#]*{name}(?:(?:\[.*\])?(?:\.(?:{_GROWERS})\(| *\+=)|\[.*\] *=[^=]| = .*{name})"
     )
-    return line_that_matches(feeds, type(owner).__module__)
+    home = owner if type(owner) is types.FunctionType else type(owner)
+    return line_that_matches(feeds, home.__module__)
 
 
 def line_that_matches(pattern: re.Pattern[str], module: str | None = None) -> Place | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..probes import limits
 from ..probes.cuda import CudaProbe
+from ..trend.plan import Plan
 from ..trend.trace import HANDLES, LIVE_PARTS
 
 CAP_BYTES = 10**9
@@ -25,10 +26,10 @@ class Pressure(NamedTuple):
 
 
 class Guard:
-    def __init__(self, cuda: CudaProbe, sharers: int, adaptive: bool) -> None:
+    def __init__(self, cuda: CudaProbe, sharers: int, plan: Plan) -> None:
         self._cuda = cuda
         self._sharers = sharers  # ranks on this machine
-        self._adaptive = adaptive
+        self._plan = plan
         self._lowest: dict[str, float] = {}
         self._previous: dict[str, float] = {}
         self._previous_step = 0
@@ -36,6 +37,8 @@ class Guard:
     def check(self, step: int, sample: Mapping[str, float], stride: int) -> Pressure:
         if not step:  # the first step builds gradients, optimizer state and caches
             return Pressure()
+        if step == self._plan.warmup:  # what grew until now was expected
+            self._lowest.clear()
         capped, urgent, hurry = [], False, False
         for name, (value, find_room) in self._watched(sample).items():
             lowest = self._lowest[name] = min(self._lowest.get(name, value), value)
@@ -45,8 +48,10 @@ class Guard:
             if gain < (8 if name in HANDLES else _WORTH_A_LOOK):
                 continue
             room = find_room()
-            early = step < (_RESIDENT_SETTLES if "resident" in name else 4)
-            cap = _HANDLE_CAPS.get(name, CAP_BYTES) if self._adaptive and not early else math.inf
+            early = step - self._plan.warmup < (_RESIDENT_SETTLES if "resident" in name else 4)
+            cap: float = _HANDLE_CAPS.get(name, CAP_BYTES)
+            if early or not self._plan.adaptive:
+                cap = math.inf
             if gain >= min(cap, room):
                 capped.append(name)
             urgent |= gain >= room

@@ -47,7 +47,7 @@ class Meter:
         self.cuda = CudaProbe()
         self.trace = Trace()
         self.collector = Collector(fresh)
-        self.guard = Guard(self.cuda, sharers, plan.adaptive)
+        self.guard = Guard(self.cuda, sharers, plan)
         self.rules = Rules(
             settings.host_budget * MB / 1000,
             settings.cuda_budget * MB / 1000,
@@ -73,6 +73,10 @@ class Meter:
     @property
     def measured(self) -> int:
         return self.steps - self.plan.warmup
+
+    @property
+    def _fitted_from(self) -> int:
+        return self.plan.warmup if self.measured >= 3 else 0
 
     def start(self) -> None:
         rehearse()
@@ -107,8 +111,8 @@ class Meter:
 
     def trends(self) -> Trends:
         if self._cap_start is not None:
-            return Trends(*self.trace.series(), self._cap_start, None)
-        x, series = self.trace.series(self.plan.warmup if self.measured >= 3 else 0)
+            return Trends(*self.trace.series(self._fitted_from), self._cap_start, None)
+        x, series = self.trace.series(self._fitted_from)
         start = x[0] if self.plan.fit_all else window_start(x, self.plan.period)
         return Trends(x, series, start, self.plan.period)
 
@@ -183,7 +187,7 @@ class Meter:
         """Whether a signal at its cap is still growing: over the window, or in the last steps."""
         if not pressure.capped or self.steps < 3:
             return False
-        x, series = self.trace.series()
+        x, series = self.trace.series(self._fitted_from)
         for start in (window_start(x), float(x[max(len(x) - 4, 1)])):
             trends = Trends(x, series, start, None)
             growing = [trends[name] for name in pressure.capped if name in trends]

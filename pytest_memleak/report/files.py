@@ -40,8 +40,9 @@ def _load(path: Path) -> Any:
     try:
         return json.loads(content)  # which tells UTF-8, -16 and -32 apart, with or without a BOM
     except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :].strip()
         unfinished = error.doc.lstrip().startswith("{") and (
-            error.msg.startswith("Unterminated") or len(error.doc.rstrip()) - error.pos < 6
+            error.msg.startswith("Unterminated") or (len(rest) < 6 and not rest.endswith("}"))
         )
         problem = "is cut off" if unfinished and error.msg != "Extra data" else "is not valid JSON"
         raise MemleakError(

@@ -120,6 +120,12 @@ def test_first_pass_over_a_fixed_buffer(memleak):
     memleak(lambda: replay[next(rows)].fill_(1))
 
 
+@pytest.mark.memleak(warmup=150)
+def test_a_huge_buffer_fills_during_the_warmup(memleak):
+    replay = collections.deque(maxlen=150)
+    memleak(lambda: replay.append(torch.empty(10_000_000, dtype=torch.uint8)))
+
+
 def test_one_huge_jump(memleak):
     kept = []
     memleak(raising_at(50, lambda: kept.append(torch.ones(300_000_000))))

@@ -117,6 +117,14 @@ def test_epoch_leak(memleak):
     memleak.forward(net(), data=Epochs([torch.ones(16)] * 200))
 
 
+@pytest.mark.memleak(period=400, max_steps=2000)
+def test_period(memleak):
+    kept = []
+    for index in memleak.steps():
+        if index % 400 == 399:
+            kept.append(torch.ones(20_000_000, dtype=torch.uint8))
+
+
 def test_long_epoch(memleak):
     memleak.forward(net(), data=[torch.ones(16)] * 5000)
 
