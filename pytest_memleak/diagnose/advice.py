@@ -28,6 +28,8 @@ class Holder:
     slots: list[tuple[Any, Edge | None]] = field(default_factory=list)
     in_library: bool = False
     opaque: bool = False  # its example is a compiled object, so `rate` is only what Python sees
+    link: str = ""  # the type of the objects, if they form a chain
+    place: Place | None = None  # the guilty line, if it is known without tracing
     of_optimizer: bool = False  # it is an optimizer's state
 
     @property
@@ -64,6 +66,12 @@ def _explain(holder: Holder, code: str) -> tuple[str, str, str]:
             f"keeps gaining {_noun(example)}s, whose native memory Python cannot weigh",
             "Let each go once it has been used.",
         )
+    if holder.link:
+        return (
+            "chain",
+            f"leads to a chain in which each {holder.link} keeps the one before, and {gains}",
+            "Cut the link to objects that you are done with.",
+        )
     if holder.of_optimizer:
         return (
             "optimizer",
@@ -86,6 +94,12 @@ def _explain(holder: Holder, code: str) -> tuple[str, str, str]:
             "growing-tensor",
             f"is one {_noun(value)} that gets longer and {gains}",
             "Keep a running total or a window of fixed length, or reset it each epoch.",
+        )
+    if type(value) in objects.BUFFERS:
+        return (
+            "buffer",
+            f"is a {type(value).__name__} that {gains}",
+            "Empty it before you write again, or write to a file.",
         )
     if count is not None and holder.name.endswith("_hooks"):
         return (

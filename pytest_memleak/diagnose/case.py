@@ -55,6 +55,7 @@ class Case:
     ruled_out: list[str] = field(default_factory=list)
     deadline: float = math.inf
     steps_taken: int = 0
+    step_seconds: float = math.inf  # of the quickest step so far
     likelier_fix: str = ""  # put before the fix of a later finding that has no holder
     settled: bool = False  # a finding accounts for it all, though its bytes are unknown
 
@@ -126,7 +127,13 @@ class Case:
                 raise OutOfBudget("further steps would take too much memory")
             self.steps_left -= 1
             self.steps_taken += 1
+            began = time.monotonic()
             yield
+            self.step_seconds = min(self.step_seconds, time.monotonic() - began)
+
+    def affords(self, steps: int) -> bool:
+        """Whether these steps would leave most of the time and memory to other searches."""
+        return steps * self.step_seconds < self.seconds / 6 and steps < self.steps_left / 3
 
     def fitting(self, steps: int, times: int) -> int:
         """At most `steps`, but few enough to be taken `times` times over."""

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import collections
-import math
 import re
-import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import Any
 
 import torch
 
-from . import advice, objects, source, tracing
+from . import advice, blame, chains, objects, source
 from .advice import Holder
-from .case import EXPLAINS, LEAST_SHARE, Case, Place, Search
+from .case import EXPLAINS, LEAST_SHARE, Case, Search
 from .libraries import Census, name_of
 from .objects import Edge
 from .snapshot import SAMPLE, WIDE, Load, Snapshot, user_roots
-from .tensors import Scales, storage_of
+from .tensors import Scales
 
 _TRACED_HOLDERS = 6
 _WATCHED_OWNERS = 2000
@@ -73,9 +70,11 @@ def find(case: Case, gap: int, thorough: bool) -> Search:
     holders = _holders(case, snapshots, gap, census)
     del snapshots, census
     graphs.clear()
-    places = yield from _blame(case, holders, gap)
+    places = yield from blame.lines(case, holders, gap)
     for holder, place in zip(holders, places, strict=True):
-        advice.report(case, holder, place or source.line_that_feeds(holder.name, holder.owner))
+        advice.report(
+            case, holder, holder.place or place or source.line_that_feeds(holder.name, holder.owner)
+        )
 
 
 def tally(snapshot: Snapshot, old: set[int], only: set[int] | None = None) -> dict[Key, Tally]:
@@ -136,6 +135,7 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
                 group.bytes[interval] += now.bytes - then.bytes
                 group.counts[interval] += now.count + now.nodes - then.count - then.nodes
     holders, unweighed = [], []
+    weights, depths = last.extents()
     for group in groups.values():
         rate = sum(group.bytes) / (2 * gap)
         more_objects = min(group.counts) > 0
@@ -143,7 +143,12 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
         even = min(group.bytes) > 0.7 * max(group.bytes) and rate < 3 * case.rate
         large = rate >= LEAST_SHARE * case.rate or (case.fragmented and more_objects)
         if min(group.bytes) > 0 and (more_objects or even) and large:
-            holders.append(_holder(last, where, tallies[-1], group, gap))
+            holder = _holder(last, where, tallies[-1], group, gap)
+            below = where.get(id(holder.value), 0)
+            # What has grown all along is heavy by now. A light one is emptied now and then.
+            light = below and len(group.keys) == 1 and weights[below] < case.grown / 20
+            if not light or holder.nodes or case.fragmented:
+                holders.append(chains.recognise(holder, last, where, depths))
         elif more_objects and (kept := tallies[-1][group.keys[0]].opaque) is not None:
             holder = _holder(last, where, tallies[-1], group, gap)
             unweighed.append(replace(holder, example=kept, opaque=True))
@@ -177,68 +182,3 @@ def _holder(
         holder.slots = [(groups, None), *((one, Edge("item", "params")) for one in groups[:WIDE])]
         holder.of_optimizer = True
     return holder
-
-
-def _blame(
-    case: Case, holders: Sequence[Holder], gap: int
-) -> Generator[None, None, list[Place | None]]:
-    """For each holder, the line after which it most often has changed."""
-    marks = [_mark(holder) for holder in holders]
-    votes: list[collections.Counter[Place]] = [collections.Counter() for _ in holders]
-
-    def observe(place: Place | None, frame: FrameType, returned: object) -> None:
-        for index, holder in enumerate(holders):
-            (size, state), marks[index] = marks[index], _mark(holder)
-            new_size, new_state = marks[index]
-            if place and new_size > size:
-                votes[index][place] += 100  # growth outweighs any mere replacement
-            elif place and new_size == size and new_state != state:
-                votes[index][place] += 1
-
-    if holders and case.steps_left >= 1:
-        with tracing.lines(observe):
-            for step in range(case.fitting(max(gap, 4), 1)):
-                if step >= 4 and all(votes):
-                    break
-                yield from case.advance(1)
-    # With another thread at work, the line that happens to be running is no evidence.
-    threaded = sum(any(tracing.user_frames(top)) for top in sys._current_frames().values()) > 1
-    return [
-        (threaded and source.line_that_feeds(holder.name, holder.owner))
-        or max(counter, key=counter.__getitem__, default=None)
-        for holder, counter in zip(holders, votes, strict=True)
-    ]
-
-
-def _mark(holder: Holder) -> tuple[float, int]:
-    """A holder's size, and a number that changes whenever a part of it is replaced."""
-    values = [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
-    parts = [part for value in values for part in _with_items(value)]
-    return math.fsum(map(_extent, parts)), hash(tuple(map(_identity, parts)))
-
-
-def _with_items(value: Any) -> Iterable[Any]:
-    if not objects.container_base(type(value)):
-        return [value]
-    count = objects.length(value)
-    return [value, *(item for _, item in objects.items(value, count if count <= WIDE else 0, 0))]
-
-
-def _extent(value: Any) -> float:
-    if objects.container_base(type(value)):
-        return objects.length(value) * 1e9  # outweighs the items, which a long one leaves out
-    if isinstance(value, torch.Tensor):
-        storage = storage_of(value)
-        return 0 if storage is None else int(storage.nbytes()) / 1e3
-    return (
-        objects.size_of(value) / 1e3
-        if type(value) in (str, bytes, bytearray) or hasattr(type(value), "__array__")
-        else 0
-    )
-
-
-def _identity(value: Any) -> object:
-    if not isinstance(value, torch.Tensor):
-        return id(value)
-    graph = value.grad_fn or (value.grad is not None and value.grad.grad_fn)
-    return id(value), graph._sequence_nr() if graph else None

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from .. import text
 from ..meter.collector import collector_on
 from ..trend.trace import HANDLES
-from . import at_rest, cuda, garbage, holders, modules, native, survivors, worker
+from . import at_rest, cuda, garbage, holders, modules, native, survivors, tracing, worker
 from .case import Case, OutOfBudget, Search
 
 _GAP = 16
 _WIDER_GAPS = (128, 512)
+_LONG_LOOK = 240
 # With fewer steps to spare than this, a search that takes none is used.
 _FEWEST_STEPS = 3
 _NATIVE_FIX = (
@@ -79,19 +80,26 @@ def _searches(case: Case) -> Iterator[Search]:
     gap = math.ceil(case.cycle) if case.cycle and case.stairs else _GAP
     yield holders.find(case, case.fitting(gap, 4), thorough=False)
     case.ruled_out.append("a container, tensor or graph that grows")
-    if case.device == "cpu" and not case.fragmented:
+    on_heap = case.device == "cpu" and not case.fragmented
+    if on_heap:
         yield native.profiler(case)
+    # A leak that comes every so many steps, or passes through a buffer, misleads a short look.
+    wider = list(_WIDER_GAPS)
+    while wider and case.affords(2 * wider[0]):
+        yield holders.find(case, wider[0], thorough=wider.pop(0) == _WIDER_GAPS[0])
+    if gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
+        gap *= math.ceil(_LONG_LOOK / gap)
     if not case.fragmented:
-        yield survivors.find(case)
+        yield survivors.find(case, gap)
         case.ruled_out.append("tensors held only by C++")
-    if case.device == "cpu" and not case.fragmented:
+    if on_heap:
         yield native.python_allocations(case, max(gap, 32))
         case.ruled_out.append("Python objects held by an extension")
         yield _native(case, gap)
         case.ruled_out.append("a single line or module that leaks natively")
-    for wider in _WIDER_GAPS:
-        if case.steps_left >= 3 * wider:
-            yield holders.find(case, wider, thorough=wider == _WIDER_GAPS[0])
+    for gap in wider:
+        if case.steps_left >= 3 * gap:
+            yield holders.find(case, gap, thorough=gap == _WIDER_GAPS[0])
 
 
 def _handles(case: Case) -> Search:
@@ -105,10 +113,11 @@ def _handles(case: Case) -> Search:
 def _native(case: Case, gap: int) -> Search:
     lines = yield from native.malloc_lines(case, gap)
     leakers = yield from modules.find(case)
-    site = yield from native.memray_site(case, gap)
-    detail = f", in {site[1]}()" if site and not site[1].startswith("<") else ""
-    if site and site[0] and not lines:
-        lines = [(site[0], site[2])]
+    sites = yield from native.memray_sites(case, gap)
+    detail = f", in {sites[0].function}()" if sites and sites[0].function else ""
+    # Another thread's allocations are charged to whichever line is running here.
+    if not lines or tracing.other_threads():
+        lines = [(site.place, site.rate) for site in sites if site.place] or lines
     if leakers:
         name, weight, _, place = leakers[0]
         others = "its children and siblings don't"

@@ -11,7 +11,7 @@ import tempfile
 import tracemalloc
 from collections.abc import Callable, Generator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -166,7 +166,7 @@ def malloc_lines(case: Case, gap: int) -> Generator[None, None, list[tuple[Place
     finally:
         if started:
             tracemalloc.stop()
-    rising = [(place, rate) for place, (rate,) in moved.items() if rate >= case.rate / 5]
+    rising = _lasting({place: rate for place, (rate,) in moved.items()}, case.rate / 5)
     rising.sort(key=lambda pair: abs(pair[1] - case.rate))
     for candidates in (rising[:1], rising):  # one line, or several that add up
         if abs(sum(rate for _, rate in candidates) - case.rate) <= case.rate / 4:
@@ -174,12 +174,28 @@ def malloc_lines(case: Case, gap: int) -> Generator[None, None, list[tuple[Place
     return []
 
 
-def memray_site(
-    case: Case, gap: int
-) -> Generator[None, None, tuple[Place | None, str, float] | None]:
-    """The compiled function behind the largest leak, if memray is installed."""
+def _lasting(moved: dict[Place, float], least: float) -> list[tuple[Place, float]]:
+    """The lines that allocate, but for those whose amount another line frees."""
+    falling = [-rate for rate in moved.values() if rate <= -least]
+    rising = []
+    for place, rate in moved.items():
+        if freed := next((fall for fall in falling if abs(fall - rate) < rate / 10), None):
+            falling.remove(freed)
+        elif rate >= least:
+            rising.append((place, rate))
+    return rising
+
+
+class Site(NamedTuple):
+    place: Place | None
+    function: str  # the compiled one, if it has a name
+    rate: float
+
+
+def memray_sites(case: Case, gap: int) -> Generator[None, None, list[Site]]:
+    """Where most of the leak is allocated, on any thread, if memray is installed."""
     if not importlib.util.find_spec("memray"):
-        return None
+        return []
     import memray
 
     gap = case.fitting(gap, 2)
@@ -189,28 +205,23 @@ def memray_site(
         try:
             tracker.__enter__()
         except RuntimeError:  # pytest-memray is tracking already
-            return None
+            return []
         try:
             yield from case.advance(gap)
         finally:
             tracker.__exit__(None, None, None)
         with memray.FileReader(path) as reader:
             records: list[Any] = list(reader.get_leaked_allocation_records())
-            for record in sorted(records, key=lambda record: -record.size)[:8]:
-                repeated = record.n_allocations >= max(gap / (case.cycle or 2), 2)
-                if repeated and case.rate / 2 <= record.size / gap <= 2 * case.rate:
-                    stack = record.hybrid_stack_trace()
-                    place = next(
-                        (
-                            (f, n)
-                            for _, f, n in stack
-                            if f.endswith(".py") and tracing.is_user_file(f)
-                        ),
-                        None,
-                    )
-                    return (
-                        place,
-                        stack[0][0].partition("(")[0][:120] or "<unknown>",
-                        record.size / gap,
-                    )
-    return None
+            sites = [
+                _site(record.hybrid_stack_trace(), record.size / gap)
+                for record in sorted(records, key=lambda record: -record.size)[:8]
+                if record.n_allocations >= max(gap / (case.cycle or 64), 2)
+                and case.rate / 5 <= record.size / gap <= 2 * case.rate
+            ]
+    return sites if sum(site.rate for site in sites) >= case.rate / 2 else []
+
+
+def _site(stack: list[tuple[str, str, int]], rate: float) -> Site:
+    users = ((f, n) for _, f, n in stack if f.endswith(".py") and tracing.is_user_file(f))
+    function = stack[0][0].partition("(")[0][:120] if stack else ""
+    return Site(next(users, None), "" if function.startswith("<") else function, rate)

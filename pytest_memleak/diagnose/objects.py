@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import functools
 import gc
+import io
 import itertools
+import signal
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +21,8 @@ from torch import nn
 from .tracing import is_user_file, is_user_module, is_user_module_name
 
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
+# These grow by rare large reallocations, so they are weighed by what has been written to them.
+BUFFERS = (bytearray, array.array, io.BytesIO, io.StringIO)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet")
 _HEAP_TYPE = 1 << 9
@@ -72,16 +77,19 @@ def is_boundary(value: Any) -> bool:
     """Library code and pytest's own objects lead everywhere, so a walk stops at them."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
-        return not is_user_module(value)
+        return value is not signal and not is_user_module(value)
     if issubclass(kind, type):
         return not is_user_module_name(type.__getattribute__(value, "__module__"))
     return kind is types.CodeType or is_harness(kind)
 
 
-def size_of(value: object) -> int:
+def size_of(value: Any) -> int:
     try:
-        size = sys.getsizeof(value)
-    except Exception:  # a broken __sizeof__
+        if type(value) not in BUFFERS:
+            size = sys.getsizeof(value)
+        else:
+            size = 64 + (value.tell() if hasattr(value, "tell") else memoryview(value).nbytes)
+    except Exception:  # a broken __sizeof__, or a closed file
         size = 64
     return -(-size // 16) * 16
 
@@ -117,6 +125,9 @@ def members(value: Any) -> Iterator[tuple[Edge, Any]]:
     elif kind is functools.partial:
         yield from _named("name", value.keywords)
         yield from ((Edge(""), part) for part in (value.func, *value.args))
+    elif value is signal:  # its handlers are kept in C
+        for number in signal.Signals:
+            yield Edge("name", f"signal.getsignal({number.name})"), signal.getsignal(number)
     elif issubclass(kind, types.ModuleType):
         yield from _named("name", _attributes(value))
     elif issubclass(kind, type):

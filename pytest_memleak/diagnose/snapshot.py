@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import math
 import mmap
+import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -55,6 +57,8 @@ class Snapshot:
         self.branches: list[Any] = [None]
         self.links: list[tuple[int, Edge]] = [(0, Edge(""))]
         self.loads: list[Load] = []
+        self.aliases: dict[int, tuple[int, Edge]] = {}  # a second variable, by the object's id
+        self._sampled: list[int] = []
         self._on_host = case.device == "cpu"
         self._scales, self._keep = scales, keep_values
         self._seen: dict[int, Any] = {}
@@ -79,12 +83,30 @@ class Snapshot:
             edges = [Edge("item") if e.kind == "item" and type(e.key) is int else e for e in edges]
         return "".join(map(str, reversed(edges))).lstrip(".")
 
+    def extents(self) -> tuple[list[float], list[int]]:
+        """For each branch, the bytes and the depth of all that hangs from it.
+
+        The bytes are infinite where a container was only sampled.
+        """
+        weights, depths = [0.0] * len(self.branches), [0] * len(self.branches)
+        for load in self.loads:
+            weights[load.branch if load.branch >= 0 else load.parent] += load.bytes
+        for index in self._sampled:
+            weights[index] = math.inf
+        for index in range(len(self.branches) - 1, 0, -1):
+            parent = self.links[index][0]
+            weights[parent] += weights[index]
+            depths[parent] = max(depths[parent], depths[index] + 1)
+        return weights, depths
+
     def _walk(self, case: Case, edge: Edge, root: Any, sampler: Sampler, most: int) -> None:
         pending: deque[tuple[int, Edge, Any, float]] = deque([(0, edge, root, 1.0)])
         limit = len(self.loads) + most
         while pending and len(self.loads) < limit:
             parent, edge, value, scale = pending.popleft()
             if id(value) in self._seen:
+                if edge.kind in ("name", "attribute"):
+                    self.aliases.setdefault(id(value), (parent, edge))
                 continue
             self._seen[id(value)] = value
             if not len(self._seen) % 4096:
@@ -97,6 +119,7 @@ class Snapshot:
             self._add(parent, edge, value, objects.size_of(value) * scale * self._on_host, 0, index)
             if objects.container_base(type(value)):
                 first, last, each = sampler(value, self.branches[parent], edge)
+                self._sampled += [index] * (first + last < objects.length(value))
                 pending += (
                     (index, *item, scale * each) for item in objects.items(value, first, last)
                 )
@@ -150,7 +173,7 @@ def user_roots(case: Case) -> list[Root]:
     modules = [(Edge(""), m) for m in list(sys.modules.values()) if is_user_module(m)]
     # A method's object is called `self` only where the user has no better name for it.
     early = [root for root in named if root[0].key != "step"]
-    return [*early, *reversed(frames), *named, *modules]
+    return [*early, *reversed(frames), *named, *modules, (Edge(""), signal)]
 
 
 def user_instances() -> list[Root]:

@@ -18,7 +18,8 @@ from .case import LEAST_SHARE, Case, Place, Search
 
 # Before Python 3.13, reading a frame's variables copies them into a dict.
 _REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
-_RETURNED, _HOOKED, _KEPT, _MADE = range(4)  # the evidence against a line, strongest first
+# The evidence against a line, strongest first.
+_RETURNED, _HOOKED, _KEPT, _PASSED, _MADE = range(5)
 _SAID = {
     _RETURNED: (
         "This callback hands a tensor to autograd, and the two then keep each other alive in a "
@@ -33,6 +34,10 @@ _SAID = {
         "This line takes a reference to a tensor that is then held out of Python's reach, as in "
         "a cycle through `ctx` or by an extension",
         "Use ctx.save_for_backward(...), store a `.detach()`, or release the reference.",
+    ),
+    _PASSED: (
+        "This line hands a tensor to compiled code, and the tensor then never dies",
+        "Do this once, outside the step, or release what it makes or caches.",
     ),
     _MADE: (
         "A tensor allocated here is never freed, though no Python object was found to keep it",
@@ -50,6 +55,7 @@ class _Seen:
     suspects: dict[int, Place] = field(default_factory=dict)
     # By frame: references beyond that frame's variables, and hooks.
     marks: dict[int, tuple[int, int]] = field(default_factory=dict)
+    owners: tuple[int, int] | None = None  # the mark that first had it, and its owners in C++ then
 
 
 class Storages:
@@ -88,7 +94,7 @@ def _tensors_among(values: list[Any]) -> Iterator[torch.Tensor]:
         yield from (part for part in parts if issubclass(type(part), torch.Tensor))
 
 
-def find(case: Case) -> Search:
+def find(case: Case, gap: int) -> Search:
     storages = Storages(case.device)
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
@@ -104,15 +110,19 @@ def find(case: Case) -> Search:
                     seen.suspects[_HOOKED] = place
                 elif references > before[0] and returned is None:
                     seen.suspects.setdefault(_KEPT, place)
+                owners = id(frame) ^ key, found[key]._use_count()  # type: ignore[attr-defined]
+                seen.owners = seen.owners or owners
+                if owners[0] == seen.owners[0] and owners > seen.owners:
+                    seen.suspects.setdefault(_PASSED, place)
         for tensor in _tensors_among([returned]):
             if (seen := storages.note(tensor, place)) and place and _is_pack_hook(frame):
                 seen.suspects[_RETURNED] = place
 
-    steps = case.fitting(8, 3)
+    steps = case.fitting(gap // 2, 6)
     with tracing.lines(observe):
         for storages.step in range(steps + 1):
             yield from case.advance(1)
-    yield from case.advance(case.fitting(4, 3))  # what the next step replaces is no leak
+    yield from case.advance(case.fitting(2 * steps, 3))  # what later steps replace is no leak
     weights: collections.Counter[tuple[int, Place]] = collections.Counter()
     born: dict[tuple[int, Place], set[int]] = collections.defaultdict(set)
     examples = {}
@@ -126,8 +136,9 @@ def find(case: Case) -> Search:
         rate = weights[key] / steps
         # Old data that the steps merely come across weighs nothing like the growth, or has no
         # evidence against it beyond where it was first seen.
-        plausible = key[0] != _MADE or rate <= 1.3 * case.rate
-        if rate >= LEAST_SHARE * case.rate and len(born[key]) > steps / 2 and plausible:
+        plausible = key[0] < _PASSED or rate <= 1.3 * case.rate
+        repeated = min(born[key]) <= steps / 2 < max(born[key]) or case.stairs
+        if rate >= LEAST_SHARE * case.rate and repeated and plausible:
             holds, fix = _SAID[key[0]]
             case.add(
                 "unreachable",

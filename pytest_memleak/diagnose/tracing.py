@@ -54,6 +54,11 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def other_threads() -> bool:
+    """Whether the user's code also runs on a thread that is not traced."""
+    return sum(any(user_frames(top)) for top in sys._current_frames().values()) > 1
+
+
 def user_place(frame: FrameType | None) -> Place | None:
     """The innermost line of the user's on a stack."""
     return next(((f.f_code.co_filename, f.f_lineno) for f in user_frames(frame)), None)
@@ -74,7 +79,8 @@ def lines(observe: Observer) -> Iterator[None]:
         if errors or not active:
             return None
         try:
-            observe(running, frame, value if event == "return" else None)
+            if not torch._C._is_tracing():  # or looking at a tensor would enter the user's graph
+                observe(running, frame, value if event == "return" else None)
         except Exception as error:  # it must never surface in the user's step
             errors.append(error)
         running = user_place(frame.f_back if event == "return" else frame)

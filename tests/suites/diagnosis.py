@@ -3,8 +3,10 @@ import copy
 import ctypes
 import functools
 import gc
+import io
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -238,6 +240,54 @@ class Stream(torch.utils.data.IterableDataset):
 
 def test_generator(memleak):
     memleak.forward(net(), data=DataLoader(Stream()))
+
+
+def test_chain(memleak):
+    Frame = collections.namedtuple("Frame", "pixels previous")
+    replay, latest = collections.deque(maxlen=32), None
+    for _ in memleak.steps():
+        latest = Frame(torch.ones(5000), latest)  # culprit: chain
+        replay.append(latest)
+
+
+class Round:
+    def __init__(self):
+        self.data = torch.ones(5000)
+        self.previous = signal.signal(signal.SIGUSR1, self.stop)  # culprit: handlers
+
+    def stop(self, *_):
+        pass
+
+
+def test_handlers(memleak):
+    memleak(Round)
+
+
+@pytest.mark.memleak(max_steps=1500)
+def test_through_a_buffer(memleak):
+    pending, keys = [], torch.zeros(0)
+    for _ in memleak.steps():
+        pending.append(torch.ones(2500))
+        if len(pending) == 64:
+            keys = torch.cat([keys, *pending])  # culprit: through_a_buffer
+            pending.clear()
+
+
+def test_stream(memleak):
+    file = io.BytesIO()
+    for _ in memleak.steps():
+        torch.save(torch.ones(5000), file)  # culprit: stream
+
+
+def test_autocast(memleak):
+    model = nn.Linear(5000, 1).requires_grad_(False)
+
+    def step():
+        x = torch.ones(5000, requires_grad=True)
+        model(x)  # culprit: autocast
+
+    with torch.autocast("cpu"):
+        memleak(step)
 
 
 def test_nothing_to_find(memleak):

@@ -1,0 +1,40 @@
+"""Recognise a holder whose objects each refer to the one before, and find what links them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from . import objects, source
+from .advice import Holder
+from .snapshot import Snapshot
+
+_DEPTH = 40
+
+
+def recognise(holder: Holder, last: Snapshot, where: dict[int, int], depths: list[int]) -> Holder:
+    """`where` gives each object's branch, and `depths` how deep each branch is."""
+    head = holder.value
+    top = where.get(id(head), 0)
+    if not top or depths[top] < _DEPTH:
+        return holder
+    if holder.edge is None and objects.container_base(type(head)):
+        # The container only follows: the cause is the variable that has the newest link.
+        for _, head in objects.items(holder.owner, 0, 1):
+            names = [last.links[where.get(id(head), 0)], last.aliases.get(id(head))]
+            for parent, edge in filter(None, names):
+                if edge.kind in ("name", "attribute"):
+                    owner, name = last.branches[parent], last.path(parent, edge)
+                    holder = replace(holder, name=name, owner=owner, edge=edge)
+                    holder.slots = [(owner, edge)]
+    # An assignment of a mere name is a constructor storing its argument, which tells nothing.
+    links = (
+        re.compile(rf"^[^#]*\.{re.escape(edge.key)} = (?!\w+\s*(#|$))")
+        for (parent, edge), depth in zip(last.links, depths, strict=True)
+        if depth >= _DEPTH
+        and edge.kind == "attribute"
+        and type(last.branches[parent]) is type(head)
+    )
+    link = next(links, None)
+    place = link and source.line_that_matches(link, type(head).__module__)
+    return replace(holder, link=type(head).__name__, place=place)
