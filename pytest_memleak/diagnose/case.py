@@ -45,6 +45,8 @@ class Case:
     grown: float = 0.0  # bytes, over the whole run
     cycle: float | None = None  # steps between stairs, or in an epoch
     stairs: bool = False  # the growth comes once a cycle, not at every step
+    even: bool = False  # it was seen to come at every step, so a short look will do
+    buffered: bool = False  # something grew like the leak, but is emptied now and then
     steps_left: float = math.inf  # before the leak takes more than a diagnosis may
     fragmented: bool = False
     root: Path | None = None  # files under it are named relative to it

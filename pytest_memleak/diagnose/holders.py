@@ -149,6 +149,8 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
             light = below and len(group.keys) == 1 and weights[below] < case.grown / 20
             if not light or holder.nodes or case.fragmented:
                 holders.append(chains.recognise(holder, last, where, depths))
+            else:
+                case.buffered = True
         elif more_objects and (kept := tallies[-1][group.keys[0]].opaque) is not None:
             holder = _holder(last, where, tallies[-1], group, gap)
             unweighed.append(replace(holder, example=kept, opaque=True))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import itertools
 import math
 import time
 from collections.abc import Iterator
 
 from .. import text
 from ..meter.collector import collector_on
+from ..probes import heap
 from ..trend.trace import HANDLES
 from . import at_rest, cuda, garbage, holders, modules, native, survivors, tracing, worker
 from .case import Case, OutOfBudget, Search
@@ -85,9 +88,11 @@ def _searches(case: Case) -> Iterator[Search]:
         yield native.profiler(case)
     # A leak that comes every so many steps, or passes through a buffer, misleads a short look.
     wider = list(_WIDER_GAPS)
-    while wider and case.affords(2 * wider[0]):
+    if on_heap and not case.buffered:
+        yield _feel_pulse(case)
+    while wider and not case.even and case.affords(2 * wider[0]):
         yield holders.find(case, wider[0], thorough=wider.pop(0) == _WIDER_GAPS[0])
-    if gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
+    if not case.even and gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
         gap *= math.ceil(_LONG_LOOK / gap)
     if not case.fragmented:
         yield survivors.find(case, gap)
@@ -100,6 +105,18 @@ def _searches(case: Case) -> Iterator[Search]:
     for gap in wider:
         if case.steps_left >= 3 * gap:
             yield holders.find(case, gap, thorough=gap == _WIDER_GAPS[0])
+
+
+def _feel_pulse(case: Case) -> Search:
+    """See whether live bytes grow at their rate in each of three short stretches."""
+    steps, readings = case.fitting(8, 12), []
+    for _ in range(4):
+        yield from case.advance(steps)
+        if collector_on():
+            gc.collect(1)
+        readings.append(heap.live_bytes())
+    gains = (after - before for before, after in itertools.pairwise(readings))
+    case.even = all(0.5 < gain / steps / case.rate < 1.5 for gain in gains)
 
 
 def _handles(case: Case) -> Search:

@@ -19,7 +19,7 @@ from .case import LEAST_SHARE, Case, Place, Search
 # Before Python 3.13, reading a frame's variables copies them into a dict.
 _REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
 # The evidence against a line, strongest first.
-_RETURNED, _HOOKED, _KEPT, _PASSED, _MADE = range(5)
+_RETURNED, _HOOKED, _CAST, _KEPT, _PASSED, _MADE = range(6)
 _SAID = {
     _RETURNED: (
         "This callback hands a tensor to autograd, and the two then keep each other alive in a "
@@ -29,6 +29,10 @@ _SAID = {
     _HOOKED: (
         "This line hooks a tensor that then never dies, as when the hook refers to the tensor",
         "Do not use the tensor inside its own hook, or remove the hook after backward.",
+    ),
+    _CAST: (
+        "autocast takes this line's input for a weight, and caches its cast until the block ends",
+        "Enter autocast once a step, not around the loop, or pass it cache_enabled=False.",
     ),
     _KEPT: (
         "This line takes a reference to a tensor that is then held out of Python's reach, as in "
@@ -109,11 +113,11 @@ def find(case: Case, gap: int) -> Search:
                 if hooks > before[1]:
                     seen.suspects[_HOOKED] = place
                 elif references > before[0] and returned is None:
-                    seen.suspects.setdefault(_KEPT, place)
+                    seen.suspects.setdefault(_CAST if _cached_cast(found[key]) else _KEPT, place)
                 owners = id(frame) ^ key, found[key]._use_count()  # type: ignore[attr-defined]
                 seen.owners = seen.owners or owners
                 if owners[0] == seen.owners[0] and owners > seen.owners:
-                    seen.suspects.setdefault(_PASSED, place)
+                    seen.suspects.setdefault(_CAST if _cached_cast(found[key]) else _PASSED, place)
         for tensor in _tensors_among([returned]):
             if (seen := storages.note(tensor, place)) and place and _is_pack_hook(frame):
                 seen.suspects[_RETURNED] = place
@@ -147,6 +151,11 @@ def find(case: Case, gap: int) -> Search:
                 fix,
                 rate=rate,
             )
+
+
+def _cached_cast(tensor: torch.Tensor) -> bool:
+    casting = torch.is_autocast_enabled(tensor.device.type) and torch.is_autocast_cache_enabled()
+    return casting and tensor.is_leaf and tensor.requires_grad
 
 
 def _is_pack_hook(frame: FrameType) -> bool:

@@ -131,8 +131,11 @@ class Children:
         while found := [pid for pid, parent in new.items() if parent in family]:
             for pid in found:
                 del new[pid]
-                family.add(pid)
                 with contextlib.suppress(*GONE):
+                    # torch.compile's helpers take seconds to start, whatever the steps do.
+                    if "compile_worker" in " ".join(psutil.Process(pid).cmdline()):
+                        continue
+                    family.add(pid)
                     process = Process(pid)
                     self._children[pid] = _Child(
                         process, process.status(), process.descriptors(), step

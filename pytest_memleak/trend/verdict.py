@@ -121,7 +121,10 @@ def _explained(trends: Trends, rules: Rules, ending: Ending) -> bool:
     resident, live = trends["resident"], trends["live"]
     if trends["address"].growth < resident.growth / 4:
         allocated = trends.series["heap"][-1] + trends.series["objects"][-1]
-        if not rules.fresh or resident.y[-1] < allocated:
+        # Fragmentation, too, begins in heap that is already there. More steps tell them apart.
+        free = trends.series["free_heap"][-1] if "free_heap" in trends else 0
+        early = ending is Ending.NONE and resident.y[-1] - resident.y[0] < free
+        if not rules.fresh or (resident.y[-1] < allocated and not early):
             return True  # heap that earlier tests freed, or the first pass over a fixed buffer
     if "mapped" not in trends or reaches_new_high(trends["mapped"], rules.host_budget):
         return False
