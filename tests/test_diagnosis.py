@@ -41,6 +41,8 @@ def suite(run_suite):
         ("through_a_buffer", "keys", "gets longer"),
         ("stream", "file", "is a BytesIO"),
         ("autocast", None, "Enter autocast once a step"),
+        ("pickler", "pickler", "is a Pickler"),
+        ("slow_steps", "kept", "items"),
         ("watched", "outputs", r"\[5000\], float32"),
         ("two_causes", "large", r"7\d% of the growth.*`small`.*2\d% of the growth"),
     ],

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import gc
 import math
 from collections.abc import Generator, Iterable, Sequence
 from types import FrameType
@@ -12,7 +14,7 @@ import torch
 
 from . import objects, source, tracing
 from .advice import Holder
-from .case import Case, Place
+from .case import Case, OutOfBudget, Place
 from .snapshot import WIDE
 from .tensors import storage_of
 
@@ -25,6 +27,7 @@ def lines(
     votes: list[collections.Counter[Place]] = [collections.Counter() for _ in holders]
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
+        case.check_time()
         for index, holder in enumerate(holders):
             (size, state), marks[index] = marks[index], _mark(holder)
             new_size, new_state = marks[index]
@@ -34,9 +37,10 @@ def lines(
                 votes[index][place] += 1
 
     if holders and case.steps_left >= 1:
-        with tracing.lines(observe):
+        # Out of time, the holders are still worth naming, with the votes so far.
+        with contextlib.suppress(OutOfBudget), tracing.lines(observe):
             for step in range(case.fitting(max(gap, 4), 1)):
-                if step >= 4 and all(votes):
+                if step >= min(gap, 4) and all(votes):
                     break
                 yield from case.advance(1)
     # With another thread at work, the line that happens to be running is no evidence.
@@ -69,7 +73,8 @@ def _extent(value: Any) -> float:
         storage = storage_of(value)
         return 0 if storage is None else int(storage.nbytes()) / 1e3
     sized = type(value) in (str, bytes, *objects.BUFFERS) or hasattr(type(value), "__array__")
-    return objects.size_of(value) / 1e3 if sized else 0
+    # A compiled object, such as a Pickler, grows by referring to more.
+    return objects.size_of(value) / 1e3 if sized else len(gc.get_referents(value))
 
 
 def _identity(value: Any) -> object:

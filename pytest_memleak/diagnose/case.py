@@ -57,7 +57,7 @@ class Case:
     ruled_out: list[str] = field(default_factory=list)
     deadline: float = math.inf
     steps_taken: int = 0
-    step_seconds: float = math.inf  # of the quickest step so far
+    step_seconds: float = 0.0
     likelier_fix: str = ""  # put before the fix of a later finding that has no holder
     settled: bool = False  # a finding accounts for it all, though its bytes are unknown
 
@@ -98,6 +98,7 @@ class Case:
             cycle=trends[signal].fit.cycle or meter.plan.period,
             stairs=bool(np.median(np.diff(trend.y) / np.diff(trend.x)) < rate / 2),
             steps_left=float(steps_left),
+            step_seconds=(time.monotonic() - meter.began) / meter.steps,
             fragmented=signal.endswith("reserved")
             or (signal == "resident" and is_fragmentation(trends)),
             root=around.root,
@@ -129,9 +130,7 @@ class Case:
                 raise OutOfBudget("further steps would take too much memory")
             self.steps_left -= 1
             self.steps_taken += 1
-            began = time.monotonic()
             yield
-            self.step_seconds = min(self.step_seconds, time.monotonic() - began)
 
     def affords(self, steps: int) -> bool:
         """Whether these steps would leave most of the time and memory to other searches."""
@@ -139,7 +138,8 @@ class Case:
 
     def fitting(self, steps: int, times: int) -> int:
         """At most `steps`, but few enough to be taken `times` times over."""
-        return max(int(min(steps, self.steps_left / times)), 1)
+        in_time = (self.deadline - time.monotonic()) / max(self.step_seconds, 1e-9)
+        return max(int(min(steps, min(self.steps_left, 0.8 * in_time) / times)), 1)
 
     def add(
         self,

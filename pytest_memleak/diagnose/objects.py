@@ -99,6 +99,8 @@ def items(container: Any, first: int, last: int) -> Iterator[tuple[Edge, Any]]:
     base, count = container_base(type(container)), length(container)
     ranges = [(0, count)] if first + last >= count else [(0, first), (count - last, count)]
     for start, stop in ranges:
+        if start == stop:
+            continue  # skipping to the end of a long container takes a while
         if base is dict:
             for key, value in list(itertools.islice(dict.items(container), start, stop)):
                 yield Edge("item", key if type(key) in (str, int) else None), value

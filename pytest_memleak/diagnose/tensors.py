@@ -16,8 +16,9 @@ NODE_BYTES = 520
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    """None for tensors that have none, such as sparse ones and those on the meta device."""
+    """None for tensors that have none, such as those on the meta device."""
     try:
+        tensor = tensor._values() if tensor.is_sparse else tensor
         storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
         return storage if storage.data_ptr() else None
     except RuntimeError:

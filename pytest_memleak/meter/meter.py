@@ -43,6 +43,7 @@ class Meter:
     ) -> None:
         self.plan = plan
         self.steps = 0
+        self.began = time.monotonic()
         self.host = HostProbe()
         self.cuda = CudaProbe()
         self.trace = Trace()

@@ -69,7 +69,6 @@ class Run:
             sharers=self._link.local_size,
             vote=self._vote,
         )
-        self._began = time.monotonic()
         self._reading: RankResult | None = None
         self._case: Case | None = None
         self._facts = Facts()
@@ -182,7 +181,7 @@ class Run:
             report = self._report(error)
         finally:
             self._release()
-        seconds = round(time.monotonic() - self._began, 3)
+        seconds = round(time.monotonic() - self.meter.began, 3)
         base = Result(
             self.around.name,
             "error",

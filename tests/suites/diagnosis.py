@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -288,6 +289,22 @@ def test_autocast(memleak):
 
     with torch.autocast("cpu"):
         memleak(step)
+
+
+def test_pickler(memleak):
+    with open(os.devnull, "wb") as file:
+        pickler = pickle.Pickler(file)
+        for _ in memleak.steps():
+            record = bytearray(20_000)
+            pickler.dump(record)  # culprit: pickler
+
+
+@pytest.mark.memleak(warmup=2, steps=6, diagnose_seconds=10)
+def test_slow_steps(memleak):
+    kept = []
+    for _ in memleak.steps():
+        time.sleep(0.35)
+        kept.append(torch.ones(50_000))  # culprit: slow_steps
 
 
 def test_nothing_to_find(memleak):
