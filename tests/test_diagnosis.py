@@ -31,7 +31,8 @@ def suite(run_suite):
         ("extension_keeps_an_object", None, "Py_DECREF"),
         ("module", "1.1", "`1.1` leaks 20 KB a call; its children and siblings don't"),
         ("fragmentation", "pins", "heap fragmentation.*pins the free space"),
-        ("worker", "dataset.decoded", "In DataLoader worker 0"),
+        ("worker[fork]", "dataset.decoded", "In DataLoader worker 0"),
+        ("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),
         ("opaque", "pending", "keeps gaining Work objects"),
         ("optimizer", "optimizer.state", "brings ever new ones"),
         ("profiler", None, "give it a `schedule`"),
@@ -48,11 +49,12 @@ def suite(run_suite):
     ],
 )
 def test_the_first_finding_is_the_cause(suite, name, holder, said):
-    case, line = suite[name], marked_line(SUITES / "diagnosis.py", name)
+    tag = name.partition("[")[0]
+    case, line = suite[name], marked_line(SUITES / "diagnosis.py", tag)
     case.assert_failed("leak", said, f"test_diagnosis.py:{line}   ")
     finding = case.entry["findings"][0]
     assert (finding["line"], finding["holder"]) == (line, holder), case.text
-    assert finding["source"].endswith(f"# culprit: {name}")
+    assert finding["source"].endswith(f"# culprit: {tag}")
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_one_node_with_the_users_own_group(run_suite):
         suite[name].assert_passed()
     for name in ("leak", "no_ranks"):
         suite[name].assert_failed("leak", "on rank 1")
+    assert not suite["no_ranks"].checks
     assert suite["other_size"].outcome == "skipped"
     assert "needs 4 ranks, and torchrun gave 2" in suite["other_size"].text
     assert suite.stdout.count("THE GROUP IS ALIVE") == 2

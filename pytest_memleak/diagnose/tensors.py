@@ -28,7 +28,9 @@ def storage_of(tensor: torch.Tensor) -> Any:
 def describe(tensor: torch.Tensor) -> str:
     shape = "nested" if tensor.is_nested else list(tensor.shape)
     said = f"{shape}, {str(tensor.dtype).removeprefix('torch.')}, {tensor.device}"
-    if pinned := pinned_by_view(tensor):
+    if tensor.is_sparse:
+        said += ", sparse"
+    elif pinned := pinned_by_view(tensor):
         said += f", a view that pins {text.size(pinned)}"
     elif tensor.device.type == "cpu" and storage_of(tensor) is not None and tensor.is_shared():
         said += ", in shared memory"
@@ -36,7 +38,7 @@ def describe(tensor: torch.Tensor) -> str:
 
 
 def pinned_by_view(tensor: torch.Tensor) -> int:
-    storage = storage_of(tensor)
+    storage = None if tensor.is_sparse else storage_of(tensor)
     whole = 0 if storage is None else int(storage.nbytes())
     return whole if whole > 2 * tensor.numel() * tensor.element_size() else 0
 

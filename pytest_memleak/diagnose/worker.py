@@ -1,4 +1,4 @@
-"""Diagnose a leak inside a DataLoader worker, through the hook that it has had since its fork."""
+"""Diagnose a leak inside a DataLoader worker, through the hook that it has had since it started."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def find(case: Case, rate: float) -> Search:
     if board is None or not board.has_workers():
         case.notes.append(
             "The growth is in a child process that cannot be looked into: only DataLoader workers "
-            "forked during the test can. With num_workers=0 the line would be named."
+            "started during the test can. With num_workers=0 the line would be named."
         )
         return
     board.request(rate, case.deadline - time.monotonic())

@@ -131,9 +131,10 @@ class Run:
         """Fix the verdict. True if there is a leak to diagnose."""
         meter = self.meter
         self._reading, leaking = summary.conclude(meter, self.settings, self._figures())
+        expected = self.work.communicates and self.settings.ranks
         self._facts = Facts(
             host=socket.gethostname(),
-            used_group=not self.work.communicates or self._link.collectives() > self._collectives,
+            used_group=not expected or self._link.collectives() > self._collectives,
             batches=self._link.batches,
             **health.gpu_facts(meter.cuda),
         )

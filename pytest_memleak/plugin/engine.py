@@ -92,7 +92,7 @@ class Attempt:
     def before_fixtures(self) -> None:
         check_cuda(self._settings)
         self._hooks.enter_context(workers.hooked(inquire))
-        if self._link.world_size > 1:
+        if self.fixture.world_size > 1:
             self._hooks.enter_context(batches.digested(self._link))
 
     def before_fixture(self, fixturedef: pytest.FixtureDef[Any]) -> None:

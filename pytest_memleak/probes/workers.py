@@ -1,7 +1,7 @@
-"""A hook inside forked DataLoader workers, which reads their allocators from within.
+"""A hook inside DataLoader workers, which reads their allocators from within.
 
 From outside only a worker's resident memory shows, and a leak can hide from that in free heap
-inherited from the parent. The hook is put in place before the fork and lies dormant until the
+inherited from the parent. The hook is put in place before they start and lies dormant until the
 parent asks, through a page of memory that both share.
 """
 
@@ -13,12 +13,13 @@ import gc
 import mmap
 import os
 import struct
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import fetch
+from torch.utils.data._utils import fetch, worker
 
 from . import heap
 
@@ -27,6 +28,7 @@ _SLOT = struct.Struct("qqq")  # pid, worker id, live bytes gained since its firs
 _HEADER = struct.Struct("qdd")  # request counter; rate and seconds of a requested diagnosis
 _MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
 _MAIL_BYTES = 65536
+_TOKEN_AT = _MAIL_AT + _MAIL_BYTES
 # A reading may take this share of a worker's time.
 _TIME_SHARE = 0.02
 
@@ -39,10 +41,9 @@ class Board:
 
     current: Board | None = None
 
-    def __init__(self, inquiry: Inquiry) -> None:
-        self._page = mmap.mmap(-1, _MAIL_AT + _MAIL_BYTES)
+    def __init__(self, inquiry: Inquiry, descriptor: int) -> None:
+        self._page = mmap.mmap(descriptor, _TOKEN_AT)
         self._inquiry = inquiry
-        self._parent = os.getpid()
         # The rest is each worker's own copy.
         self._baseline: int | None = None
         self._answered = -1
@@ -56,8 +57,8 @@ class Board:
 
     def reading(self, pid: int) -> tuple[int, int] | None:
         """A worker's id and the live bytes it has gained, if it is one of ours and has answered."""
-        owner, worker, grown = _SLOT.unpack_from(self._page, self._slot(pid))
-        return (worker, grown) if owner == pid else None
+        owner, number, grown = _SLOT.unpack_from(self._page, self._slot(pid))
+        return (number, grown) if owner == pid else None
 
     def has_workers(self) -> bool:
         return any(self._page[_HEADER.size : _MAIL_AT])
@@ -72,7 +73,7 @@ class Board:
 
     def before_fetch(self, dataset: Any) -> None:
         info = get_worker_info()
-        if info is None or os.getpid() == self._parent:
+        if info is None:
             return
         counter, rate, seconds = _HEADER.unpack_from(self._page)
         if rate:
@@ -97,13 +98,46 @@ class Board:
 
 @contextlib.contextmanager
 def hooked(inquiry: Inquiry) -> Iterator[None]:
-    """Workers forked inside this block carry the hook."""
+    """Workers that start inside this block carry the hook. Spawned ones do on Linux only."""
     found = heap.find_heap()
     if Board.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
         yield
         return
+    loop, token = worker._worker_loop, os.urandom(16)
+    with tempfile.TemporaryFile() as file:  # it has no name, so nothing is ever left behind
+        os.pwrite(file.fileno(), token, _TOKEN_AT)
+        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        vars(worker)["_worker_loop"] = _Loop(inquiry, path, token)
+        _Loop.original = loop
+        try:
+            with _fetching(Board(inquiry, file.fileno())):
+                yield
+        finally:
+            vars(worker)["_worker_loop"] = loop
+
+
+class _Loop:
+    """A worker's main function. Pickled, it takes the hook to a worker that is not forked."""
+
+    original: Any = None
+
+    def __init__(self, inquiry: Inquiry, path: str, token: bytes) -> None:
+        self._inquiry, self._path, self._token = inquiry, path, token
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            if Board.current is None:
+                with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+                    # By now the descriptor's number may stand for another file.
+                    if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
+                        stack.enter_context(_fetching(Board(self._inquiry, file.fileno())))
+            (_Loop.original or worker._worker_loop)(*arguments, **keywords)
+
+
+@contextlib.contextmanager
+def _fetching(board: Board) -> Iterator[None]:
     heap.small_objects()
-    board = Board.current = Board(inquiry)
+    Board.current = board
     fetchers: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
     originals = [fetcher.fetch for fetcher in fetchers]
 

@@ -66,8 +66,18 @@ class Link:
         size = next((os.environ[n] for n in _RECORDER_SIZES if n in os.environ), _RECORDER_DEFAULT)
         if int(size) and dist.is_gloo_available():
             alone = gloo_group(dist.HashStore(), 0, 1, 60)
+            hook = None
+            group: Any = dist.ProcessGroup
+            if recorder := getattr(dist.distributed_c10d, "FlightRecorderHook", None):
+                # In newer torch gloo records nothing itself: a hook on the whole group does.
+                backend, alone = alone, group(dist.HashStore(), 0, 1)
+                alone._register_backend(torch.device("cpu"), alone.BackendType.GLOO, backend)
+                alone._set_default_backend(alone.BackendType.GLOO)
+                alone._set_group_name("memleak")
+                hook = recorder.attach(alone, [0])
             for _ in range(int(size)):
                 alone.allreduce([torch.zeros(1, device="cpu")]).wait()
+            del hook
 
 
 def sequence_number(group: Any) -> int:

@@ -15,7 +15,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import libc, net, train_step
+from support import fill_free_heap, libc, net, train_step
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -167,6 +167,7 @@ def test_module(memleak):
 
 @pytest.mark.memleak(max_steps=1000)
 def test_fragmentation(memleak):
+    fill_free_heap()
     last, pins = libc.malloc(16), []
     for index in memleak.steps():
         block = libc.malloc(60_000 + 32 * index)
@@ -188,8 +189,9 @@ class Images(Dataset):
 
 
 @pytest.mark.memleak(ignore="epoch-not-covered")
-def test_worker(memleak):
-    loader = DataLoader(Images(), num_workers=1, multiprocessing_context="fork")
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+def test_worker(memleak, start):
+    loader = DataLoader(Images(), num_workers=1, multiprocessing_context=start)
     memleak.forward(net(), data=loader)
 
 

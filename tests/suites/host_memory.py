@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from support import leaky, libc, net, raising_at, train_step
+from support import fill_free_heap, leaky, libc, net, raising_at, train_step
 from torch.utils.data import DataLoader, Dataset
 
 pytestmark = pytest.mark.memleak(max_steps=1000, diagnose_seconds=0)
@@ -51,6 +51,7 @@ def test_threads(memleak):
 
 def test_fragmentation(memleak):
     # Each step leaves a hole that is too small for the next, between blocks that are kept.
+    fill_free_heap()
     sizes, last = iter(range(60_000, 10**9, 32)), libc.malloc(16)
 
     def step():

@@ -12,6 +12,12 @@ libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 libc.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
+def fill_free_heap():
+    """Make malloc's next large blocks lie side by side, whatever imports have left behind."""
+    for _ in range(1500):
+        libc.malloc(60_000)
+
+
 def net():
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
 
