@@ -44,6 +44,7 @@ def suite(run_suite):
         ("autocast", None, "Enter autocast once a step"),
         ("pickler", "pickler", "is a Pickler"),
         ("slow_steps", "kept", "items"),
+        ("mock", "tracker._mock_mock_calls", "items"),
         ("watched", "outputs", r"\[5000\], float32"),
         ("two_causes", "large", r"7\d% of the growth.*`small`.*2\d% of the growth"),
     ],

@@ -5,7 +5,15 @@ import pytest
 
 from pytest_memleak.settings import Settings
 from pytest_memleak.trend.fit import fit, thin, window_start
-from pytest_memleak.trend.judge import Call, Ending, Trend, bounded_growth, judge_exact, judge_noisy
+from pytest_memleak.trend.judge import (
+    Call,
+    Ending,
+    Trend,
+    bounded_growth,
+    judge_exact,
+    judge_handles,
+    judge_noisy,
+)
 from pytest_memleak.trend.plan import Plan
 from pytest_memleak.trend.trace import CAPACITY, Trace
 
@@ -111,6 +119,12 @@ def test_a_watched_loop_of_a_few_epochs_shows_a_leak_in_each(epochs):
     call, _, trend = run(lambda x: np.maximum(x - 1, 0) // 100 * 2e6, True, steps=100 * epochs)
     assert call is Call.OVER
     assert trend.fit.rate == pytest.approx(20_000, rel=0.1)
+
+
+@pytest.mark.parametrize("every", [110, 150, 180, 250])
+def test_one_more_handle_in_the_window_keeps_the_run_going(every):
+    x = np.arange(0.0, 257, 8)
+    assert judge_handles(Trend.of(x, x // every, window_start(x)), Ending.NONE) is Call.OPEN
 
 
 def test_the_clock_confirms_nothing():

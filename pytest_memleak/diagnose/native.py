@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import importlib.util
 import math
 import os
@@ -58,10 +59,12 @@ def by_line(
 def handles(case: Case) -> Search:
     growing = [name for name in HANDLES if case.rates.get(name, 0) > 0]
     process = Process(os.getpid())
+    # Asking each process for its parent is slow, so only when there are other ones.
+    children = functools.lru_cache(1)(lambda pids: len(psutil.Process().children()))
     counters: dict[str, Callable[[], int]] = {
         "descriptors": process.descriptors,
         "threads": lambda: process.status().threads,
-        "processes": lambda: len(psutil.Process().children()),
+        "processes": lambda: children(frozenset(psutil.pids())),
     }
     slowest = min(case.rates[name] for name in growing)
     steps = case.fitting(max(math.ceil(2 / slowest), math.ceil(case.cycle or 0), 16), 2)

@@ -10,7 +10,6 @@ import gc
 import io
 import itertools
 import signal
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +24,7 @@ CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 BUFFERS = (bytearray, array.array, io.BytesIO, io.StringIO)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet")
+_GC_HEADER = 16
 _HEAP_TYPE = 1 << 9
 _TRANSPARENT = {"builtins", "collections", "datetime", "decimal", "numpy", "types", "weakref"}
 
@@ -83,13 +83,20 @@ def is_boundary(value: Any) -> bool:
     return kind is types.CodeType or is_harness(kind)
 
 
+@per_type
+def _measure(kind: Any) -> Any:
+    """The nearest compiled `__sizeof__`. One in Python, such as a mock's, could do anything."""
+    methods = (vars(base).get("__sizeof__") for base in kind.__mro__)
+    return next(method for method in methods if type(method) is types.MethodDescriptorType)
+
+
 def size_of(value: Any) -> int:
     try:
         if type(value) not in BUFFERS:
-            size = sys.getsizeof(value)
+            size = _measure(type(value))(value) + _GC_HEADER * gc.is_tracked(value)
         else:
             size = 64 + (value.tell() if hasattr(value, "tell") else memoryview(value).nbytes)
-    except Exception:  # a broken __sizeof__, or a closed file
+    except Exception:  # such as a closed file
         size = 64
     return -(-size // 16) * 16
 

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -307,6 +308,12 @@ def test_slow_steps(memleak):
     for _ in memleak.steps():
         time.sleep(0.35)
         kept.append(torch.ones(50_000))  # culprit: slow_steps
+
+
+def test_mock(memleak):
+    tracker = mock.MagicMock()
+    for _ in memleak.steps():
+        tracker.log(torch.ones(5000))  # culprit: mock
 
 
 def test_nothing_to_find(memleak):
