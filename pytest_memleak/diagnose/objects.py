@@ -84,7 +84,7 @@ def is_boundary(value: Any) -> bool:
 
 
 @per_type
-def _measure(kind: Any) -> Any:
+def _measure(kind: Any) -> Callable[[Any], int]:
     """The nearest compiled `__sizeof__`. One in Python, such as a mock's, could do anything."""
     methods = (vars(base).get("__sizeof__") for base in kind.__mro__)
     return next(method for method in methods if type(method) is types.MethodDescriptorType)
