@@ -14,7 +14,6 @@ import mmap
 import os
 import struct
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,8 +28,6 @@ _HEADER = struct.Struct("qdd")  # request counter; rate and seconds of a request
 _MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
 _MAIL_BYTES = 65536
 _TOKEN_AT = _MAIL_AT + _MAIL_BYTES
-# A reading may take this share of a worker's time.
-_TIME_SHARE = 0.02
 
 # Run inside a worker, one `next` per fetch: (dataset, bytes per fetch, seconds, board).
 Inquiry = Callable[[Any, float, float, "Board"], Iterator[None]]
@@ -47,7 +44,6 @@ class Board:
         # The rest is each worker's own copy.
         self._baseline: int | None = None
         self._answered = -1
-        self._rest_until = 0.0
         self._diagnosis: Iterator[None] | None = None
 
     def request(self, diagnose_rate: float = 0.0, seconds: float = 0.0) -> None:
@@ -79,7 +75,7 @@ class Board:
         if rate:
             self._diagnosis = self._diagnosis or self._inquiry(dataset, rate, seconds, self)
             next(self._diagnosis, None)
-        elif counter != self._answered and (began := time.monotonic()) >= self._rest_until:
+        elif counter != self._answered:
             self._answered = counter
             if self._baseline is None:
                 gc.freeze()  # or every collection would walk, and so copy, the parent's objects
@@ -89,7 +85,6 @@ class Board:
             self._baseline = live if self._baseline is None else self._baseline
             pid = os.getpid()
             _SLOT.pack_into(self._page, self._slot(pid), pid, info.id, live - self._baseline)
-            self._rest_until = began + min((time.monotonic() - began) / _TIME_SHARE, 1.0)
 
     @staticmethod
     def _slot(pid: int) -> int:

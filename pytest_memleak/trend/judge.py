@@ -95,8 +95,8 @@ def judge_noisy(trend: Trend, budget: float, ending: Ending) -> Call:
 def judge_handles(trend: Trend, ending: Ending) -> Call:
     """For descriptors, threads and processes: they have no budget, so lasting growth fails."""
     first, middle, last = np.array_split(trend.y[trend.x >= trend.start], 3)
-    before = trend.y[trend.x <= trend.start].max()
-    if not len(last) or last.min() <= min(before, first.max()):
+    before = min(trend.y[trend.x <= trend.start].max(), first.max())
+    if not len(last) or (last[-1] if ending is Ending.NONE else last.min()) <= before:
         return Call.UNDER
     steady = first.min() < middle.min() < last.min() and last[-1] - first.min() >= HANDLES_PROOF
     if ending is Ending.LENGTH:
