@@ -9,6 +9,14 @@ BLOCKS = "▁▂▃▄▅▆▇█"
 ASCII_BLOCKS = "_.-:=+*#"
 
 
+def blocks_for(encoding: str | None) -> str:
+    try:
+        BLOCKS.encode(encoding or "ascii")
+    except UnicodeError:
+        return ASCII_BLOCKS
+    return BLOCKS
+
+
 def number(value: float) -> str:
     """About three significant digits, and never an exponent."""
     if abs(value) >= 99.95:

@@ -16,6 +16,7 @@ SUITES = Path(__file__).parent / "suites"
 ONLY_OURS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTEST_PLUGINS": "pytest_memleak.plugin",
+    "PYTHONIOENCODING": "utf-8",
     "PYTHONPATH": str(Path(pytest_memleak.__file__).parents[1]),  # it need not be installed
 }
 

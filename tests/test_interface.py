@@ -103,6 +103,11 @@ def test_output_and_figures_reach_junit(suite):
     assert float(suite["leak"].properties["memleak_host_mb_per_1k"]) > 20
 
 
+def test_an_ascii_terminal_gets_an_ascii_sparkline(run_suite):
+    suite = run_suite("interface", "-k", "own_loop_leaks", env={"PYTHONIOENCODING": "ascii"})
+    assert "  _.-:=+*#  +12" in suite.stdout
+
+
 def test_the_table_and_the_folder(suite):
     table = suite.stdout.partition("= memory =")[2].partition("JSON report")[0].splitlines()[1:]
     assert table[0].split() == [

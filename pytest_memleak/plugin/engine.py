@@ -30,7 +30,7 @@ from ..workloads import as_step
 from . import agreement, capture, options, records
 from .fixture import Memleak
 from .groups import Groups
-from .progress import ProgressLine
+from .progress import ProgressLine, terminal_blocks
 
 _UNUSED = (
     "the memleak fixture was never used, so nothing was measured; call memleak(step), "
@@ -68,7 +68,9 @@ class Attempt:
             around.start_bytes = rank.start_bytes
         if rank and self._peers:
             self._peers.on_wait = rank.status.waiting
-        self.fixture = Memleak(settings, around, (str(item.path), (item.location[1] or 0) + 1))
+        location = str(item.path), (item.location[1] or 0) + 1
+        blocks = rank.job.blocks if rank else terminal_blocks()
+        self.fixture = Memleak(settings, around, location, blocks)
         self._result: Result | None = None  # for a rank that never measured
         self._ended_phase: str | None = None
         self._errors: list[pytest.ExceptionInfo[BaseException]] = []

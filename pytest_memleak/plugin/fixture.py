@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import workloads
+from .. import text, workloads
 from ..errors import MemleakError, MemleakWarning
 from ..meter.run import Run, Surroundings, Work
 from ..ranks.devices import choose_device
@@ -25,12 +25,15 @@ from . import records
 class Memleak:
     """Measures one step, once per test. Each call returns a `Result` or fails the test."""
 
-    def __init__(self, settings: Settings, around: Surroundings, location: tuple[str, int]) -> None:
+    def __init__(
+        self, settings: Settings, around: Surroundings, location: tuple[str, int], blocks: str
+    ) -> None:
         link = around.link
         self.rank = link.rank if settings.ranks else 0
         self.world_size = link.world_size if settings.ranks else 1
         self.result: Result | None = None
         self._settings, self._around, self._location = settings, around, location
+        self._drawable = str.maketrans(text.BLOCKS, blocks)
         self._run: Run | None = None
         self._watcher: Watcher | None = None
         self._used = False
@@ -165,7 +168,7 @@ class Memleak:
         # An exception in a step that only the diagnosis asked for must not change the verdict.
         stands = error is not None and not (run.judged and isinstance(error, Exception))
         if not stands and not result.passed:
-            records.fail(result.message)
+            records.fail(result.message.translate(self._drawable))
 
     def _warn(self, message: str) -> None:
         try:

@@ -22,7 +22,7 @@ from ..result import Result
 from ..settings import Settings
 from . import options, records
 from .job import Job, events, names_of, parameters_of
-from .progress import ProgressLine
+from .progress import ProgressLine, terminal_blocks
 from .supervisor import Ending, Supervisor, read
 
 
@@ -115,6 +115,7 @@ class Isolation:
                 sys_path=tuple(map(str, sys.path)),
                 environment=environment,
                 basetemp=str(kept / f"rank{rank}" if kept else folder / "tmp"),
+                blocks=terminal_blocks(),
             ).save(folder)
 
     def _reports(self, item: pytest.Item, folder: Path) -> list[pytest.TestReport]:

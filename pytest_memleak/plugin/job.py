@@ -33,6 +33,7 @@ class Job:
     sys_path: tuple[str, ...]
     environment: dict[str, str]
     basetemp: str
+    blocks: str  # for sparklines on the launcher's terminal
 
     def save(self, folder: Path) -> None:
         (folder / "job").write_bytes(pickle.dumps(self))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 import time
 
 import pytest
@@ -13,6 +14,11 @@ from .. import text
 
 _QUIET_SECONDS = 2.0
 _EVERY_SECONDS = 0.5
+
+
+def terminal_blocks() -> str:
+    """The characters that this process's terminal can draw a sparkline with."""
+    return text.blocks_for(getattr(sys.__stdout__, "encoding", None))
 
 
 class ProgressLine:

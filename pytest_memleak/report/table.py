@@ -16,16 +16,12 @@ _LISTED = 20
 def render(report: Report, earlier: Report | None, width: int, encoding: str | None) -> list[str]:
     width = max(width, 80) - 1
     encoding = encoding or "ascii"
-    try:
-        blocks = text.BLOCKS.encode(encoding).decode(encoding)
-    except UnicodeError:
-        blocks = text.ASCII_BLOCKS
 
     def printable(name: str) -> str:
         name = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
         return name.encode(encoding, "backslashreplace").decode(encoding)
 
-    found = rows(report, earlier, blocks)
+    found = rows(report, earlier, text.blocks_for(encoding))
     table = [_HEADER, *((printable(row.test.nodeid), *row[2:]) for row in found)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     gap = "  " if sum(widths) + 2 * 7 <= width else " "

@@ -55,7 +55,9 @@ class Plan:
         if done < DENSE_STEPS:
             return done + 1 + (done in (4, 6) and self.least > 64 and not self.open_ended)
         usual = 1 << (done.bit_length() - 4) if self.open_ended else self.least // 32
-        stride = max(min(usual, max(8, min(self.least // 64, 16))), 1 << max(done.bit_length() - 7, 0))
+        stride = max(
+            min(usual, max(8, min(self.least // 64, 16))), 1 << max(done.bit_length() - 7, 0)
+        )
         if not self.period:
             stride *= 1 + (self.adaptive and done < self.least * 3 // 8)  # never fitted
             step = (done // stride + 1) * stride
