@@ -15,14 +15,14 @@ def suite(run_suite):
 
 
 def test_clean(suite, trainer, ranks):
-    case = suite[f"{trainer}[{ranks}-none]"]
+    case = suite[f"{trainer}[none-{ranks}]"]
     case.assert_passed()
     assert (case.entry["steps"], case.checks) == (160, {})
 
 
 @pytest.mark.parametrize("leak", ["step", "epoch"])
 def test_a_leak_in_a_callback(suite, trainer, ranks, leak):
-    case = suite[f"{trainer}[{ranks}-{leak}]"]
+    case = suite[f"{trainer}[{leak}-{ranks}]"]
     case.assert_failed("leak", r"\.kept` holds")
     assert case.entry["host_mb_per_1k"] == pytest.approx(20, rel=0.15)
     assert case.entry["findings"][0]["line"] == marked_line(SUITES / "trainers.py", "metric")
