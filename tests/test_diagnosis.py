@@ -1,5 +1,9 @@
 """After a failure: the line, the holder, what it holds, and the limits of the search."""
 
+import gc
+import io
+import pickle
+
 import pytest
 from harness import SUITES, marked_line
 
@@ -42,7 +46,6 @@ def suite(run_suite):
         ("through_a_buffer", "keys", "gets longer"),
         ("stream", "file", "is a BytesIO"),
         ("autocast", None, "Enter autocast once a step"),
-        ("pickler", "pickler", "is a Pickler"),
         ("slow_steps", "kept", "items"),
         ("mock", "tracker._mock_mock_calls", "items"),
         ("watched", "outputs", r"\[5000\], float32"),
@@ -70,6 +73,17 @@ def test_the_first_finding_is_the_cause(suite, name, holder, said):
 def test_a_search_that_finds_nothing_leaves_the_verdict(suite, name, said):
     suite[name].assert_failed("leak", "^Host memory on rank 0 grows 20", said)
     assert not suite[name].entry["findings"]
+
+
+def test_a_compiled_holder(suite):
+    pickler, record = pickle.Pickler(io.BytesIO()), []
+    pickler.dump(record)
+    # Older Pythons hide the memo from the collector, which leaves only the allocation to name.
+    visible = any(part is record for part in gc.get_referents(pickler))
+    findings = {f["line"]: f["holder"] for f in suite["pickler"].entry["findings"]}
+    assert findings[marked_line(SUITES / "diagnosis.py", "pickler")] == (
+        "pickler" if visible else None
+    )
 
 
 def test_another_tracer_is_put_back(suite):
