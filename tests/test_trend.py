@@ -127,6 +127,12 @@ def test_one_more_handle_in_the_window_keeps_the_run_going(every):
     assert judge_handles(Trend.of(x, x // every, window_start(x)), Ending.NONE) is Call.OPEN
 
 
+def test_resident_growth_that_has_just_begun_keeps_the_run_going():
+    x = np.arange(0.0, 257, 8)
+    trend = Trend.of(x, 7e4 * np.maximum(x - 210, 0), window_start(x))
+    assert judge_noisy(trend, BUDGET, Ending.NONE) is Call.OPEN
+
+
 def test_the_clock_confirms_nothing():
     x = np.arange(0.0, 1000, 8)
     assert judge_exact(Trend.of(x, 1e4 * x, 400), BUDGET, Ending.CLOCK) is Call.LIKELY

@@ -60,5 +60,5 @@ def convolutional(smallest=24, largest=24):
 def lasting(milliseconds):
     """A train step of about 1 or 10 ms. The benchmark prints how long it really took."""
     if milliseconds == 10:
-        return transformer(28, 28, width=80)
+        return transformer(width=80)
     return training(mlp(), lambda: torch.randn(160, 64))

@@ -83,7 +83,7 @@ def judge_exact(trend: Trend, budget: float, ending: Ending) -> Call:
 def judge_noisy(trend: Trend, budget: float, ending: Ending) -> Call:
     """For resident and reserved memory: it counts only when clearly over, and by tens of MB."""
     if trend.fit.low <= budget or trend.growth < NOISY_SUSPECT_BYTES:
-        return Call.UNDER
+        return Call.OPEN if ending is Ending.NONE and _taking_off(trend, budget) else Call.UNDER
     proven = trend.growth >= NOISY_PROOF_BYTES
     if ending is Ending.LENGTH:
         return Call.OVER if proven and not _ended(trend, budget) else Call.UNDER
@@ -124,6 +124,12 @@ def bounded_growth(trend: Trend, budget: float) -> tuple[float, int] | None:
         return None
     until = first + int(np.argmax(excess[first:] >= excess[-1] - grown / 100))
     return (grown, int(x[until])) if grown > budget * (x[until] - x[first]) else None
+
+
+def _taking_off(trend: Trend, budget: float) -> bool:
+    """Whether the last samples all climb: growth that began too late to tilt the fit."""
+    x, y = trend.x[-5:], trend.y[-5:]
+    return bool((np.diff(y) > budget * np.diff(x)).all() and y[-1] - y[0] >= NOISY_SUSPECT_BYTES)
 
 
 def _floor(y: Array) -> Array:

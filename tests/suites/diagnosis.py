@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import fill_free_heap, libc, net, train_step
+from support import libc, net, spent_blocks, train_step
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -168,13 +168,9 @@ def test_module(memleak):
 
 @pytest.mark.memleak(max_steps=1000)
 def test_fragmentation(memleak):
-    fill_free_heap()
-    last, pins = libc.malloc(16), []
-    for index in memleak.steps():
-        block = libc.malloc(60_000 + 32 * index)
-        ctypes.memset(block, 1, 60_000 + 32 * index)
-        pins.append(libc.realloc(last, 16))  # culprit: fragmentation
-        last = block
+    blocks, pins = spent_blocks(), []
+    for _ in memleak.steps():
+        pins.append(libc.realloc(next(blocks), 16))  # culprit: fragmentation
 
 
 class Images(Dataset):

@@ -1,5 +1,4 @@
 import collections
-import ctypes
 import mmap
 import os
 import random
@@ -7,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support import fill_free_heap, leaky, libc, net, raising_at, train_step
+from support import leaky, libc, net, raising_at, spent_blocks, train_step
 from torch.utils.data import DataLoader, Dataset
 
 pytestmark = pytest.mark.memleak(max_steps=1000, diagnose_seconds=0)
@@ -50,19 +49,8 @@ def test_threads(memleak):
 
 
 def test_fragmentation(memleak):
-    # Each step leaves a hole that is too small for the next, between blocks that are kept.
-    fill_free_heap()
-    sizes, last = iter(range(60_000, 10**9, 32)), libc.malloc(16)
-
-    def step():
-        nonlocal last
-        size = next(sizes)
-        block = libc.malloc(size)
-        ctypes.memset(block, 1, size)
-        libc.realloc(last, 16)
-        last = block
-
-    memleak(step)
+    blocks = spent_blocks()
+    memleak(lambda: libc.realloc(next(blocks), 16))
 
 
 class Samples(Dataset):

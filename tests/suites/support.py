@@ -12,10 +12,18 @@ libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
 libc.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-def fill_free_heap():
-    """Make malloc's next large blocks lie side by side, whatever imports have left behind."""
-    for _ in range(1500):
+def spent_blocks():
+    """Blocks that, once shrunk, leave a hole too small for any later one.
+
+    Several stay in use behind each, or its hole could merge with the free space next to it.
+    """
+    for _ in range(1500):  # what imports have left free
         libc.malloc(60_000)
+    in_use = [libc.malloc(16) for _ in range(16)]
+    for size in range(60_000, 10**9, 32):
+        in_use.append(libc.malloc(size))
+        ctypes.memset(in_use[-1], 1, size)
+        yield in_use.pop(0)
 
 
 def net():
