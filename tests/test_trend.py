@@ -14,6 +14,7 @@ from pytest_memleak.trend.judge import (
     judge_handles,
     judge_noisy,
 )
+from pytest_memleak.trend.lull import Lull
 from pytest_memleak.trend.plan import Plan
 from pytest_memleak.trend.trace import CAPACITY, Trace
 
@@ -28,12 +29,24 @@ def schedule(plan):
     return np.array(steps, dtype=float)
 
 
+def kept(plan, x, y, name="heap", affordable=np.inf):
+    """Which of the planned samples a meter would take."""
+    lull, taken = Lull(plan, BUDGET), np.ones(len(x), dtype=bool)
+    for index in np.flatnonzero(x < plan.least):
+        if lull.covers(int(x[index]), affordable):
+            taken[index] = False
+        else:
+            lull.note(int(x[index]), {name: y[index]})
+    return taken
+
+
 def run(memory, observe=False, **settings):
     """The call, the step at which it was made, and the trend."""
     plan = Plan.of(Settings(**settings), observe=observe)
     x = schedule(plan)
     y = 3e8 + memory(x)
-    look = plan.least
+    taken = kept(plan, x, y)
+    x, y, look = x[taken], y[taken], plan.least
     for end in range(1, len(x) + 1):
         last = end == len(x)
         if x[end - 1] >= look or last:
@@ -178,3 +191,54 @@ def test_thinning_keeps_the_extremes(seed):
     kept = thin(y, 120)
     assert len(kept) <= 120
     assert {0, len(y) - 1, y.argmin(), y.argmax()} <= set(kept)
+
+
+def test_a_calm_run_leaves_samples_out_but_none_of_the_last():
+    plan = Plan.of(Settings())
+    x = schedule(plan)
+    x = x[x <= plan.least]
+    assert kept(plan, x, 50 * x, affordable=600).all()  # the clock would end a longer run
+    taken = x[kept(plan, x, 50 * x)]
+    assert len(taken) < 0.7 * len(x)
+    assert np.diff(taken).max() == 32
+    assert list(taken[-5:]) == list(x[-5:])
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "settings", "observe"),
+    [
+        ("heap", BUDGET / 5, {}, False),
+        ("heap", -BUDGET / 5, {}, False),
+        ("cuda:0 allocated", 512, {}, False),
+        ("resident", 40_000, {}, False),
+        ("descriptors", 0.01, {}, False),
+        ("children", 0, {}, False),
+        ("heap", 0, {"period": 50}, False),
+        ("heap", 0, {"min_steps": 32}, False),
+        ("heap", 0, {"steps": 256}, False),
+        ("heap", 0, {"max_steps": 1000}, False),
+        ("heap", 0, {}, True),
+    ],
+)
+def test_no_sample_is_left_out_where_it_could_matter(name, rate, settings, observe):
+    plan = Plan.of(Settings(**settings), observe=observe)
+    x = schedule(plan)
+    assert kept(plan, x, rate * x, name).all()
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_lull_lets_no_leak_pass_that_every_sample_would_show(seed):
+    rng = np.random.default_rng(seed)
+    onset, period = rng.integers(0, 256), rng.choice([1, rng.integers(2, 256)])
+    rate, tooth, cycle = 10 ** rng.uniform(3.8, 6), rng.choice([0, 1e5]), rng.integers(2, 100)
+    plan = Plan.of(Settings())
+    x = schedule(plan)
+    x = x[x <= plan.least]
+    y = np.maximum(x - onset, 0) // period * period * rate + x % cycle * tooth
+    y += rng.normal(0, 100, len(x))
+
+    def passes(rows):
+        trend = Trend.of(x[rows], y[rows], window_start(x[rows]))
+        return judge_exact(trend, BUDGET, Ending.NONE) is Call.UNDER
+
+    assert passes(slice(None)) or not passes(kept(plan, x, y))

@@ -15,6 +15,7 @@ from ..ranks.link import Ballot, PeerLeft
 from ..settings import MB, Settings
 from ..trend.fit import WINDOW_OPENS, window_start
 from ..trend.judge import Call, Ending
+from ..trend.lull import Lull
 from ..trend.plan import DENSE_STEPS, Plan
 from ..trend.trace import Trace
 from ..trend.verdict import Rules, Trends, Verdict, judge, rehearse
@@ -61,10 +62,11 @@ class Meter:
         self.peak_was_reset = not fresh and settings.max_peak_host_mb is not None
         self._settings = settings
         self._vote = vote
+        self._lull = Lull(plan, min(self.rules.host_budget, self.rules.cuda_budget))
         self._glance = process.Glance()
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
         self._surge_at = math.inf
-        self._glance_at = 0.0
+        self._glance_at = self._stepping_since = 0.0
         self._due = 1
         self._next_look = plan.least
         self._deadline = math.inf
@@ -88,6 +90,7 @@ class Meter:
             if self.peak_was_reset:
                 process.reset_peak_resident()
         self._sample()
+        self._stepping_since = time.monotonic()
 
     def release_reserve(self) -> None:
         self._reserve.close()
@@ -132,6 +135,7 @@ class Meter:
         self.collector.collect(freeze=self.steps in (1, DENSE_STEPS))
         sample = self.host.read(self.steps) | self.cuda.read()
         self.trace.add(self.steps, sample)
+        self._lull.note(self.measured, sample)
         self._surge_at = self._glance.read() + _SURGE_BYTES
         return self.guard.check(self.steps, sample, self._next_sample() - self.steps)
 
@@ -142,7 +146,9 @@ class Meter:
         return warmup + self.plan.next_sample(min(self.measured, self.plan.most - 1))
 
     def _checkpoint(self) -> bool:
-        pressure = self._sample()
+        seconds = max(time.monotonic() - self._stepping_since, 1e-9)
+        affordable = self._settings.max_seconds * self.steps / seconds
+        pressure = Pressure() if self._lull.covers(self.measured, affordable) else self._sample()
         if self.plan.adaptive and self.measured >= self._next_look:
             self._look()
         mine = Ballot(

@@ -14,7 +14,7 @@ import psutil
 PROC = os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error)
 
-_STATUS = re.compile(rb"^(Vm\w+|RssAnon|Threads):\s+(\d+)", re.MULTILINE)
+_STATUS = re.compile(rb"\n(Vm(?:Size|RSS|Data|Swap)|RssAnon|Threads):\s+(\d+)")
 _SHARED = re.compile(
     rb"^(\w+)-(\w+) ...s (\w+) \S+ (\d+) +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)",
     re.MULTILINE,
