@@ -29,11 +29,12 @@ def schedule(plan):
     return np.array(steps, dtype=float)
 
 
-def kept(plan, x, y, name="heap", affordable=np.inf):
+def kept(plan, x, y, name="heap", affordable=np.inf, alone=True):
     """Which of the planned samples a meter would take."""
-    lull, taken = Lull(plan, BUDGET), np.ones(len(x), dtype=bool)
+    lull, taken = Lull(plan, BUDGET, alone), np.ones(len(x), dtype=bool)
     for index in np.flatnonzero(x < plan.least):
-        if lull.covers(int(x[index]), affordable):
+        risen = y[index] - y[:index][taken[:index]][-1] if index and name == "resident" else 0
+        if lull.covers(int(x[index]), affordable, risen):
             taken[index] = False
         else:
             lull.note(int(x[index]), {name: y[index]})
@@ -193,15 +194,28 @@ def test_thinning_keeps_the_extremes(seed):
     assert {0, len(y) - 1, y.argmin(), y.argmax()} <= set(kept)
 
 
-def test_a_calm_run_leaves_samples_out_but_none_of_the_last():
+def test_a_calm_run_leaves_samples_out_if_it_could_go_on():
     plan = Plan.of(Settings())
     x = schedule(plan)
     x = x[x <= plan.least]
     assert kept(plan, x, 50 * x, affordable=600).all()  # the clock would end a longer run
+    assert kept(plan, x, 50 * x, alone=False).all()
     taken = x[kept(plan, x, 50 * x)]
-    assert len(taken) < 0.7 * len(x)
+    assert len(taken) < len(x) / 2
     assert np.diff(taken).max() == 32
-    assert list(taken[-5:]) == list(x[-5:])
+    assert taken[-1] == 256
+
+
+@pytest.mark.parametrize("onset", range(100, 232, 3))
+def test_resident_memory_that_takes_off_in_a_lull_keeps_the_run_going(onset):
+    plan = Plan.of(Settings())
+    x = schedule(plan)
+    x = x[x <= plan.least]
+    y = np.maximum(x - onset, 0) * 80_000
+    taken = kept(plan, x, y, "resident")
+    trend = Trend.of(x[taken], y[taken], window_start(x[taken]))
+    assert not taken.all()
+    assert judge_noisy(trend, BUDGET, Ending.NONE) is Call.OPEN
 
 
 @pytest.mark.parametrize(
@@ -209,21 +223,20 @@ def test_a_calm_run_leaves_samples_out_but_none_of_the_last():
     [
         ("heap", BUDGET / 5, {}, False),
         ("heap", -BUDGET / 5, {}, False),
-        ("cuda:0 allocated", 512, {}, False),
+        ("cuda:0 allocated", 0, {}, False),
         ("resident", 40_000, {}, False),
         ("descriptors", 0.01, {}, False),
         ("children", 0, {}, False),
         ("heap", 0, {"period": 50}, False),
-        ("heap", 0, {"min_steps": 32}, False),
         ("heap", 0, {"steps": 256}, False),
         ("heap", 0, {"max_steps": 1000}, False),
         ("heap", 0, {}, True),
     ],
 )
-def test_no_sample_is_left_out_where_it_could_matter(name, rate, settings, observe):
+def test_no_later_sample_is_left_out_where_it_could_matter(name, rate, settings, observe):
     plan = Plan.of(Settings(**settings), observe=observe)
     x = schedule(plan)
-    assert kept(plan, x, rate * x, name).all()
+    assert kept(plan, x, rate * x, name)[x > 16].all()
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -242,3 +255,10 @@ def test_a_lull_lets_no_leak_pass_that_every_sample_would_show(seed):
         return judge_exact(trend, BUDGET, Ending.NONE) is Call.UNDER
 
     assert passes(slice(None)) or not passes(kept(plan, x, y))
+
+
+def test_the_first_samples_are_all_taken_when_memory_runs_away():
+    plan = Plan.of(Settings())
+    x = schedule(plan)
+    assert kept(plan, x, 1e6 * x).all()
+    assert not kept(plan, x, 1e8 * (x > 0))[x < 8].all()

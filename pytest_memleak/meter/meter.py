@@ -28,6 +28,7 @@ _GLANCE_SECONDS = 0.025  # in which a process can fill about that much
 # The least length where the best signal is coarse.
 _COARSE_STEPS = 1024
 _LOOK_EVERY = 1.05
+_FREEZE_AFTER = (1, DENSE_STEPS)  # steps, by which most lasting objects are made
 # Untouched address space, given back when the run ends, so that running out can still be reported.
 _RESERVE_BYTES = 64 * MB
 
@@ -40,6 +41,7 @@ class Meter:
         *,
         fresh: bool,
         sharers: int,
+        alone: bool,
         vote: Callable[[Ballot], Ballot],
     ) -> None:
         self.plan = plan
@@ -62,10 +64,10 @@ class Meter:
         self.peak_was_reset = not fresh and settings.max_peak_host_mb is not None
         self._settings = settings
         self._vote = vote
-        self._lull = Lull(plan, min(self.rules.host_budget, self.rules.cuda_budget))
+        self._lull = Lull(plan, self.rules.host_budget, alone)
         self._glance = process.Glance()
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
-        self._surge_at = math.inf
+        self._resident = 0  # at the last sample
         self._glance_at = self._stepping_since = 0.0
         self._due = 1
         self._next_look = plan.least
@@ -108,7 +110,7 @@ class Meter:
         if (now := time.monotonic()) < self._glance_at:
             return False
         self._glance_at = now + _GLANCE_SECONDS
-        if self._glance.read() > self._surge_at and self._capped(self._sample()):
+        if self._risen() > _SURGE_BYTES and self._capped(self._sample()):
             self.ending, self.in_step = Ending.CAP, False
             return True
         return False
@@ -132,11 +134,11 @@ class Meter:
         return verdict
 
     def _sample(self) -> Pressure:
-        self.collector.collect(freeze=self.steps in (1, DENSE_STEPS))
+        self.collector.collect(freeze=self.steps in _FREEZE_AFTER)
         sample = self.host.read(self.steps) | self.cuda.read()
         self.trace.add(self.steps, sample)
         self._lull.note(self.measured, sample)
-        self._surge_at = self._glance.read() + _SURGE_BYTES
+        self._resident = self._glance.read()
         return self.guard.check(self.steps, sample, self._next_sample() - self.steps)
 
     def _next_sample(self) -> int:
@@ -146,9 +148,7 @@ class Meter:
         return warmup + self.plan.next_sample(min(self.measured, self.plan.most - 1))
 
     def _checkpoint(self) -> bool:
-        seconds = max(time.monotonic() - self._stepping_since, 1e-9)
-        affordable = self._settings.max_seconds * self.steps / seconds
-        pressure = Pressure() if self._lull.covers(self.measured, affordable) else self._sample()
+        pressure = Pressure() if self._in_lull() else self._sample()
         if self.plan.adaptive and self.measured >= self._next_look:
             self._look()
         mine = Ballot(
@@ -170,6 +170,15 @@ class Meter:
             self.ending = Ending.CLOCK
         self._due = self.steps + 1 if agreed.hurry else self._next_sample()
         return self.ending is not Ending.NONE
+
+    def _in_lull(self) -> bool:
+        seconds = max(time.monotonic() - self._stepping_since, 1e-9)
+        affordable = self._settings.max_seconds * self.steps / seconds
+        calm = self._lull.covers(self.measured, affordable, self._risen())
+        return calm and self.steps not in _FREEZE_AFTER
+
+    def _risen(self) -> int:
+        return self._glance.read() - self._resident
 
     def _look(self) -> None:
         if self.measured < self._least():

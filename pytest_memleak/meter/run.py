@@ -67,6 +67,7 @@ class Run:
             Plan.of(settings, work.epoch, work.observed),
             fresh=around.fresh,
             sharers=self._link.local_size,
+            alone=self._link.world_size == 1,
             vote=self._vote,
         )
         self._reading: RankResult | None = None
