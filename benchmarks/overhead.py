@@ -23,8 +23,9 @@ def main():
         ("10 ms", "10 ms steps", 1.02),
         ("1 ms", "1 ms steps", 1.10),
         ("heavy", "4 GB heap, 8 workers", 1.05),
+        ("dense", "1 ms steps, no sample left out", None),
     ):
-        show(f"{label}: the loop against its steps alone", median(figures[name]), most)
+        show(f"{label}: the loop against its undisturbed steps", median(figures[name]), most)
         show("  against a separate bare loop, which is noisier", median(figures[f"{name} paired"]))
         show("  ms a step", median(figures[f"{name} ms"]))
     show("fixed cost of a passing test, s", median(figures["test_empty[fresh"]), 1)
@@ -34,13 +35,13 @@ def main():
         own = subprocess.check_output([sys.executable, "-c", OWN_MEMORY, str(steps)])
         show(f"the plugin's own memory after {steps:,} steps, MB", float(own), 10)
     show("start-up of pytest with the plugin unused, ms more", start_up(), 15)
-    peers()
+    peers({"STEP_SIZE": str(figures["size"][0])})
 
 
-def peers():
-    ours = run("ours", "-k", "ten")
-    psleak = run("with_psleak", plugin="", env={"PYTHONMALLOC": "malloc"})
-    memray = run("with_memray", plugin="pytest_memray.plugin")
+def peers(env):
+    ours = run("ours", "-k", "ten", env=env)
+    psleak = run("with_psleak", plugin="", env=env | {"PYTHONMALLOC": "malloc"})
+    memray = run("with_memray", plugin="pytest_memray.plugin", env=env)
     call = median(ours.figures["call"])
     show("the measuring call on a clean 10 ms step, s", call)
     show("  against psleak's", call / median(psleak.figures["call"]), 0.4)
@@ -52,7 +53,10 @@ def peers():
 
 
 def start_up():
-    """The median difference of pairs, with bytecode cached as after an install."""
+    """The difference of the fastest of 60 starts each, with bytecode cached as after an install.
+
+    Single starts differ by several times what the plugin costs, and noise only ever adds.
+    """
 
     def once(plugin):
         command = [sys.executable, "-X", f"pycache_prefix={folder}", "-c", program]
@@ -64,4 +68,5 @@ def start_up():
         "began = time.perf_counter(); pytest.main(); print(time.perf_counter() - began)"
     )
     with tempfile.TemporaryDirectory() as folder:
-        return 1000 * median(once(OURS) - once("") for _ in range(41))
+        ours, bare = zip(*((once(OURS), once("")) for _ in range(60)), strict=True)
+    return 1000 * (min(ours) - min(bare))

@@ -1,49 +1,66 @@
+import array
+import itertools
+import statistics
 import time
 
+import numpy as np
 import pytest
 import torch
-from steps import lasting, record, timed
+from steps import lasting, record, shared_step, size_for, timed
 from torch.utils.data import DataLoader
 
 pytestmark = pytest.mark.memleak(device="cpu")
 
+SAMPLE_SECONDS = 0.0002  # no sample is quicker
+
 
 def compare(memleak, step, name):
-    """The loop under measurement, against the time that its own steps take.
+    """The loop under measurement, against those of its own steps that follow no sample.
 
-    Both come from the same steps, since two loops differ by more than this on a shared machine.
+    That counts the samples, and the cold caches they leave behind. Two separate loops differ by
+    more than both on a shared machine.
     """
-    inside, stamps = 0.0, []
+    stamps, count = array.array("d", [1.0] * 20_000), itertools.count()
 
     def timed_step():
-        nonlocal inside
-        began = time.perf_counter()
+        stamps[next(count)] = time.perf_counter()
         step()
-        inside += time.perf_counter() - began
-        stamps[1:] = [time.perf_counter()]
-        stamps[:0] = [began] * (len(stamps) == 1)
+        stamps[next(count)] = time.perf_counter()
 
     for _ in range(20):
         step()
     bare = timed(lambda: [step() and None for _ in range(128)])
     steps = memleak(timed_step).steps
     bare += timed(lambda: [step() and None for _ in range(128)])
-    record(name, (stamps[1] - stamps[0]) / inside)
-    record(f"{name} paired", (stamps[1] - stamps[0]) / steps / (bare / 256))
-    record(f"{name} ms", 1000 * bare / 256)
+    began, ended = np.reshape(stamps, (-1, 2))[:steps].T
+    undisturbed = (ended - began)[1:][began[1:] - ended[:-1] < SAMPLE_SECONDS].mean()
+    measured = (ended[-1] - began[0]) / steps
+    record(name, measured / undisturbed)
+    record(f"{name} paired", measured / (bare / 256))
+    record(f"{name} ms", 1000 * undisturbed)
 
 
-@pytest.mark.parametrize("turn", range(5))
+@pytest.mark.parametrize("turn", range(9))
 @pytest.mark.parametrize("milliseconds", [1, 10])
 def test_step(memleak, milliseconds, turn):
     compare(memleak, lasting(milliseconds), f"{milliseconds} ms")
 
 
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.memleak(steps=256)
+@pytest.mark.parametrize("turn", range(9))
+def test_every_sample(memleak, turn):
+    compare(memleak, lasting(1), "dense")
+
+
+def test_size():
+    record("size", statistics.median(size_for(10) for _ in range(5)))
+
+
+@pytest.mark.parametrize("turn", range(5))
 def test_heavy(memleak, turn):
     heap = [torch.ones(10_000) for _ in range(100_000)]  # 4 GB
     batches = iter(DataLoader(range(10**6), num_workers=8))
-    step = lasting(10)
+    step = lasting(10, size_for(10, lambda: next(batches)))
     compare(memleak, lambda: (next(batches), step()), "heavy")
     del heap
 
@@ -58,4 +75,4 @@ def test_empty(memleak, how, turn):
 
 @pytest.mark.parametrize("turn", range(10))
 def test_ten(memleak, turn):
-    record("call", timed(memleak, lasting(10)))
+    record("call", timed(memleak, shared_step()))

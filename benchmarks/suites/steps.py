@@ -2,7 +2,9 @@
 
 import ctypes
 import json
+import os
 import random
+import statistics
 import time
 
 import torch
@@ -44,9 +46,9 @@ def small():
     return training(mlp(), lambda: torch.randn(32, 64), torch.optim.SGD)
 
 
-def transformer(shortest=32, longest=32, width=64):
+def transformer(shortest=32, longest=32, width=64, layers=2):
     layer = nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True)
-    model = nn.TransformerEncoder(layer, 2)
+    model = nn.TransformerEncoder(layer, layers)
     return training(model, lambda: torch.randn(4, random.randint(shortest, longest), width))
 
 
@@ -57,8 +59,25 @@ def convolutional(smallest=24, largest=24):
     return training(model, lambda: torch.randn(4, 3, *[random.randint(smallest, largest)] * 2))
 
 
-def lasting(milliseconds):
-    """A train step of about 1 or 10 ms. The benchmark prints how long it really took."""
-    if milliseconds == 10:
-        return transformer(width=80)
-    return training(mlp(), lambda: torch.randn(160, 64))
+def lasting(milliseconds, size=None):
+    """A train step of 1 or 10 ms on this machine, or one of a `size` found before."""
+    size = size or size_for(milliseconds)
+    if milliseconds > 1:
+        return transformer(size, size, layers=1)
+    return training(mlp(), lambda: torch.randn(size, 64), torch.optim.SGD)
+
+
+def size_for(milliseconds, also=lambda: None):
+    """The sequence length or batch size at which a step takes that long, by bisection."""
+    low, high = 4, 4096 // milliseconds
+    while high > 1.05 * low:
+        size = (low * high) ** 0.5
+        step = lasting(milliseconds, round(size))
+        took = statistics.mean(sorted(timed(also) + timed(step) for _ in range(15))[:-3])
+        low, high = (size, high) if 1000 * took < milliseconds else (low, size)
+    return round(low)
+
+
+def shared_step():
+    """The 10 ms step that every tool in one run of the benchmark is given."""
+    return lasting(10, int(os.environ["STEP_SIZE"]))

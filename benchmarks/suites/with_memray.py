@@ -1,10 +1,10 @@
 import pytest
-from steps import lasting
+from steps import shared_step
 
 
 @pytest.fixture
 def step():
-    step = lasting(10)
+    step = shared_step()
     for _ in range(400):  # a fixture is not traced
         step()
     return step

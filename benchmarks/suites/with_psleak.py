@@ -1,12 +1,12 @@
 import psleak
-from steps import lasting, record, timed
+from steps import record, shared_step, timed
 
 
 class TestTen(psleak.MemoryLeakTestCase):
     def check(self):
         # 2 MB over 400 calls is a budget of 5 MB per 1,000.
         settings = {"warmup_times": 400, "times": 400, "tolerance": 2 * 10**6}
-        step = lasting(10)
+        step = shared_step()
         record("call", timed(self.execute, lambda: step() and None, **settings))
 
 
