@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from pytest_memleak.probes import limits
+from pytest_memleak.probes.children import Children
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and glibc")
 
@@ -148,3 +149,19 @@ def test_cgroup_limits(tmp_path, line, folder, files):
     (group / files[1]).write_text("3000\n")
     (group / "memory.stat").write_text(f"anon 5\n{files[2]} 500\n")
     assert list(limits.cgroup_rooms(tmp_path)) == [limits.Room(free=1500, limit=4000)]
+
+
+@pytest.mark.parametrize(
+    ("script", "counted"),
+    [("torch/_inductor/compile_worker/__main__.py", 0), ("compile_worker/train.py", 1)],
+)
+def test_only_torchs_own_compile_pool_is_left_out(tmp_path, script, counted):
+    path = tmp_path / script
+    path.parent.mkdir(parents=True)
+    path.write_text("import sys; print(flush=True); sys.stdin.read()")
+    children = Children()
+    before = children.read(0).processes
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, path], **pipes) as child:
+        child.stdout.readline()
+        assert children.read(1).processes - before == counted

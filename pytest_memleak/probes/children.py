@@ -20,6 +20,7 @@ from .workers import Board
 _START_UP_STEPS = 16
 _COPY_THRESHOLD = 2_000_000
 _COPY_TIME_SHARE = 0.01
+_COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")
 
 
 class Totals(NamedTuple):
@@ -72,6 +73,11 @@ def _may_have_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def _compiles(pid: int) -> bool:
+    """torch.compile's pool of helpers takes seconds to start, whatever the steps do."""
+    return any(part.endswith(_COMPILE_POOL) for part in psutil.Process(pid).cmdline()[:2])
 
 
 class Children:
@@ -132,8 +138,7 @@ class Children:
             for pid in found:
                 del new[pid]
                 with contextlib.suppress(*GONE):
-                    # torch.compile's helpers take seconds to start, whatever the steps do.
-                    if "compile_worker" in " ".join(psutil.Process(pid).cmdline()):
+                    if _compiles(pid):
                         continue
                     family.add(pid)
                     process = Process(pid)
