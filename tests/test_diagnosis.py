@@ -7,6 +7,10 @@ import pickle
 import pytest
 from harness import SUITES, marked_line
 
+from pytest_memleak.diagnose import blame
+from pytest_memleak.diagnose.advice import Holder
+from pytest_memleak.diagnose.case import Case
+
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
@@ -88,3 +92,13 @@ def test_a_compiled_holder(suite):
 
 def test_another_tracer_is_put_back(suite):
     assert "tracer restored: True" in suite["under_a_tracer"].text
+
+
+def test_a_search_for_the_line_says_when_its_time_ran_out():
+    kept = []
+    case = Case("live", 1000, seconds=2, roots={}, deadline=0)
+    holder = Holder("kept", kept, None, 1000, 0, None, [(kept, None)])
+    assert list(blame.lines(case, [holder], gap=4)) == []
+    assert case.notes == [
+        "The search for the line stopped because its time ran out (diagnose_seconds=2)."
+    ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import gc
 import math
 from collections.abc import Generator, Iterable, Sequence
@@ -37,12 +36,15 @@ def lines(
                 votes[index][place] += 1
 
     if holders and case.steps_left >= 1:
-        # Out of time, the holders are still worth naming, with the votes so far.
-        with contextlib.suppress(OutOfBudget), tracing.lines(observe):
-            for step in range(case.fitting(max(gap, 4), 1)):
-                if step >= min(gap, 4) and all(votes):
-                    break
-                yield from case.advance(1)
+        try:
+            with tracing.lines(observe):
+                for step in range(case.fitting(max(gap, 4), 1)):
+                    if step >= min(gap, 4) and all(votes):
+                        break
+                    yield from case.advance(1)
+        except OutOfBudget as limit:  # the holders are still worth naming, with the votes so far
+            if not all(votes):
+                case.notes.append(f"The search for the line stopped because {limit}.")
     # With another thread at work, the line that happens to be running is no evidence.
     threaded = tracing.other_threads()
     return [

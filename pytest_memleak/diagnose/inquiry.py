@@ -87,11 +87,12 @@ def _searches(case: Case) -> Iterator[Search]:
     if on_heap:
         yield native.profiler(case)
     # A leak that comes every so many steps, or passes through a buffer, misleads a short look.
-    wider = list(_WIDER_GAPS)
+    wider = {gap: holders.find(case, gap, thorough=gap == _WIDER_GAPS[0]) for gap in _WIDER_GAPS}
     if on_heap and not case.buffered:
         yield _feel_pulse(case)
-    while wider and not case.even and case.affords(2 * wider[0]):
-        yield holders.find(case, wider[0], thorough=wider.pop(0) == _WIDER_GAPS[0])
+    for width in _WIDER_GAPS:
+        if not case.even and case.affords(2 * width):
+            yield wider.pop(width)
     if not case.even and gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
         gap *= math.ceil(_LONG_LOOK / gap)
     if not case.fragmented:
@@ -102,9 +103,9 @@ def _searches(case: Case) -> Iterator[Search]:
         case.ruled_out.append("Python objects held by an extension")
         yield _native(case, gap)
         case.ruled_out.append("a single line or module that leaks natively")
-    for gap in wider:
-        if case.steps_left >= 3 * gap:
-            yield holders.find(case, gap, thorough=gap == _WIDER_GAPS[0])
+    for width, search in wider.items():
+        if case.steps_left >= 3 * width:
+            yield search
 
 
 def _feel_pulse(case: Case) -> Search:
