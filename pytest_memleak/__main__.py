@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import MemleakError
+from .keywords import REPORT_FOLDER
 from .report import baseline, files, github, table
 from .report.model import Report, fails
 from .result import Result
@@ -25,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
     command.add_argument("--baseline", type=Path, metavar="FILE", help="also fail what got worse")
     command.add_argument(
-        "--dir", type=Path, default=Path("memleak-report"), help="default: %(default)s"
+        "--dir", type=Path, default=Path(REPORT_FOLDER), help="default: %(default)s"
     )
     options = parser.parse_args(arguments)
     try:
@@ -61,7 +63,10 @@ def _report(paths: Sequence[Path], baseline_path: Path | None, folder: Path) -> 
                 *(f"| {line}" for line in "\n".join([test.nodeid, *remarks]).splitlines()),
             ]
     lines += [*github.commands(report, Path.cwd()), f"Report: {folder / 'index.html'}"]
-    print("\n".join(lines).encode(encoding, "replace").decode(encoding))
+    try:
+        print("\n".join(lines).encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `| head`; Python would meet it again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(any(map(fails, report.tests)))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import MemleakError
+from .keywords import REPORT_FOLDER
 from .meter.run import Run, Surroundings, Work
 from .ranks.devices import check_cuda
 from .result import Result
@@ -29,7 +30,7 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
     name = getattr(as_step(step), "__qualname__", type(step).__name__)
     run = Run(
         settings,
-        Surroundings(name, artifacts=Path("memleak-report").absolute()),
+        Surroundings(name, artifacts=Path(REPORT_FOLDER).absolute()),
         Work(roots={"step": step}),
     )
     try:

@@ -1,4 +1,6 @@
-"""The marker's keywords. Kept apart from their validation, which a start of pytest never needs."""
+"""The names that a start of pytest needs, kept apart from their validation, which it does not."""
+
+REPORT_FOLDER = "memleak-report"
 
 KEYWORDS = {
     "max_mb_per_1k": "growth budget in MB per 1,000 steps, host and CUDA",

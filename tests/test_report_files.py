@@ -141,3 +141,14 @@ def test_merging_shards(tmp_path):
     for part in ("0 MB per 1,000 steps before, 3 now", "New: b", "not run: gone", "exit 1"):
         assert part in output
     assert merge(tmp_path, "C.json") == "error: report C.json: the file does not exist\nexit 2\n"
+
+
+def test_a_reader_that_has_left_changes_neither_the_files_nor_the_exit_code(tmp_path):
+    files.write_json(report(result("a")), tmp_path / "a.json")
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "pytest_memleak", "report", "a.json"]
+    with open(writing, "wb") as pipe:
+        done = subprocess.run(command, cwd=tmp_path, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert (tmp_path / "memleak-report/index.html").exists()

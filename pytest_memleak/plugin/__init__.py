@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..keywords import KEYWORDS
+from ..keywords import KEYWORDS, REPORT_FOLDER
 
 if TYPE_CHECKING:
     from .fixture import Memleak
@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--memleak-dir",
         metavar="DIR",
-        default="memleak-report",
+        default=REPORT_FOLDER,
         help="the report folder (default: %(default)s)",
     )
     add("--memleak-json", metavar="FILE", help="write the JSON report to FILE")

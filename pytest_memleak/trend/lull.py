@@ -1,4 +1,4 @@
-"""Leave samples out while nothing moves. Most runs are clean, and samples are most of their cost."""
+"""Leave samples out while nothing moves. They are most of what a clean run costs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Lull:
     def covers(self, measured: int, affordable: float, risen: float) -> bool:
         """Whether a planned sample can be left out.
 
-        `affordable` steps fit into `max_seconds`. Resident memory has `risen` since the last sample.
+        `affordable` steps fit into `max_seconds`. `risen` is resident memory's latest gain.
         """
         least = self._plan.least
         return (
