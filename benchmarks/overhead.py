@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from statistics import median
+from statistics import mean, median
 
 from .common import OURS, run, show
 
+ROUNDS = 4
 OWN_MEMORY = """
 import sys, psutil, torch
 before = psutil.Process().memory_info().rss
@@ -39,17 +40,25 @@ def main():
 
 
 def peers(env):
-    ours = run("ours", "-k", "ten", env=env)
-    psleak = run("with_psleak", plugin="", env=env | {"PYTHONMALLOC": "malloc"})
-    memray = run("with_memray", plugin="pytest_memray.plugin", env=env)
-    call = median(ours.figures["call"])
+    """The tools take turns, as a shared machine's speed drifts by a third within minutes."""
+    runs = {"ours": [], "psleak": [], "pytest-memray": []}
+    for _ in range(ROUNDS):
+        runs["pytest-memray"].append(run("with_memray", plugin="pytest_memray.plugin", env=env))
+        runs["ours"].append(run("ours", "-k", "ten", env=env))
+        runs["psleak"].append(run("with_psleak", plugin="", env=env | {"PYTHONMALLOC": "malloc"}))
+
+    def mean_of(tool, figure):
+        return mean(value for done in runs[tool] for value in done.figures[figure])
+
+    call = mean_of("ours", "call")
     show("the measuring call on a clean 10 ms step, s", call)
-    show("  against psleak's", call / median(psleak.figures["call"]), 0.4)
-    show("  against pytest-memray's", call / median(memray.figures["test_call["]), 0.2)
-    show("a run of ten such tests, s", ours.seconds)
-    show("  against psleak's", ours.seconds / psleak.seconds, 0.5)
-    for name, done in (("ours", ours), ("psleak", psleak), ("pytest-memray", memray)):
-        print(f"  {name}: {done.output.splitlines()[-1]}")
+    show("  against psleak's", call / mean_of("psleak", "call"), 0.4)
+    show("  against pytest-memray's", call / mean_of("pytest-memray", "test_call["), 0.2)
+    ours, psleak = (mean(done.seconds for done in runs[tool]) for tool in ("ours", "psleak"))
+    show("a run of ten such tests, s", ours)
+    show("  against psleak's", ours / psleak, 0.5)
+    for tool, turns in runs.items():
+        print(f"  {tool}: {'; '.join(done.output.splitlines()[-1] for done in turns)}")
 
 
 def start_up():
