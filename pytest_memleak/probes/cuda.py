@@ -38,6 +38,10 @@ class CudaProbe:
         self.notes: list[str] = []
         self._driver: Driver | None = None
 
+    @property
+    def in_use(self) -> bool:
+        return bool(torch.cuda.is_initialized())
+
     def close(self) -> None:
         if self._driver:
             self._driver.close()
@@ -49,7 +53,7 @@ class CudaProbe:
             torch.cuda.reset_peak_memory_stats(device.index)
 
     def read(self) -> dict[str, float]:
-        if not torch.cuda.is_initialized():
+        if not self.in_use:
             return {}
         self._discover()
         sample: dict[str, float] = {}
@@ -92,7 +96,7 @@ class CudaProbe:
         return {}
 
     def _discover(self) -> None:
-        if not torch.cuda.is_initialized():
+        if not self.in_use:
             return
         for index in range(torch.cuda.device_count()):
             if index in self.devices:
