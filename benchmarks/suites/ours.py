@@ -20,7 +20,7 @@ def compare(memleak, step, name):
     That counts the samples, and the cold caches they leave behind. Two separate loops differ by
     more than both on a shared machine.
     """
-    stamps, count = array.array("d", [1.0] * 20_000), itertools.count()
+    stamps, count = array.array("d", [1.0] * 21_000), itertools.count()
 
     def timed_step():
         stamps[next(count)] = time.perf_counter()
@@ -29,10 +29,10 @@ def compare(memleak, step, name):
 
     for _ in range(20):
         step()
-    bare = timed(lambda: [step() and None for _ in range(128)])
+    bare = timed(lambda: [timed_step() for _ in range(128)])
     steps = memleak(timed_step).steps
-    bare += timed(lambda: [step() and None for _ in range(128)])
-    began, ended = np.reshape(stamps, (-1, 2))[:steps].T
+    bare += timed(lambda: [timed_step() for _ in range(128)])
+    began, ended = np.reshape(stamps, (-1, 2))[128 : 128 + steps].T
     undisturbed = (ended - began)[1:][began[1:] - ended[:-1] < SAMPLE_SECONDS].mean()
     measured = (ended[-1] - began[0]) / steps
     record(name, measured / undisturbed)
@@ -40,8 +40,10 @@ def compare(memleak, step, name):
     record(f"{name} ms", 1000 * undisturbed)
 
 
-@pytest.mark.parametrize("turn", range(9))
-@pytest.mark.parametrize("milliseconds", [1, 10])
+@pytest.mark.parametrize(
+    ("milliseconds", "turn"),
+    [*itertools.product([1], range(81)), *itertools.product([10], range(31))],
+)
 def test_step(memleak, milliseconds, turn):
     compare(memleak, lasting(milliseconds), f"{milliseconds} ms")
 
