@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -135,20 +134,6 @@ def test_measure_leaves_everything_as_it_was(collector, ending):
     finally:
         gc.enable()
         gc.unfreeze()
-
-
-@pytest.mark.parametrize(("size", "collected"), [(1000, False), (50_000_000, True)])
-def test_old_garbage_is_collected_first_if_there_could_be_much(size, collected):
-    measure(lambda: None, steps=16)
-    ballast = bytes(10_000_000)  # which brings on a full collection now, and so none later
-    measure(lambda: None, steps=16)
-    del ballast
-    cycle = torch.empty(size, dtype=torch.uint8)
-    cycle.me, reference, gone = cycle, weakref.ref(cycle), []
-    gc.collect()  # or a young collection might find it
-    del cycle
-    assert measure(lambda: gone.append(reference() is None), steps=16).passed
-    assert gone[0] == collected
 
 
 def test_the_harness_is_not_in_the_numbers():

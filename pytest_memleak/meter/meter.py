@@ -85,7 +85,7 @@ class Meter:
 
     def start(self) -> None:
         rehearse()
-        self.collector.begin(self.peak_was_reset or self.host.blind or self.cuda.in_use)
+        self.collector.collect(freeze=True)
         heap.trim()  # only now: trimming between samples would hide fragmentation
         if not self.rules.fresh:
             self.cuda.reset_peaks()

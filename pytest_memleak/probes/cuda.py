@@ -38,10 +38,6 @@ class CudaProbe:
         self.notes: list[str] = []
         self._driver: Driver | None = None
 
-    @property
-    def in_use(self) -> bool:
-        return bool(torch.cuda.is_initialized())
-
     def close(self) -> None:
         if self._driver:
             self._driver.close()
@@ -53,7 +49,7 @@ class CudaProbe:
             torch.cuda.reset_peak_memory_stats(device.index)
 
     def read(self) -> dict[str, float]:
-        if not self.in_use:
+        if not torch.cuda.is_initialized():
             return {}
         self._discover()
         sample: dict[str, float] = {}
@@ -96,7 +92,7 @@ class CudaProbe:
         return {}
 
     def _discover(self) -> None:
-        if not self.in_use:
+        if not torch.cuda.is_initialized():
             return
         for index in range(torch.cuda.device_count()):
             if index in self.devices:
