@@ -67,7 +67,7 @@ def test_heavy(memleak, turn):
     del heap
 
 
-@pytest.mark.parametrize("turn", range(8))
+@pytest.mark.parametrize("turn", range(41))
 @pytest.mark.parametrize(
     "how", ["fresh", pytest.param("here", marks=pytest.mark.memleak(isolate=False))]
 )
