@@ -1,5 +1,7 @@
 """Seeded synthetic traces with known answers, run through the real schedule and rules."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -14,7 +16,7 @@ from pytest_memleak.trend.judge import (
     judge_handles,
     judge_noisy,
 )
-from pytest_memleak.trend.lull import Lull
+from pytest_memleak.trend.lull import STIR_RESIDENT_BYTES, Lull
 from pytest_memleak.trend.plan import Plan
 from pytest_memleak.trend.trace import CAPACITY, Trace
 
@@ -29,16 +31,22 @@ def schedule(plan):
     return np.array(steps, dtype=float)
 
 
-def kept(plan, x, y, name="heap", affordable=np.inf, alone=True):
-    """Which of the planned samples a meter would take."""
-    lull, taken = Lull(plan, BUDGET, alone), np.ones(len(x), dtype=bool)
-    for index in np.flatnonzero(x < plan.least):
+def lulled(plan, x, y, name="heap", affordable=np.inf, sole_ender=True):
+    """Which of the planned samples a meter would take, and where it would open a window."""
+    lull, taken = Lull(plan, BUDGET, sole_ender), np.ones(len(x), dtype=bool)
+    for index in np.flatnonzero(x <= plan.least):
         risen = y[index] - y[:index][taken[:index]][-1] if index and name == "resident" else 0
-        if lull.covers(int(x[index]), affordable, risen):
+        if lull.skips(
+            int(x[index]), affordable, functools.partial(bool, risen > STIR_RESIDENT_BYTES)
+        ):
             taken[index] = False
         else:
             lull.note(int(x[index]), {name: y[index]})
-    return taken
+    return taken, lull.opening
+
+
+def kept(*arguments, **keywords):
+    return lulled(*arguments, **keywords)[0]
 
 
 def run(memory, observe=False, **settings):
@@ -46,13 +54,15 @@ def run(memory, observe=False, **settings):
     plan = Plan.of(Settings(**settings), observe=observe)
     x = schedule(plan)
     y = 3e8 + memory(x)
-    taken = kept(plan, x, y)
+    taken, opening = lulled(plan, x, y)
     x, y, look = x[taken], y[taken], plan.least
     for end in range(1, len(x) + 1):
         last = end == len(x)
         if x[end - 1] >= look or last:
             look = x[end - 1] * 1.05
-            trend = Trend.of(x[:end], y[:end], window_start(x[:end], plan.period), plan.period)
+            trend = Trend.of(
+                x[:end], y[:end], opening(window_start(x[:end], plan.period)), plan.period
+            )
             call = judge_exact(trend, BUDGET, Ending.LENGTH if last else Ending.NONE)
             if call is not Call.OPEN or last:
                 return call, x[end - 1], trend
@@ -199,7 +209,7 @@ def test_a_calm_run_leaves_samples_out_if_it_could_go_on():
     x = schedule(plan)
     x = x[x <= plan.least]
     assert kept(plan, x, 50 * x, affordable=600).all()  # the clock would end a longer run
-    assert kept(plan, x, 50 * x, alone=False).all()
+    assert kept(plan, x, 50 * x, sole_ender=False).all()
     taken = x[kept(plan, x, 50 * x)]
     assert len(taken) < len(x) / 2
     assert np.diff(taken).max() == 32
@@ -239,26 +249,21 @@ def test_no_later_sample_is_left_out_where_it_could_matter(name, rate, settings,
     assert kept(plan, x, rate * x, name)[x > 16].all()
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_a_lull_lets_no_leak_pass_that_every_sample_would_show(seed):
-    rng = np.random.default_rng(seed)
-    onset, period = rng.integers(0, 256), rng.choice([1, rng.integers(2, 256)])
-    rate, tooth, cycle = 10 ** rng.uniform(3.8, 6), rng.choice([0, 1e5]), rng.integers(2, 100)
-    plan = Plan.of(Settings())
-    x = schedule(plan)
-    x = x[x <= plan.least]
-    y = np.maximum(x - onset, 0) // period * period * rate + x % cycle * tooth
-    y += rng.normal(0, 100, len(x))
+@pytest.mark.parametrize("period", [100, 128, 140, 150, 160, 200])
+def test_a_lull_lets_no_staircase_pass_that_every_sample_would_show(period):
+    def passes(first, **settings):
+        def memory(x):
+            return np.maximum((x - first) // period + 1, 0) * 2e6
 
-    def passes(rows):
-        trend = Trend.of(x[rows], y[rows], window_start(x[rows]))
-        return judge_exact(trend, BUDGET, Ending.NONE) is Call.UNDER
+        return run(memory, **settings)[0] is Call.UNDER
 
-    assert passes(slice(None)) or not passes(kept(plan, x, y))
+    for first in range(90, period + 1, 5):
+        # So near a max_steps leaves no room for a lull.
+        assert passes(first, max_steps=1279) or not passes(first, max_steps=1280)
 
 
 def test_the_first_samples_are_all_taken_when_memory_runs_away():
     plan = Plan.of(Settings())
     x = schedule(plan)
     assert kept(plan, x, 1e6 * x).all()
-    assert not kept(plan, x, 1e8 * (x > 0))[x < 8].all()
+    assert not kept(plan, x, 1e8 * (x > 0))[x <= 8].all()

@@ -15,7 +15,7 @@ from ..ranks.link import Ballot, PeerLeft
 from ..settings import MB, Settings
 from ..trend.fit import WINDOW_OPENS, window_start
 from ..trend.judge import Call, Ending
-from ..trend.lull import Lull
+from ..trend.lull import STIR_ADDRESS_BYTES, STIR_RESIDENT_BYTES, Lull
 from ..trend.plan import DENSE_STEPS, Plan
 from ..trend.trace import Trace
 from ..trend.verdict import Rules, Trends, Verdict, judge, rehearse
@@ -41,7 +41,7 @@ class Meter:
         *,
         fresh: bool,
         sharers: int,
-        alone: bool,
+        sole_ender: bool,
         vote: Callable[[Ballot], Ballot],
     ) -> None:
         self.plan = plan
@@ -64,10 +64,10 @@ class Meter:
         self.peak_was_reset = not fresh and settings.max_peak_host_mb is not None
         self._settings = settings
         self._vote = vote
-        self._lull = Lull(plan, self.rules.host_budget, alone)
+        self._lull = Lull(plan, self.rules.host_budget, sole_ender)
         self._glance = process.Glance()
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
-        self._resident = 0  # at the last sample
+        self._address = self._resident = self._descriptors = 0.0  # at the last sample
         self._glance_at = self._stepping_since = 0.0
         self._due = 1
         self._next_look = plan.least
@@ -110,7 +110,7 @@ class Meter:
         if (now := time.monotonic()) < self._glance_at:
             return False
         self._glance_at = now + _GLANCE_SECONDS
-        if self._risen() > _SURGE_BYTES and self._capped(self._sample()):
+        if self._glance.read()[1] - self._resident > _SURGE_BYTES and self._capped(self._sample()):
             self.ending, self.in_step = Ending.CAP, False
             return True
         return False
@@ -120,7 +120,7 @@ class Meter:
             return Trends(*self.trace.series(self._fitted_from), self._cap_start, None)
         x, series = self.trace.series(self._fitted_from)
         start = x[0] if self.plan.fit_all else window_start(x, self.plan.period)
-        return Trends(x, series, start, self.plan.period)
+        return Trends(x, series, self._lull.opening(start), self.plan.period)
 
     def verdict(self, trends: Trends) -> Verdict:
         """The verdict now that the run is over."""
@@ -138,7 +138,8 @@ class Meter:
         sample = self.host.read(self.steps) | self.cuda.read()
         self.trace.add(self.steps, sample)
         self._lull.note(self.measured, sample)
-        self._resident = self._glance.read()
+        self._address, self._resident = self._glance.read()
+        self._descriptors = sample["descriptors"]
         return self.guard.check(self.steps, sample, self._next_sample() - self.steps)
 
     def _next_sample(self) -> int:
@@ -174,11 +175,19 @@ class Meter:
     def _in_lull(self) -> bool:
         seconds = max(time.monotonic() - self._stepping_since, 1e-9)
         affordable = self._settings.max_seconds * self.steps / seconds
-        calm = self._lull.covers(self.measured, affordable, self._risen())
-        return calm and self.steps not in _FREEZE_AFTER
+        return self.steps not in _FREEZE_AFTER and self._lull.skips(
+            self.measured, affordable, self._stirred
+        )
 
-    def _risen(self) -> int:
-        return self._glance.read() - self._resident
+    def _stirred(self) -> bool:
+        """The cheap part of a sample, which covers what could run out before the next one."""
+        self.collector.collect()
+        address, resident = self._glance.read()
+        return (
+            resident - self._resident > STIR_RESIDENT_BYTES
+            or address - self._address > STIR_ADDRESS_BYTES
+            or self.host.own_descriptors() > self._descriptors
+        )
 
     def _look(self) -> None:
         if self.measured < self._least():

@@ -49,6 +49,7 @@ class Work:
     parts: Callable[[], dict[str, int]] = dict  # known pieces of the peak
     communicates: bool = True  # whether ranks are expected to use their group
     observed: bool = False  # the loop is the user's, and runs for as long as they choose
+    watched: bool = False  # the loop is the user's, and may end before the verdict
 
 
 class Run:
@@ -67,7 +68,7 @@ class Run:
             Plan.of(settings, work.epoch, work.observed),
             fresh=around.fresh,
             sharers=self._link.local_size,
-            alone=self._link.world_size == 1,
+            sole_ender=self._link.world_size == 1 and not work.watched,
             vote=self._vote,
         )
         self._reading: RankResult | None = None

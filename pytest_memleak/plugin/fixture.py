@@ -113,7 +113,7 @@ class Memleak:
             self._watcher.tick()
 
     def _watch(self, target: object, stop: bool) -> Watcher:
-        work = Work(roots={"model": target} if isinstance(target, nn.Module) else {})
+        work = Work({"model": target} if isinstance(target, nn.Module) else {}, watched=True)
 
         def begin() -> Run:
             self._run = Run(self._settings, self._around, replace(work, observed=not stop))

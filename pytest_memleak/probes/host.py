@@ -36,6 +36,9 @@ class HostProbe:
             notes.append("Shared memory and copy-on-write are not measured on this system.")
         return notes
 
+    def own_descriptors(self) -> int:
+        return self._process.descriptors()
+
     def read(self, step: int) -> dict[str, float]:
         objects = self._objects.read()
         sample: dict[str, float] = {"objects": objects.used}
@@ -58,7 +61,7 @@ class HostProbe:
             sample["processes"] = children.processes
         sample["resident"] = status.resident
         sample["address"] = status.address
-        sample["descriptors"] = self._process.descriptors() + children.descriptors
+        sample["descriptors"] = self.own_descriptors() + children.descriptors
         sample["threads"] = status.threads + children.threads
         return sample
 

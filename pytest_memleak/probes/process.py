@@ -116,16 +116,18 @@ def reset_peak_resident() -> None:
 
 
 class Glance:
-    """Resident memory in a few microseconds: cheap enough to read after every step."""
+    """Address space and resident memory in a few microseconds: cheap enough for every step."""
 
     def __init__(self) -> None:
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if PROC else None
         self._process = psutil.Process()
 
-    def read(self) -> int:
+    def read(self) -> tuple[int, int]:
         if self._statm is None:
-            return int(self._process.memory_info().rss)
-        return int(os.pread(self._statm, 64, 0).split()[1]) * mmap.PAGESIZE
+            info = self._process.memory_info()
+            return info.vms, info.rss
+        address, resident, _ = os.pread(self._statm, 64, 0).split(maxsplit=2)
+        return int(address) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE
 
     def close(self) -> None:
         if self._statm is not None:

@@ -37,9 +37,7 @@ def test_shared(memleak):
 
 
 def test_descriptors(memleak):
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    limit_descriptors()
     memleak(lambda: os.open(os.devnull, os.O_RDONLY))
 
 
@@ -166,3 +164,48 @@ def test_out_of_memory_by_growth(memleak):
     memleak(
         raising_at(20, lambda: (limit_address_space(0), torch.ones(10**8, dtype=torch.uint8)), step)
     )
+
+
+# With room for this many steps, samples are left out while nothing moves.
+after_a_lull = pytest.mark.memleak(max_steps=2000)
+
+
+def limit_descriptors():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+
+@after_a_lull
+def test_descriptors_after_a_lull(memleak):
+    limit_descriptors()
+    for index in memleak.steps():
+        for _ in range(10 * (index > 128)):
+            os.open(os.devnull, os.O_RDONLY)
+
+
+@after_a_lull
+def test_untouched_memory_after_a_lull(memleak):
+    limit_address_space(0.5)
+    kept = []
+    for index in memleak.steps():
+        if index > 128:
+            kept.append(torch.empty(20_000_000, dtype=torch.uint8))
+
+
+@after_a_lull
+def test_garbage_is_collected_in_a_lull(memleak):
+    limit_descriptors()
+
+    def step():
+        cycle = [mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ) for _ in range(8)]
+        cycle.append(cycle)
+
+    with open(__file__, "rb") as file:
+        memleak(step)
+
+
+@after_a_lull
+@pytest.mark.memleak(warmup=50)
+def test_does_not_fit_in_a_lull(memleak):
+    memleak(raising_at(70, lambda: torch.empty(2**50, dtype=torch.uint8)))
