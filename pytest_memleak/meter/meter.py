@@ -149,7 +149,13 @@ class Meter:
         return warmup + self.plan.next_sample(min(self.measured, self.plan.most - 1))
 
     def _checkpoint(self) -> bool:
-        pressure = Pressure() if self._in_lull() else self._sample()
+        now = time.monotonic()
+        self._glance_at = now + _GLANCE_SECONDS
+        affordable = self._settings.max_seconds * self.steps / max(now - self._stepping_since, 1e-9)
+        if self._lull.skips(self.measured, affordable, self._stirred):
+            self._due = self._next_sample()
+            return False
+        pressure = self._sample()
         if self.plan.adaptive and self.measured >= self._next_look:
             self._look()
         mine = Ballot(
@@ -172,16 +178,9 @@ class Meter:
         self._due = self.steps + 1 if agreed.hurry else self._next_sample()
         return self.ending is not Ending.NONE
 
-    def _in_lull(self) -> bool:
-        seconds = max(time.monotonic() - self._stepping_since, 1e-9)
-        affordable = self._settings.max_seconds * self.steps / seconds
-        return self.steps not in _FREEZE_AFTER and self._lull.skips(
-            self.measured, affordable, self._stirred
-        )
-
     def _stirred(self) -> bool:
         """The cheap part of a sample, which covers what could run out before the next one."""
-        self.collector.collect()
+        self.collector.collect(freeze=self.steps in _FREEZE_AFTER)
         address, resident = self._glance.read()
         return (
             resident - self._resident > STIR_RESIDENT_BYTES

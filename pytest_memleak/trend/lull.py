@@ -15,9 +15,9 @@ _ALWAYS_STEPS = 3  # so that there is a line to fit, wherever a step raises
 # A stair that ends a lull is seen late, which blurs the rate. No fit reaches back into the first
 # fifth of a run, so samples are left out only where the run could become this many times longer.
 _ROOM = 5
-# These creep in a clean process. Judging them starts at twice what is let pass here.
+# These creep in a clean process. Below this much they are not judged.
 _NOISY = ("resident", "address", "mapped", "free_heap")
-_CREEP_BYTES = NOISY_SUSPECT_BYTES / 2
+_CREEP_BYTES = NOISY_SUSPECT_BYTES
 # What a glance must see to end a lull. Resident memory that takes off gains twice this in a stride.
 STIR_RESIDENT_BYTES = NOISY_SUSPECT_BYTES / 8
 STIR_ADDRESS_BYTES = 1_000_000
