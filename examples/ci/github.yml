@@ -13,13 +13,13 @@ jobs:
   memory:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install -r requirements-test.txt # with pytest-memleak in it
       - if: github.event_name == 'pull_request'
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: memleak-main.json
           key: memleak-${{ github.event.pull_request.base.sha }}
@@ -32,12 +32,12 @@ jobs:
             pytest --memleak-report --memleak-json=memleak-main.json
           fi
       - if: github.event_name == 'push'
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: memleak-main.json
           key: memleak-${{ github.sha }}
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: memleak-report
           path: memleak-report
