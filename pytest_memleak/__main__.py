@@ -50,7 +50,8 @@ def _report(paths: Sequence[Path], baseline_path: Path | None, folder: Path) -> 
         merged[test.nodeid] = Report((test, merged.get(test.nodeid, test))).worst_first()[0]
     report = Report.of(merged.values(), shards[0].environment.get("commit"))
     files.write_folder(report, earlier, folder)
-    github.write_summary(report, earlier)
+    for warning in github.write_summary(report, earlier):
+        print(warning, file=sys.stderr)
 
     encoding = sys.stdout.encoding
     lines = table.render(report, earlier, shutil.get_terminal_size().columns, encoding)

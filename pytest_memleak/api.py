@@ -8,11 +8,11 @@ from typing import Any
 
 from .errors import MemleakError
 from .keywords import REPORT_FOLDER
-from .meter.run import Run, Surroundings, Work
+from .lazy import as_step
+from .meter.run import A_CALL, Run, Surroundings, Work
 from .ranks.devices import check_cuda
 from .result import Result
 from .settings import merge, parse
-from .workloads import as_step
 
 
 def measure(step: Callable[[], object], **keywords: Any) -> Result:
@@ -31,7 +31,7 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
     run = Run(
         settings,
         Surroundings(name, artifacts=Path(REPORT_FOLDER).absolute()),
-        Work(roots={"step": step}),
+        Work(A_CALL, {"step": step}),
     )
     try:
         run.drive(step)

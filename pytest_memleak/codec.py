@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import types
 import typing
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from .errors import MemleakError
 
 T = TypeVar("T")
+_LARGEST = 1e100  # far from overflowing in any sum or product that a report makes
 
 
 def encode(value: Any) -> Any:
@@ -38,7 +38,10 @@ def _fields(kind: Any) -> tuple[dict[str, Any], list[str]]:
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
+    number = type(value) is int or (type(value) is float and kind is not Any)
+    if number and not abs(value) < _LARGEST:
+        raise MemleakError(f"{where} cannot be {value!r:.40}: it is out of range")
+    if kind is float and type(value) in (int, float):
         return value
     if kind is Any or (kind is type(value) and kind is not float):
         return value
@@ -48,7 +51,9 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _decode(arguments[0], value, where)
     if origin is tuple and isinstance(value, list):
-        if set(map(type, value)) == {arguments[0]}:
+        if set(map(type, value)) == {arguments[0]} and (
+            arguments[0] is not int or max(map(abs, value)) < _LARGEST
+        ):
             return tuple(value)
         return tuple(_decode(arguments[0], v, f"{where}[{i}]") for i, v in enumerate(value))
     if origin is dict and isinstance(value, dict):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import text
-from .result import Check
+from .result import Check, Finding
 from .settings import MB, PERIODS_COVERED
 
 if TYPE_CHECKING:
@@ -37,6 +37,15 @@ def of_rank(meter: Meter, epoch: int | None) -> Iterator[Check]:
             "fails no test, yet with a large dataset it fills the machine. Keep the dataset in "
             "numpy arrays, tensors or Arrow, not in lists or dicts.",
         )
+
+
+def within_epoch(seen: str, step_is: str, findings: Sequence[Finding]) -> Check:
+    cause = "What holds it is not known: look for what each step adds to a list or a cache."
+    for found in findings[:1]:
+        place = f"{found.file}:{found.line} ({found.source}): " * bool(found.file)
+        cause = f"{place}{found.holds}. Keep a running figure instead, or bound it."
+    message = f"{seen} {text.step_sentence(step_is)} {cause}"
+    return Check("grows-within-epoch", text.printable(message))
 
 
 def gpu_facts(cuda: CudaProbe) -> dict[str, Any]:

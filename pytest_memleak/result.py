@@ -97,6 +97,8 @@ class Result:
     checks: tuple[Check, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
+    step_is: str = ""  # completes "A step is ..."
+    root: str | None = None  # the folder that findings are relative to, within the repository
 
     @property
     def passed(self) -> bool:

@@ -28,6 +28,8 @@ CHECKS = (
     "epoch-not-covered",
     "foreign-gpu",
     "group-unused",
+    "grows-within-epoch",
+    "marker-unused",
     "rank-imbalance",
     "same-batches",
     "shared-gpu",
@@ -170,6 +172,11 @@ def _number(value: object, *, zero: bool = True) -> float:
 
 
 def _count(value: object, *, least: int, most: int = MOST_STEPS) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", _text(value)):
+        digits = re.sub(r"\D", "", value)
+        raise MemleakError(
+            f"is ambiguous, as the mark may be a decimal one; if you mean {digits}, write that"
+        )
     number = _number(value)
     if number > most:
         raise MemleakError(f"must be at most {most:,}")

@@ -60,3 +60,16 @@ def sparkline(
     low = min(points)
     height = max(max(points) - low, least_range, 1.0)
     return "".join(blocks[round(7 * (point - low) / height)] for point in points)
+
+
+def printable(words: str) -> str:
+    """Users' text on one line, so that it can start neither a CI command nor a terminal's."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)
+
+
+def exception(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error!s:.300}")
+
+
+def step_sentence(step_is: str) -> str:
+    return f"A step is {step_is}."

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,16 +16,58 @@ from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from .errors import MemleakError
 from .meter.run import Run
 from .trend.judge import Ending
 
+# Steps that another optimizer takes while the counted one takes none. A GAN's critic takes about 5.
+_RETIRED_AFTER = 32
+
 
 class StopWatching(BaseException):
     """Ends the watched block. Not an Exception, which a framework might catch and go on."""
+
+
+class _OptimizerSteps:
+    """Tells which calls of `step` are training steps."""
+
+    def __init__(self, target: object) -> None:
+        # A framework's wrapper steps the real optimizer, which is the one with hooks.
+        while isinstance(inner := getattr(target, "optimizer", None), Optimizer):
+            target = inner
+        self._fixed = isinstance(target, Optimizer)
+        self._chosen: Callable[[], object] = weakref.ref(target) if self._fixed else lambda: None
+        self._passed_over: collections.Counter[int] = collections.Counter()
+        self._updated: set[int] = set()  # in this step, by the first parameter of each group
+        self._graph_nodes = -1
+
+    def begins_a_step(self, optimizer: Optimizer) -> bool:
+        if not self._is_chosen(optimizer):
+            return False
+        # DeepSpeed's ZeRO calls `step` for each group in turn, with no forward pass in between.
+        groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
+        nodes = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        goes_on = nodes == self._graph_nodes and bool(groups) and groups.isdisjoint(self._updated)
+        if not goes_on:
+            self._updated.clear()
+        self._updated |= groups
+        self._graph_nodes = nodes
+        return not goes_on
+
+    def _is_chosen(self, optimizer: Optimizer) -> bool:
+        """The first to step, until it is dropped or has retired, as after a phase of training."""
+        chosen = self._chosen()
+        if chosen is not optimizer:
+            if self._fixed:
+                return False
+            self._passed_over[id(optimizer)] += 1
+            if chosen is not None and self._passed_over[id(optimizer)] < _RETIRED_AFTER:
+                return False
+            self._chosen = weakref.ref(optimizer)
+        self._passed_over.clear()
+        return True
 
 
 class Watcher:
@@ -37,8 +81,7 @@ class Watcher:
         self._modules = _with_compiled_wrappers(target) if isinstance(target, nn.Module) else []
         self._stop = stop
         self._begin = begin
-        self._chosen: weakref.ref[Optimizer] | None = None
-        self._depth = 0
+        self._optimizers = _OptimizerSteps(target)
         self._by_hand = False
 
     def start(self) -> None:
@@ -56,6 +99,14 @@ class Watcher:
                 self.start()
         self._count()
 
+    @property
+    def step_is(self) -> str:
+        if self._by_hand:
+            return "a call of memleak.tick()"
+        if isinstance(self._target, nn.Module):
+            return "a call of the watched module"
+        return "an optimizer step, with all the batches accumulated for it"
+
     def advice(self) -> str:
         if isinstance(self._target, nn.Module):
             seen = "the watched module was never called through `module(...)`"
@@ -72,53 +123,42 @@ class Watcher:
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
-            if isinstance(self._target, nn.Module):
-                for module in self._modules:
-                    hooks.enter_context(module.register_forward_pre_hook(self._enter))
-                    hooks.enter_context(module.register_forward_hook(self._leave))
-            else:
-                # A framework's wrapper steps the real optimizer, which is the one with hooks.
-                while isinstance(inner := getattr(self._target, "optimizer", None), Optimizer):
-                    self._target = inner
-                if isinstance(self._target, Optimizer):
-                    self._chosen = weakref.ref(self._target)
-                hooks.enter_context(register_optimizer_step_pre_hook(self._enter))
-                hooks.enter_context(register_optimizer_step_post_hook(self._leave))
+            for module in self._modules:
+                hooks.enter_context(module.register_forward_hook(self._hook))
+            if not self._modules:
+                hooks.enter_context(register_optimizer_step_post_hook(self._hook))
             yield
 
-    # Under torch.compile these two are traced, and must add nothing to the graph.
-    def _enter(self, stepper: Any, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._eager_enter(stepper)
-
-    def _leave(self, stepper: Any, *_: object) -> None:
+    # Under torch.compile this is traced, and must add nothing to the graph.
+    def _hook(self, stepper: Any, *_: object) -> None:
         __tracebackhide__ = True
         if not torch.compiler.is_compiling():
-            self._eager_leave(stepper)
+            self._returned(stepper)
 
-    def _is_counted(self, stepper: Any) -> bool:
-        if isinstance(stepper, nn.Module):
-            return True
-        # A trainer that makes a new optimizer for each fit drops the old one.
-        if self._chosen is None or self._chosen() is None:
-            self._chosen, self._depth = weakref.ref(stepper), 0
-        return self._chosen() is stepper
-
-    def _eager_enter(self, stepper: Any) -> None:
-        self._depth += self._is_counted(stepper)
-
-    def _eager_leave(self, stepper: Any) -> None:
+    def _returned(self, stepper: Any) -> None:
         __tracebackhide__ = True
-        if self._is_counted(stepper):
-            self._depth = max(self._depth - 1, 0)
-            if not self._depth and not self._by_hand:
-                self._count()
+        if self._by_hand or _inside_a_call_of(self._modules or [stepper], sys._getframe(2)):
+            return
+        if self._modules or self._optimizers.begins_a_step(stepper):
+            self._count()
 
     def _count(self) -> None:
         __tracebackhide__ = True
         over = next(self._run.steps, None) is None
         if over and (self._stop or self._run.meter.ending is Ending.CAP):
             raise StopWatching
+
+
+def _inside_a_call_of(steppers: Sequence[object], hook_caller: FrameType) -> bool:
+    """Read off the stack, since a count of entries and exits goes wrong at the first exception."""
+    frame = hook_caller.f_back
+    while frame:
+        if frame.f_code is hook_caller.f_code:
+            outer = frame.f_locals.get("self")
+            if any(outer is stepper for stepper in steppers):
+                return True
+        frame = frame.f_back
+    return False
 
 
 def _with_compiled_wrappers(module: nn.Module) -> list[nn.Module]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -15,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .errors import MemleakError
+from .lazy import refuse_unrun
 
 Step = Callable[[], object]
 _Lazy = (nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -28,24 +30,6 @@ class Workload:
     parts: Callable[[], dict[str, int]]
 
 
-def as_step(step: object) -> Step:
-    if not callable(step):
-        raise MemleakError(
-            f"the step must be a function, not {type(step).__name__}: pass `step`, not `step()`"
-        )
-    for lazy in (
-        inspect.iscoroutinefunction,
-        inspect.isgeneratorfunction,
-        inspect.isasyncgenfunction,
-    ):
-        if lazy(step):
-            raise MemleakError(
-                "calling an async or generator function runs none of its body, so nothing would "
-                "be measured; write the loop with `for _ in memleak.steps()`"
-            )
-    return step
-
-
 @contextlib.contextmanager
 def forward(model: nn.Module, batch: Any, data: Any, device: torch.device) -> Iterator[Workload]:
     batches = Batches(batch, data, device)
@@ -54,7 +38,7 @@ def forward(model: nn.Module, batch: Any, data: Any, device: torch.device) -> It
         def step() -> None:
             __tracebackhide__ = True
             with torch.no_grad():
-                _call(model, batches.next())
+                refuse_unrun(_call(model, batches.next()))
 
         roots = {"model": model, "data": data, "batch": batch}
         yield Workload(step, roots, batches.epoch, lambda: {"parameters": _state_bytes(model)})
@@ -81,11 +65,23 @@ def train(
             wrapped = DistributedDataParallel(model, device_ids=ids)
         stepper = torch.optim.AdamW(trained) if optimizer is None else optimizer
 
-        def step() -> None:
+        closure = inspect.signature(stepper.step).parameters.get("closure")
+        needs_closure = closure is not None and closure.default is closure.empty  # as LBFGS does
+
+        def backward(inputs: Any) -> Any:
             __tracebackhide__ = True
             stepper.zero_grad()
-            _loss(wrapped, batches.next(), loss_fn).backward()
-            stepper.step()
+            loss = _loss(wrapped, inputs, loss_fn)
+            loss.backward()
+            return loss
+
+        def step() -> None:
+            __tracebackhide__ = True
+            if needs_closure:
+                stepper.step(functools.partial(backward, batches.next()))
+            else:
+                backward(batches.next())
+                stepper.step()
 
         def parts() -> dict[str, int]:
             gradients = _bytes(trained)

@@ -39,7 +39,7 @@ def assert_usual_verdicts(suite):
 def test_xdist_and_coverage(run_suite):
     suite = run_suite(
         "company",
-        *("--flavour", "salty", "--cov=.", "--cov-report=json", "--basetemp=base"),
+        *("--flavour", "salty", "--cov=.", "--cov-report=json", "--basetemp=base", "-pno:randomly"),
         files={"conftest.py": CONFTEST, "pytest.ini": "[pytest]\naddopts = -n 1 --timeout=200"},
         plugins=True,
     )
@@ -52,7 +52,7 @@ def test_xdist_and_coverage(run_suite):
 def test_reruns_strict_warnings_and_no_capture(run_suite):
     suite = run_suite(
         "company",
-        *("--flavour=salty", "--reruns=1", "-Werror", "-s", "--log-file=test.log"),
+        *("--flavour=salty", "--reruns=1", "-Werror", "-s", "--log-file=test.log", "-pno:randomly"),
         files={"conftest.py": CONFTEST},
         plugins=True,
     )
@@ -101,7 +101,7 @@ def test_a_debugger_keeps_the_test_here_and_a_failure_keeps_nothing(pytester):
         """
     )
     pytester.makeconftest("import sys; sys.modules['debugpy'] = sys")
-    pytester.runpytest_subprocess().assert_outcomes(failed=1, passed=1)
+    pytester.runpytest_subprocess("-pno:randomly").assert_outcomes(failed=1, passed=1)
 
 
 def state():

@@ -71,7 +71,7 @@ def test_handles_stop_the_run_before_they_run_out(suite):
 
 def test_bounded_growth_is_reported(suite):
     suite["buffer_fills"].assert_passed()
-    (note,) = suite["buffer_fills"].entry["ranks"][0]["notes"]
+    (note,) = (n for n in suite["buffer_fills"].entry["ranks"][0]["notes"] if "/dev/shm" not in n)
     assert note.startswith(("Host memory grew 11.", "Host memory grew 12"))
     assert "until step 304, then levelled off" in note
 
@@ -154,7 +154,9 @@ def test_cgroup_limits(tmp_path, line, folder, files):
     (group / "step/memory.max").write_text("max\n")
     (group / files[0]).write_text("4000\n")
     (group / files[1]).write_text("3000\n")
-    (group / "memory.stat").write_text(f"anon 5\n{files[2]} 500\n")
+    (group / "memory.stat").write_text(
+        f"anon 5\n{files[2]} 300\n{files[2].replace('inactive', 'active')} 200\n"
+    )
     assert list(limits.cgroup_rooms(tmp_path)) == [limits.Room(free=1500, limit=4000)]
 
 

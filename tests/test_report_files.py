@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -87,7 +88,10 @@ def test_a_file_cut_anywhere_is_cut_off(tmp_path_factory, length):
 
 
 @seeded
-@given(st.data(), st.sampled_from([None, True, -1, 1e308, 10**30, "text", [], [1], {}, {"a": []}]))
+@given(
+    st.data(),
+    st.sampled_from([None, True, -1, 1e308, 10**30, 10**400, "text", [], [1], {}, {"a": []}]),
+)
 def test_any_changed_value_renders_or_is_refused(tmp_path_factory, data, value):
     whole = parent = {"schema": 1, **encode(report(result(rate=9.0)))}
     key = "tests"
@@ -106,20 +110,42 @@ def test_any_changed_value_renders_or_is_refused(tmp_path_factory, data, value):
         assert html._charts(read.tests[0], read.tests[0], 12) is not None
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def full(self, data):
-        self.write_text("half")
-        raise OSError(28, os.strerror(28))
+def test_a_write_that_runs_out_of_room_leaves_the_whole_old_report(tmp_path):
+    files.write_json(report(result()), tmp_path / "new.json")
+    folder = tmp_path / "memleak-report"
+    folder.mkdir()
+    for name in files.FOLDER:
+        (folder / name).write_text("old")
+    # All but the page, which is written last, fit under this limit.
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5)); "
+    said = merge(tmp_path, "new.json", first=limit)
+    assert said.endswith("File too large; the earlier report is unchanged\nexit 2\n")
+    assert {p.name: p.read_text() for p in folder.iterdir()} == dict.fromkeys(files.FOLDER, "old")
 
-    (tmp_path / "report.json").write_text("old")
-    monkeypatch.setattr("pathlib.Path.write_bytes", full)
-    with pytest.raises(MemleakError, match="No space left"):
-        files.write_json(report(result()), tmp_path / "report.json")
-    assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {"report.json": "old"}
+
+@pytest.mark.parametrize("head", ['{"rows": [', '{"schema": 1, "nodeid": 1, "tests": ['])
+def test_a_large_file_of_another_kind_is_refused_unparsed(tmp_path, head):
+    # Parsing would find that it is cut off.
+    (tmp_path / "other.json").write_text(head + "[]," * 10**6)
+    with pytest.raises(MemleakError, match=r"other\.json: this is not a pytest-memleak report"):
+        files.read(tmp_path / "other.json")
 
 
-def merge(folder, *arguments):
-    program = (
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_large_report_is_read(tmp_path, encoding):
+    whole = {"schema": 1, **encode(report(*(result(f"test_{n}") for n in range(1000))))}
+    (tmp_path / "large.json").write_text(json.dumps(whole, separators=(",", ":")), encoding)
+    assert (tmp_path / "large.json").stat().st_size > 10**6
+    assert len(files.read(tmp_path / "large.json").tests) == 1000
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(MemleakError, match="too large"):
+        files.read(Path("/dev/zero"))
+
+
+def merge(folder, *arguments, first=""):
+    program = first + (
         "import sys; from pytest_memleak.__main__ import main; code = main(); "
         "assert 'torch' not in sys.modules; print('exit', code)"
     )

@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 from samples import HOSTILE, hostile, report, result
 
-from pytest_memleak.report import frames, github, markdown, table
+from pytest_memleak.report import frames, github, html, markdown, table
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8"])
@@ -25,9 +25,18 @@ def test_markdown():
     source = markdown.render(report(hostile(), result()), report(result(HOSTILE + "gone")))
     page = MarkdownIt("commonmark").enable("table").render(source)
     assert "<img" not in page
-    assert page.count("<td") == 2 * 9
+    assert page.count("<td") == 2 * 10
     assert page.count("<pre>") == 1
     assert "1 of 2 tests failed" in page
+
+
+def test_every_report_says_what_a_step_was():
+    tests = report(*(result(name, step_is=f"a {kind}") for name, kind in ("ax", "bx", "cy")))
+    lines = table.render(tests, None, 80, "ascii")
+    assert lines[4] == "  A step is a y."
+    assert lines[-1] == "A step is a x, unless said otherwise."
+    assert markdown.render(tests, None).count("| `a x` |") == 2
+    assert "A step is a y." in html.render(tests, None)
 
 
 def test_markdown_fits_a_comment():

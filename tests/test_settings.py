@@ -117,6 +117,14 @@ def test_suite_defaults_in_every_kind_of_file(pytester, file, section, value):
     )
 
 
+@pytest.mark.parametrize(("file", "section"), FILES)
+def test_a_count_that_may_have_a_thousands_mark_is_refused(pytester, file, section):
+    (pytester.path / file).write_text(f"{section}\nmemleak_max_steps = 10.000")
+    result = pytester.runpytest()
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*max_steps='10.000' is ambiguous*10000*"])
+
+
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
@@ -150,5 +158,6 @@ def test_an_unused_plugin_imports_nothing_heavy(pytester):
         """
     )
     command = [sys.executable, "-m", "pytest", "-p", "no:xdist", "-p", "no:hypothesispytest"]
+    command.append("-pno:randomly")  # which imports numpy
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

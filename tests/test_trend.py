@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pytest_memleak.settings import Settings
+from pytest_memleak.trend import sawtooth
 from pytest_memleak.trend.fit import fit, thin, window_start
 from pytest_memleak.trend.judge import (
     Call,
@@ -267,3 +268,18 @@ def test_the_first_samples_are_all_taken_when_memory_runs_away():
     x = schedule(plan)
     assert kept(plan, x, 1e6 * x).all()
     assert not kept(plan, x, 1e8 * (x > 0))[x <= 8].all()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_teeth_are_told_from_noise_and_from_a_buffer_that_fills(seed):
+    rng = np.random.default_rng(seed)
+    period, slope = int(rng.integers(8, 600)), 10 ** rng.uniform(5.3, 6)
+    plan = Plan.of(Settings(period=period))
+    x = schedule(plan)
+    x = x[x <= plan.least]
+    noise = rng.normal(0, 5000, len(x))
+    tooth = sawtooth.find(x, (x - 1) % period * slope + noise, BUDGET, period)
+    assert tooth.rate == pytest.approx(slope, rel=0.05)
+    assert tooth.cycle == pytest.approx(period, rel=0.3)
+    for other in (rng.exponential(1e7, len(x)), np.minimum(x, 0.7 * x[-1]) * slope + noise):
+        assert sawtooth.find(x, other, BUDGET, period) is None

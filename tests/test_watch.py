@@ -13,11 +13,26 @@ def suite(run_suite):
     [
         *("two_optimizers", "chosen_optimizer", "subclass", "zero", "module", "tick"),
         *("tick_alone", "compiled_model", "compiled_model_with_an_optimizer", "compiled_function"),
+        *("a_caught_exception[module]", "a_caught_exception[optimizer]", "a_step_for_each_group"),
+        "steps_without_a_forward_pass",
     ],
 )
 def test_each_step_counts_once(suite, name):
     suite[name].assert_passed()
     assert suite[name].entry["steps"] == 100
+
+
+def test_the_count_passes_to_an_optimizer_that_takes_over(suite):
+    suite["a_second_phase"].assert_failed("leak", "grows 20", "A step is an optimizer step")
+
+
+def test_a_result_says_what_a_step_was(suite):
+    said = {name: suite[name].entry["step_is"] for name in ("subclass", "module", "tick")}
+    assert said == {
+        "subclass": "an optimizer step, with all the batches accumulated for it",
+        "module": "a call of the watched module",
+        "tick": "a call of memleak.tick()",
+    }
 
 
 def test_too_few_steps_are_an_error(suite):

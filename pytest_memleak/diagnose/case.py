@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import math
-import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .. import text
+from ..probes import limits
 from ..result import Finding
 from ..trend.trace import HANDLES
+from ..unpatched import time
 
 if TYPE_CHECKING:
     from ..meter.meter import Meter
@@ -46,6 +48,7 @@ class Case:
     cycle: float | None = None  # steps between stairs, or in an epoch
     stairs: bool = False  # the growth comes once a cycle, not at every step
     even: bool = False  # it was seen to come at every step, so a short look will do
+    within_epoch: bool = False  # the test passed: the growth is freed once a cycle
     buffered: bool = False  # something grew like the leak, but is emptied now and then
     steps_left: float = math.inf  # before the leak takes more than a diagnosis may
     fragmented: bool = False
@@ -76,11 +79,9 @@ class Case:
         rates = {name: trends[name].fit.rate for name in trends.series}
         trend = trends["live" if signal in HANDLES else signal]
         rate = max(trend.fit.rate, 1.0)
-        room = meter.guard.host_room()
-        if signal.startswith("cuda"):
-            device = next(d for d in meter.cuda.devices.values() if d.name == signal.split()[0])
-            room = meter.cuda.free_bytes(device)
-        steps_left = min(room / 2, _MOST_BYTES) / rate
+        steps_left = min(meter.room(signal) / 2, _MOST_BYTES) / rate
+        if rates.get("ram_files", 0) > 0:
+            steps_left = min(steps_left, limits.shared_room() / 2 / rates["ram_files"])
         for name in HANDLES:
             if name in trends and not trends[name].steady:
                 rates[name] = 0.0
@@ -106,6 +107,12 @@ class Case:
             and around.artifacts / f"{stem}-rank{around.link.rank}.pickle",
             thaw=meter.collector.thaw,
         )
+
+    def narrow_to_teeth(self, rate: float, cycle: float, in_children: bool) -> None:
+        self.within_epoch, self.stairs, self.artifact = True, False, None
+        self.rate, self.cycle, self.grown = rate, cycle, 0.0
+        self.rates = {"children" if in_children else "heap": rate}
+        self.steps_left = 3 * cycle + 64
 
     @property
     def device(self) -> str:
@@ -161,5 +168,6 @@ class Case:
             source = linecache.getline(*place).strip()[:200]
         share = None if rate is None or self.fragmented else round(min(rate / self.rate, 1.0), 2)
         fix = fix if holder else self.likelier_fix + fix
+        holder, holds, fix = holder and text.printable(holder), *map(text.printable, (holds, fix))
         if not any(file and (f.file, f.line) == (file, line) for f in self.findings):
             self.findings.append(Finding(kind, file, line, source, holder, holds, fix, share))

@@ -6,13 +6,13 @@ import contextlib
 import gc
 import itertools
 import math
-import time
 from collections.abc import Iterator
 
 from .. import text
 from ..meter.collector import collector_on
 from ..probes import heap
 from ..trend.trace import HANDLES
+from ..unpatched import time
 from . import at_rest, cuda, garbage, holders, modules, native, survivors, tracing, worker
 from .case import Case, OutOfBudget, Search
 
@@ -74,6 +74,12 @@ def _searches(case: Case) -> Iterator[Search]:
         yield worker.find(case, in_children)
         if in_children > 0.8 * case.rate:
             return
+    if case.within_epoch:  # a look that spans the end of an epoch finds nothing
+        gap = min(max(int((case.cycle or 0) / 8), 1), _GAP)
+        yield from (holders.find(case, case.fitting(gap, 4), thorough=False) for _ in range(3))
+        return
+    if rates.get("ram_files", 0) > case.rate / 5:
+        yield native.ram_files(case)
     if any(rates.get(name, 0) > 0 for name in HANDLES):
         yield _handles(case)
     if not collector_on():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
+import contextlib
 import importlib.util
 import math
 import os
@@ -14,13 +14,15 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from .. import text
 from ..probes import heap
+from ..probes.children import Children
+from ..probes.objects import python_objects
 from ..probes.process import Process
+from ..probes.ram_files import RamFiles
 from ..trend.trace import HANDLES
 from . import source, tracing
 from .case import LEAST_SHARE, Case, Place, Search
@@ -59,12 +61,11 @@ def by_line(
 def handles(case: Case) -> Search:
     growing = [name for name in HANDLES if case.rates.get(name, 0) > 0]
     process = Process(os.getpid())
-    # Asking each process for its parent is slow, so only when there are other ones.
-    children = functools.lru_cache(1)(lambda pids: len(psutil.Process().children()))
+    children = Children()
     counters: dict[str, Callable[[], int]] = {
         "descriptors": process.descriptors,
         "threads": lambda: process.status().threads,
-        "processes": lambda: children(frozenset(psutil.pids())),
+        "processes": lambda: children.read(0).processes,
     }
     slowest = min(case.rates[name] for name in growing)
     steps = case.fitting(max(math.ceil(2 / slowest), math.ceil(case.cycle or 0), 16), 2)
@@ -87,6 +88,21 @@ def handles(case: Case) -> Search:
             fix = "Make the group once and reuse it, or call dist.destroy_process_group(group)."
         case.settled |= case.rate < _HANDLE_BYTES * case.rates[names[0]]
         case.add(kind, place, holds, fix)
+
+
+def ram_files(case: Case) -> Search:
+    rate, process = case.rates["ram_files"], Process(os.getpid())
+    steps = case.fitting(max(math.ceil(case.cycle or 0) * case.stairs, 16), 2)
+    with contextlib.closing(RamFiles(lambda: {process.pid})) as files:
+        moved = yield from by_line(case, steps, lambda *_: [files.read(process.descriptors(), ())])
+    for place, size in _lasting({place: size for place, (size,) in moved.items()}, rate / 5):
+        case.add(
+            "ram-file",
+            place,
+            f"This line leaves {text.size(size)} a step in shared memory or /dev/shm, which is RAM",
+            "Unlink each segment or file once it has been read, as closing it frees nothing.",
+            rate=size,
+        )
 
 
 def profiler(case: Case) -> Search:
@@ -152,9 +168,7 @@ def malloc_lines(case: Case, gap: int) -> Generator[None, None, list[tuple[Place
     def read(place: Place | None, frame: FrameType, returned: object) -> list[float]:
         if not in_malloc:  # mmap
             status = process.status()
-            reserved = (
-                found.read().reserved if found else 0
-            ) + heap.small_objects().read().reserved
+            reserved = (found.read().reserved if found else 0) + python_objects().read().reserved
             return [status.address - reserved + sum(process.shared_segments(status).values())]
         for tensor in local_tensors(frame, returned):
             storages.note(tensor, place)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import sys
 from typing import Any
 
 import torch
 
+from ..unpatched import os
 from .meter import Meter
 
 # No other variable is ever recorded: reports get published, and environments hold secrets.

@@ -69,6 +69,7 @@ class Guard:
             "resident": (sample["resident"], self.host_room),
             "children_resident": (get("children_resident", 0), self.host_room),
             "shared": (get("shared", 0), self._shared_room),
+            "ram_files": (get("ram_files", 0), self._shared_room),
             "descriptors": (
                 sample["descriptors"],
                 lambda: limits.descriptor_limit() - sample["descriptors"],

@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterator
 
 from .. import text
+from ..probes.objects import python_objects
 from ..result import RankResult
 from ..settings import MB, Settings
 from ..trend.judge import Ending, reaches_new_high
 from ..trend.plan import Plan
+from ..trend.sawtooth import Sawtooth
 from ..trend.trace import HANDLES
 from ..trend.verdict import Trends
 from .meter import Meter
@@ -19,6 +21,7 @@ _PARTS = {
     "tensors": "tensors",
     "objects": "small Python objects",
     "shared": "shared memory",
+    "ram_files": "files that live in RAM (/dev/shm, memfd, System V)",
     "pinned": "pinned memory",
     "children": "child processes",
 }
@@ -162,6 +165,8 @@ def _where(meter: Meter, trends: Trends, signal: str) -> Iterator[str]:
     if signal == "live":
         parts = sorted((p for p in _PARTS if rate(p) > rate("live") / 10), key=rate, reverse=True)
         names = _PARTS | {"children": workers}
+        if python_objects().mimalloc:
+            names["objects"] = "Python objects"
         shares = [f"{names[p]}: {shown(p)}" for p in parts] if len(parts) > 1 else []
         if parts:
             yield f"The growth is in {'; '.join(shares) or names[parts[0]]}."
@@ -194,6 +199,16 @@ def _where(meter: Meter, trends: Trends, signal: str) -> Iterator[str]:
                 f"Memory outside torch's allocator grows {shown(f'{device} outside')}: look for an "
                 "extension that calls cudaMalloc, or for handles, streams or groups made each step."
             )
+
+
+def within_epoch(tooth: Sawtooth, signal: str, in_workers: bool, free: float) -> str:
+    return (
+        f"{subject(signal)} climbs {text.number(tooth.rate * 1000 / MB)} MB per 1,000 steps"
+        f"{' in child processes' * in_workers}, and is freed about every {tooth.cycle:,.0f} steps, "
+        "so it fails no test. If that is the end of an epoch, a real dataset takes more: the "
+        f"longest epoch that fits into the {text.size(free)} free is about "
+        f"{text.about(free / tooth.rate)} steps."
+    )
 
 
 def is_fragmentation(trends: Trends) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import mmap
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from .. import text
+from ..errors import MemleakError
 from ..probes import heap, process
 from ..probes.cuda import DRIVER_GRAIN, CudaProbe
 from ..probes.host import HostProbe
@@ -19,6 +20,7 @@ from ..trend.lull import STIR_ADDRESS_BYTES, STIR_RESIDENT_BYTES, Lull
 from ..trend.plan import DENSE_STEPS, Plan
 from ..trend.trace import Trace
 from ..trend.verdict import Rules, Trends, Verdict, judge, rehearse
+from ..unpatched import time
 from .collector import Collector
 from .guard import Guard, Pressure
 
@@ -61,7 +63,7 @@ class Meter:
         self.ending = Ending.NONE
         self.in_step = True  # all ranks stopped together, so they can go on together
         self.rate: float | None = None  # of live host bytes, at the last look
-        self.peak_was_reset = not fresh and settings.max_peak_host_mb is not None
+        self.peak_was_reset = False
         self._settings = settings
         self._vote = vote
         self._lull = Lull(plan, self.rules.host_budget, sole_ender)
@@ -89,8 +91,8 @@ class Meter:
         heap.trim()  # only now: trimming between samples would hide fragmentation
         if not self.rules.fresh:
             self.cuda.reset_peaks()
-            if self.peak_was_reset:
-                process.reset_peak_resident()
+            if self._settings.max_peak_host_mb is not None:
+                self.peak_was_reset = process.reset_peak_resident()
         self._sample()
         self._stepping_since = time.monotonic()
 
@@ -100,6 +102,7 @@ class Meter:
     def close(self) -> None:
         self.release_reserve()
         self._glance.close()
+        self.host.close()
         self.collector.restore()
 
     def tick(self) -> bool:
@@ -122,6 +125,13 @@ class Meter:
         start = x[0] if self.plan.fit_all else window_start(x, self.plan.period)
         return Trends(x, series, self._lull.opening(start), self.plan.period)
 
+    def room(self, signal: str) -> float:
+        """The bytes that a signal could still gain."""
+        for device in self.cuda.devices.values():
+            if signal.startswith(f"{device.name} "):
+                return self.cuda.free_bytes(device)
+        return self.guard.host_room()
+
     def verdict(self, trends: Trends) -> Verdict:
         """The verdict now that the run is over."""
         verdict = judge(trends, self.rules, self.ending)
@@ -135,7 +145,13 @@ class Meter:
 
     def _sample(self) -> Pressure:
         self.collector.collect(freeze=self.steps in _FREEZE_AFTER)
-        sample = self.host.read(self.steps) | self.cuda.read()
+        try:
+            sample = self.host.read(self.steps) | self.cuda.read()
+        except (OSError, TypeError, ValueError, AttributeError) as error:
+            raise MemleakError(
+                f"memory could not be read, so nothing was measured ({text.exception(error)}); "
+                "if the test patches the standard library, keep the patch inside the step"
+            ) from error
         self.trace.add(self.steps, sample)
         self._lull.note(self.measured, sample)
         self._address, self._resident = self._glance.read()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Collection
 
@@ -12,6 +11,7 @@ from .. import text
 from ..probes import limits
 from ..result import RankResult
 from ..settings import MB
+from ..unpatched import os
 from . import messages
 from .meter import Meter
 

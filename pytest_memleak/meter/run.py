@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
-import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .. import health
+import numpy as np
+
+from .. import health, text
 from ..diagnose.case import Case
+from ..lazy import refuse_unrun
 from ..probes import process
 from ..ranks.link import Ballot, Link, PeerLeft
 from ..ranks.merge import Facts, RankReport, gather
@@ -19,8 +20,11 @@ from ..result import Check, RankResult, Result
 from ..settings import Settings
 from ..trend.judge import Ending
 from ..trend.plan import Plan
-from . import environment, oom, summary
+from ..unpatched import os, time
+from . import environment, messages, oom, summary
 from .meter import Meter
+
+A_CALL = "a call of the given function"
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Surroundings:
 class Work:
     """What is known about the step beyond how to call it."""
 
+    step_is: str = ""  # completes "A step is ..."
     roots: dict[str, object] = field(default_factory=dict)  # where to look for holders, by name
     epoch: int | None = None
     parts: Callable[[], dict[str, int]] = dict  # known pieces of the peak
@@ -76,6 +81,7 @@ class Run:
         self._facts = Facts()
         self._collectives = 0
         self._checks: tuple[Check, ...] = ()
+        self._within_epoch = ""
         self._started = False
         self._may_diagnose = settings.diagnose_seconds > 0
         self.steps = self._steps()
@@ -102,10 +108,10 @@ class Run:
             except GeneratorExit:  # the user's loop ended, or its body raised
                 meter.release_reserve()
                 meter.ending = Ending.LENGTH
-                if self._judge():
+                if self._judge(goes_on=False):
                     self._diagnose_at_rest()
                 raise
-            leaks = self._judge()
+            leaks = self._judge(goes_on=meter.in_step)
             self.diagnosing = True
             after_step(self)
             if not meter.in_step:
@@ -122,15 +128,15 @@ class Run:
         """Call `step` until the run is over."""
         __tracebackhide__ = True
         for _ in self.steps:
-            step()
+            refuse_unrun(step())
 
     def _figures(self) -> RankResult:
         return summary.figures(
             self.meter, self._link.rank, self.around.start_bytes, self.work.parts()
         )
 
-    def _judge(self) -> bool:
-        """Fix the verdict. True if there is a leak to diagnose."""
+    def _judge(self, goes_on: bool) -> bool:
+        """Fix the verdict. True if there is growth to diagnose."""
         meter = self.meter
         self._reading, leaking = summary.conclude(meter, self.settings, self._figures())
         expected = self.work.communicates and self.settings.ranks
@@ -143,7 +149,25 @@ class Run:
         self._checks = tuple(health.of_rank(meter, self.work.epoch))
         if leaking and self._may_diagnose:
             self._case = Case.of(meter, leaking, self.work.roots, self.settings, self.around)
+        if self._reading.verdict == "pass" and "grows-within-epoch" not in self.settings.ignore:
+            # A run of a fixed length takes no further steps unless it has failed.
+            self._check_epochs(goes_on and self._may_diagnose and meter.plan.adaptive)
         return self._case is not None
+
+    def _check_epochs(self, diagnose: bool) -> None:
+        meter = self.meter
+        if not (found := summary.sawtooth(meter)):
+            return
+        signal, tooth = found
+        if meter.plan.period and 0.7 < tooth.cycle / meter.plan.period < 1.4:
+            tooth = tooth._replace(cycle=meter.plan.period)
+        series = meter.trends().series
+        swing = np.ptp(series["children"]) if signal == "live" and "children" in series else 0
+        in_children = bool(swing > tooth.rate * tooth.cycle / 3)
+        self._within_epoch = messages.within_epoch(tooth, signal, in_children, meter.room(signal))
+        if diagnose:
+            self._case = Case.of(meter, signal, self.work.roots, self.settings, self.around)
+            self._case.narrow_to_teeth(tooth.rate, tooth.cycle, in_children)
 
     def _diagnose_at_rest(self) -> None:
         from ..diagnose.inquiry import diagnose_at_rest
@@ -179,6 +203,7 @@ class Run:
         if error is not None and not self.judged:
             self._link.fault()
             self._may_diagnose = False
+        step_is = self.work.step_is
         try:
             self.steps.close()
             report = self._report(error)
@@ -192,6 +217,7 @@ class Run:
             seconds=seconds,
             settings=self.settings.to_json(),
             environment=environment.describe(self.meter),
+            step_is=step_is,
         )
         return gather(self._link, base, report, self.settings.ignore, self.around.review)
 
@@ -207,23 +233,23 @@ class Run:
         notes = list(self._case.notes) if self._case else []
         if error is not None:
             notes.append(f"The diagnosis ended early, as a further step raised {error!r:.200}.")
-        return RankReport(
-            reading,
-            tuple(replace(f, rank=rank) for f in self._case.findings) if self._case else (),
-            self._checks,
-            self._facts,
-            tuple(notes),
-        )
+        findings = tuple(replace(f, rank=rank) for f in self._case.findings) if self._case else ()
+        if self._within_epoch:
+            check = health.within_epoch(self._within_epoch, self.work.step_is, findings)
+            return RankReport(reading, (), (*self._checks, check), self._facts)
+        return RankReport(reading, findings, self._checks, self._facts, tuple(notes))
 
     def _failed(self, reading: RankResult, error: BaseException) -> RankResult:
         leaks = False
         where = f" on rank {reading.rank}" if self._link.world_size > 1 else ""
         note = f"Raised in step {self.calls + 1:,} of the memory test{where}."
-        message = f"{type(error).__name__} in step {self.calls + 1:,}{where}: {error!s:.300}"
+        message = f"{type(error).__name__} in step {self.calls + 1:,}{where}: "
+        message += text.printable(f"{error!s:.300}")
         if self._started and oom.side(error):
             peers = set(self._link.pids) - {os.getpid()}
             leaks, note = oom.explain(error, self.meter, reading, peers, self._link.world_size)
             message = note
+            note += f"\n  {text.step_sentence(self.work.step_is)}" * bool(self.work.step_is)
         elif self._link.stranded:
             note = message = self._link.stranded
         # Python 3.10 has no add_note, but pytest shows the attribute there too.

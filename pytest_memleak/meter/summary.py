@@ -11,14 +11,17 @@ from .. import text
 from ..probes import limits, process
 from ..result import RankResult, Signal
 from ..settings import MB, Settings
-from ..trend.fit import BINS, thin
+from ..trend.fit import BINS, fit_floor, thin
 from ..trend.judge import Call, Ending, bounded_growth
+from ..trend.sawtooth import Sawtooth
+from ..trend.sawtooth import find as find_sawtooth
 from ..trend.trace import HANDLES, cuda_devices
 from ..trend.verdict import Trends, Verdict
 from . import messages
 from .meter import Meter
 
 STORED_SAMPLES = 120
+_LEVEL_BYTES = 32_000  # what the allocators' own caches gain in a process that keeps nothing
 _INTERNAL = ("address", "free_heap")
 
 
@@ -56,6 +59,9 @@ def conclude(meter: Meter, settings: Settings, result: RankResult) -> tuple[Rank
         return _leak(meter, result, trends, verdict), verdict.signal
     if unmeasured := _unmeasured_cuda(meter, settings, result):
         return replace(result, message=unmeasured), None
+    if settings.max_peak_host_mb is not None and not (meter.rules.fresh or meter.peak_was_reset):
+        note = "This system cannot reset its record of the peak, so one inside a step is not seen."
+        result = replace(result, notes=(*result.notes, note))
     if over := messages.over_peak(result, settings):
         return replace(result, verdict="over_peak", confirmed=True, message=over), None
     if verdict.call is Call.OPEN:
@@ -110,18 +116,39 @@ def _unmeasured_cuda(meter: Meter, settings: Settings, result: RankResult) -> st
 def _pass(meter: Meter, result: RankResult, trends: Trends) -> RankResult:
     """Growth that came to an end is told apart, and the rates are those after it."""
     notes, level_from = list(result.notes), trends.start
-    for name in ("live", *(f"{device} live" for device in cuda_devices(trends.series))):
-        if bounded := bounded_growth(trends[name], messages.budget_of(meter, name)):
-            level_from = max(level_from, bounded[1])
+    for name in _lives(trends):
+        trend, budget = trends[name], messages.budget_of(meter, name)
+        if (bounded := bounded_growth(trend, budget)) and not _sawtooth(meter, trends, name):
+            grown, until = bounded
+            level_from = max(level_from, until)
+            after = fit_floor(trend.x[trend.x > until], trend.y[trend.x > until])
+            since = f"by {text.number(after.rate * 1000 / MB)} MB per 1,000 steps"
+            flat = after.rate * (trend.x[-1] - until) < _LEVEL_BYTES or after.low <= 0
             notes.append(
-                f"{messages.subject(name)} grew {text.size(bounded[0])} until step "
-                f"{bounded[1]:,}, then levelled off."
+                f"{messages.subject(name)} grew {text.size(grown)} until step {until:,}, then "
+                f"{'levelled off' if flat else since}."
             )
     if level_from > trends.start and not trends.period and (trends.x >= level_from).sum() >= BINS:
         result = _with_rates(meter, result, Trends(trends.x, trends.series, level_from, None))
     if meter.ending is Ending.CAP:
         notes.append(f"Stopped after {meter.steps:,} steps, before memory or handles ran out.")
     return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+
+
+def sawtooth(meter: Meter) -> tuple[str, Sawtooth] | None:
+    """A signal that climbs faster than its budget between drops."""
+    trends = meter.trends()
+    teeth = ((name, _sawtooth(meter, trends, name)) for name in _lives(trends))
+    return next(((name, tooth) for name, tooth in teeth if tooth), None)
+
+
+def _sawtooth(meter: Meter, trends: Trends, name: str) -> Sawtooth | None:
+    budget = messages.budget_of(meter, name)
+    return find_sawtooth(trends.x, trends.series[name], budget, meter.plan.period)
+
+
+def _lives(trends: Trends) -> list[str]:
+    return ["live", *(f"{device} live" for device in cuda_devices(trends.series))]
 
 
 def _with_rates(meter: Meter, result: RankResult, trends: Trends) -> RankResult:

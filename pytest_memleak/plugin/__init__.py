@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
+from .. import unpatched  # noqa: F401 - before a conftest can patch anything
 from ..keywords import KEYWORDS, REPORT_FOLDER
 
 if TYPE_CHECKING:
     from .fixture import Memleak
+
+# What a marked class or module holds, before any selection.
+COLLECTED: pytest.StashKey[list[pytest.Item | pytest.Collector]] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -61,6 +66,16 @@ def pytest_configure(config: pytest.Config) -> None:
         reporter.install(config)
 
 
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if collector.get_closest_marker("memleak"):
+        collector.stash[COLLECTED] = list(report.result)
+    return report
+
+
 def is_memory_test(item: pytest.Item) -> bool:
     """A marker on a class or module only sets defaults."""
     return "memleak" in getattr(item, "fixturenames", ()) or (
@@ -74,6 +89,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from .gate import Gate
 
         manager.register(Gate(session.config), "memleak-gate")
+    if any(COLLECTED in item.parent.stash for item in session.items if item.parent):
+        from .checks import warn_of_unused_markers
+
+        warn_of_unused_markers(session.items)
 
 
 @pytest.fixture

@@ -12,14 +12,20 @@ from ..ranks.peers import Peers
 from . import records
 
 _BROKEN_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+_SHARED_OUTPUT = 100_000  # characters: it goes through the store, to every rank
 
 
 def agree(
-    config: pytest.Config, peers: Peers, report: pytest.TestReport, derived: bool
+    config: pytest.Config,
+    peers: Peers,
+    report: pytest.TestReport,
+    derived: bool,
+    share_output: bool,
 ) -> tuple[pytest.TestReport, bool]:
     """The shared report, and whether a collective was cut.
 
     `derived` says that this rank fails only because it was told of another rank's error.
+    `share_output` is for ranks without a launcher, which would collect their output.
     """
     line = "" if report.passed else records.summary_line(report)
     if not report.passed:
@@ -27,13 +33,21 @@ def agree(
     follows = derived or bool(peers.stranded) or any(part in line for part in _BROKEN_CONNECTION)
     mine = {
         "report": records.pack(config, report),
+        "output": [(title, _tail(said)) for title, said in report.sections if share_output],
         "ticket": peers.ticket,
         "follows": follows and not report.passed,
-        "line": line.partition("\n")[0][:200],
+        "line": text.printable(line.partition("\n")[0][:200]),
         "stranded": peers.stranded,
     }
     shared = peers.exchange(report.when or "", mine, _reduce)
     agreed = records.unpack(config, shared["report"])
+    agreed.sections = report.sections
+    if share_output and peers.world_size > 1:
+        agreed.sections = [
+            (f"{title} (rank {rank})", said)
+            for rank, output in enumerate(shared["output"])
+            for title, said in (report.sections if rank == peers.rank else output)
+        ]
     if peers.alone and agreed.passed and report.when != "teardown":
         agreed.outcome, agreed.longrepr = "failed", peers.alone
     if shared["remark"] and agreed.failed:
@@ -42,6 +56,14 @@ def agree(
         else:
             agreed.longrepr = f"{agreed.longrepr}\n\n{shared['remark']}"
     return agreed, shared["cut"]
+
+
+def _tail(output: str) -> str:
+    if len(output) <= _SHARED_OUTPUT:
+        return output
+    return (
+        f"[the last {_SHARED_OUTPUT:,} of {len(output):,} characters]\n{output[-_SHARED_OUTPUT:]}"
+    )
 
 
 def _precedence(entry: dict[str, Any]) -> tuple[int, float]:
@@ -55,14 +77,8 @@ def _reduce(given: list[Any]) -> dict[str, Any]:
     entries = {rank: entry for rank, entry in enumerate(given) if entry}
     first = min(entries, key=lambda rank: _precedence(entries[rank]))
     chosen = entries[first]
-    report = dict(chosen["report"])
     remarks = []
     if len(given) > 1:
-        report["sections"] = [
-            (f"{title} (rank {rank})", content)
-            for rank, entry in entries.items()
-            for title, content in entry["report"]["sections"]
-        ]
         differing = {rank: e for rank, e in entries.items() if e["line"] != chosen["line"]}
         if differing or len(entries) < len(given):
             remarks.append(f"This failure is from rank {first}.")
@@ -73,4 +89,5 @@ def _reduce(given: list[Any]) -> dict[str, Any]:
         others = [(r, e["line"]) for r, e in differing.items() if e["line"] and not e["follows"]]
         remarks += (f"Rank {rank} also: {line}" for rank, line in others[:8])
     cut = any(entry["stranded"] for entry in entries.values())
-    return {"report": report, "remark": "\n".join(remarks), "cut": cut}
+    output: list[Any] = [entry["output"] if entry else [] for entry in given]
+    return {"report": chosen["report"], "output": output, "remark": "\n".join(remarks), "cut": cut}

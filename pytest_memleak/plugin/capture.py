@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import io
 import logging
 import pickle
 import sys
@@ -19,46 +18,54 @@ from typing import Any
 
 import pytest
 
+from ..unpatched import io
+
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
 
-class _Spool:
+class Spool:
+    """One file for all stores, each of which reads back its own items."""
+
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `items`
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
 
-    def add(self, item: object) -> None:
-        pickle.dump(item, self._file)
+    def close(self) -> None:
+        self._file.close()
 
-    def clear(self) -> None:
-        self._file.seek(0)
-        self._file.truncate()
+    def add(self, owner: object, item: object) -> None:
+        pickle.dump((id(owner), item), self._file)
 
-    def items(self) -> Iterator[Any]:
-        with self._file, contextlib.suppress(EOFError):
-            self._file.seek(0)
-            while True:
-                yield pickle.load(self._file)
+    def end(self) -> int:
+        return self._file.seek(0, io.SEEK_END)
+
+    def items(self, owner: object, since: int) -> Iterator[Any]:
+        end = self.end()
+        self._file.seek(since)
+        while self._file.tell() < end:
+            key, item = pickle.load(self._file)
+            if key == id(owner):
+                yield item
 
 
 class _Logs:
-    def __init__(self, handler: Any) -> None:
-        self._handler, self._stream, self._spool = handler, handler.stream, _Spool()
+    def __init__(self, handler: Any, spool: Spool) -> None:
+        self._handler, self._stream = handler, handler.stream
+        self._spool, self._since = spool, spool.end()
 
     def drain(self) -> None:
         handler = self._handler
         if handler.stream is not self._stream:  # caplog.clear()
-            self._stream = handler.stream
-            self._spool.clear()
+            self._stream, self._since = handler.stream, self._spool.end()
         if handler.records:
             with handler.lock:
-                self._spool.add(([*map(_plain, handler.records)], self._stream.getvalue()))
+                self._spool.add(self, ([*map(_plain, handler.records)], self._stream.getvalue()))
                 handler.records.clear()
                 self._stream.seek(0)
                 self._stream.truncate()
 
     def restore(self) -> None:
         self.drain()
-        for records, text in self._spool.items():
+        for records, text in self._spool.items(self, self._since):
             self._handler.records += map(logging.makeLogRecord, records)
             self._stream.write(text)
 
@@ -76,8 +83,8 @@ def _plain(record: logging.LogRecord) -> dict[str, Any]:
 
 
 class _Warnings:
-    def __init__(self, recorded: list[warnings.WarningMessage]) -> None:
-        self._recorded, self._spool = recorded, _Spool()
+    def __init__(self, recorded: list[warnings.WarningMessage], spool: Spool) -> None:
+        self._recorded, self._spool, self._since = recorded, spool, spool.end()
         self._before = len(recorded)
         self._kinds: dict[object, tuple[int, warnings.WarningMessage]] = {}  # the first of each
 
@@ -89,13 +96,13 @@ class _Warnings:
             caught.source = None
             kind = caught.category, caught.filename, caught.lineno
             index, _ = self._kinds.setdefault(kind, (len(self._kinds), caught))
-            self._spool.add((index, str(caught.message)))
+            self._spool.add(self, (index, str(caught.message)))
         del self._recorded[self._before :]
 
     def restore(self) -> None:
         self.drain()
         firsts = dict(self._kinds.values())
-        for index, text in self._spool.items():
+        for index, text in self._spool.items(self, self._since):
             caught = firsts[index]
             if text != str(caught.message):
                 caught = copy.copy(caught)
@@ -106,36 +113,36 @@ class _Warnings:
 class _Output:
     """capsys and --capture=sys keep output in memory; the default capture uses a file."""
 
-    def __init__(self, buffer: io.BytesIO) -> None:
-        self._buffer, self._spool = buffer, _Spool()
+    def __init__(self, buffer: io.BytesIO, spool: Spool) -> None:
+        self._buffer, self._spool, self._since = buffer, spool, spool.end()
 
     def drain(self) -> None:
         if not self._buffer.closed and self._buffer.tell():
-            self._spool.add(self._buffer.getvalue())
+            self._spool.add(self, self._buffer.getvalue())
             self._buffer.seek(0)
             self._buffer.truncate()
 
     def restore(self) -> None:
         self.drain()
-        written = b"".join(self._spool.items())
         if not self._buffer.closed:
-            self._buffer.write(written)
+            self._buffer.writelines(self._spool.items(self, self._since))
 
 
 @contextlib.contextmanager
-def set_aside(config: pytest.Config) -> Iterator[Callable[[], None]]:
+def set_aside(config: pytest.Config, spool: Spool) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step."""
     stores: list[_Logs | _Warnings | _Output] = []
     if logs := config.pluginmanager.get_plugin("logging-plugin"):
-        stores += [_Logs(logs.caplog_handler), _Logs(logs.report_handler)]
+        kind = type(logs.caplog_handler)  # a subtest adds one more
+        stores += (_Logs(h, spool) for h in logging.root.handlers if type(h) is kind)
     # catch_warnings(record=True) shows a warning by appending it to its list.
     recorded = getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
     if isinstance(recorded, list):
-        stores.append(_Warnings(recorded))
+        stores.append(_Warnings(recorded, spool))
     for stream in (sys.stdout, sys.stderr):
         buffer = getattr(stream, "buffer", None)
         if isinstance(buffer, io.BytesIO) and type(stream).__module__ == "_pytest.capture":
-            stores.append(_Output(buffer))
+            stores.append(_Output(buffer, spool))
 
     def drain() -> None:
         for store in stores:

@@ -13,10 +13,12 @@ from typing import Any
 
 import pytest
 
+from .. import text
 from ..diagnose.worker import inquire
 from ..errors import MemleakError
+from ..lazy import as_step
 from ..meter.collector import collector_on
-from ..meter.run import Run, Surroundings
+from ..meter.run import Run, Surroundings, Work
 from ..probes import workers
 from ..ranks import batches
 from ..ranks.devices import check_cuda
@@ -26,18 +28,14 @@ from ..report import baseline
 from ..result import RankResult, Result
 from ..settings import Settings
 from ..watch import StopWatching
-from ..workloads import as_step
-from . import agreement, capture, options, records
+from . import agreement, capture, options, outcome, records
 from .fixture import Memleak
 from .groups import Groups
 from .progress import ProgressLine, terminal_blocks
 
-_UNUSED = (
-    "the memleak fixture was never used, so nothing was measured; call memleak(step), "
-    "memleak.forward, .train, .steps or .watch"
-)
 _PROPERTIES = (
     *("verdict", "steps", "host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb"),
+    "step_is",
 )
 
 
@@ -76,7 +74,10 @@ class Attempt:
         self._errors: list[pytest.ExceptionInfo[BaseException]] = []
         self._joined = not settings.ranks
         self._cut = False
+        self._failed_subtests: list[str] = []
         self._hooks = contextlib.ExitStack()
+        # Made now, since a fixture may replace the file system with one that lives in memory.
+        self._spool = self._hooks.enter_context(contextlib.closing(capture.Spool()))
 
     @contextlib.contextmanager
     def phase(self, when: str) -> Iterator[None]:
@@ -116,35 +117,54 @@ class Attempt:
     def calling(self) -> Iterator[None]:
         """Around the test's body: repeat it if it has no fixture, and see that it measured."""
         __tracebackhide__ = True
+        if standing := outcome.standing(self._item):
+            self._result = standing
+            records.fail(standing.message)
         try:
-            with self._repeated():
+            with self._concluded(), self._repeated():
                 yield
+        finally:
+            outcome.remember(self._item, self.fixture.result)
+
+    @contextlib.contextmanager
+    def _concluded(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        try:
+            yield
         except StopWatching:  # from tick() without watch()
             pass
         except BaseException as error:
             self._link.fault()
             self.fixture._conclude(error)
             if not isinstance(error, KeyboardInterrupt):
-                self._report_nothing(f"{type(error).__name__}: {error!s:.300}")
+                self._report_nothing(text.exception(error))
             raise
         self.fixture._conclude(None)
         if self.fixture.result is None:
             self._link.fault()
-            self._report_nothing(_UNUSED)
-            raise MemleakError(_UNUSED)
+            self._report_nothing(outcome.UNUSED)
+            raise MemleakError(outcome.UNUSED)
+
+    def enforce(self, call: pytest.CallInfo[None]) -> None:
+        if call.when == self._ended_phase == "call":
+            outcome.enforce(call, self.fixture.result, self.fixture._refusal, self._failed_subtests)
 
     def settle(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> pytest.TestReport:
         """Agree with the other ranks on a phase's report, and put the result on it."""
         if call.excinfo:
             self._errors.append(call.excinfo)
         if self._ended_phase != call.when:
-            return report  # a subtest's
+            if report.failed:  # a subtest
+                self._failed_subtests.append(text.printable(records.summary_line(report)[:300]))
+            return report
         self._ended_phase = None
         result = self.fixture.result or self._result
         if self._peers:
             told = call.excinfo and result and str(call.excinfo.value) == result.message
             derived = bool(told and result and result.verdict == "error")
-            report, cut = agreement.agree(self._item.config, self._peers, report, derived)
+            report, cut = agreement.agree(
+                self._item.config, self._peers, report, derived, share_output=not self._rank
+            )
             self._cut |= cut
             if self._rank and self._peers.alone:
                 self._rank.alone = True
@@ -202,7 +222,8 @@ class Attempt:
         @functools.wraps(body)
         def repeat(*arguments: Any, **fixtures: Any) -> None:
             __tracebackhide__ = True
-            self.fixture(functools.partial(body, *arguments, **fixtures))
+            step = functools.partial(body, *arguments, **fixtures)
+            self.fixture._drive(step, Work("a run of the test's body", {"step": step}))
 
         item.obj = repeat
         try:
@@ -214,7 +235,7 @@ class Attempt:
     def _harness(self) -> Iterator[Callable[[Run], None]]:
         tell = self._rank.status.stepped if self._rank else self._progress.show
         self._progress.start()
-        with capture.set_aside(self._item.config) as drain:
+        with capture.set_aside(self._item.config, self._spool) as drain:
 
             def after_step(run: Run) -> None:
                 drain()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import text, workloads
-from ..errors import MemleakError, MemleakWarning
-from ..meter.run import Run, Surroundings, Work
+from .. import lazy, text, workloads
+from ..errors import MemleakError
+from ..meter.run import A_CALL, Run, Surroundings, Work
 from ..ranks.devices import choose_device
 from ..result import Result
 from ..settings import Settings
 from ..watch import StopWatching, Watcher
-from . import records
+from . import checks, records
 
 
 class Memleak:
@@ -37,6 +36,7 @@ class Memleak:
         self._run: Run | None = None
         self._watcher: Watcher | None = None
         self._used = False
+        self._refusal: str | None = None  # a measurement that was asked for and not made
 
     @functools.cached_property
     def device(self) -> torch.device:
@@ -47,13 +47,14 @@ class Memleak:
     def __call__(self, step: Callable[[], object]) -> Result:
         """One step is a call of `step()`."""
         __tracebackhide__ = True
-        return self._drive(workloads.as_step(step), Work(roots={"step": step}))
+        return self._drive(lazy.as_step(step), Work(A_CALL, {"step": step}))
 
     def forward(self, model: nn.Module, batch: Any = None, *, data: Any = None) -> Result:
         """One step is a forward pass in eval mode without grad. The mode is restored."""
         __tracebackhide__ = True
         with workloads.forward(model, batch, data, self.device) as load:
-            return self._drive(load.step, Work(load.roots, load.epoch, load.parts, False))
+            work = Work("a forward pass", load.roots, load.epoch, load.parts, communicates=False)
+            return self._drive(load.step, work)
 
     def train(
         self,
@@ -70,18 +71,21 @@ class Memleak:
         with workloads.train(
             model, batch, data, self.device, loss_fn, optimizer, distribute
         ) as load:
-            return self._drive(load.step, Work(load.roots, load.epoch, load.parts))
+            work = Work(
+                "one batch, from forward to the optimizer", load.roots, load.epoch, load.parts
+            )
+            return self._drive(load.step, work)
 
     def steps(self) -> Iterator[int]:
         """One step is a pass of your own loop: `for i in memleak.steps(): ...`."""
-        run = self._begin(Work())
+        run = self._begin(Work("a pass of the loop over memleak.steps()"))
 
         def loop() -> Iterator[int]:
             __tracebackhide__ = True
             yield from run.steps
             self._conclude(None)
 
-        return loop()
+        return lazy.refusing_to_be_drained(loop())
 
     @contextlib.contextmanager
     def watch(
@@ -113,7 +117,8 @@ class Memleak:
             self._watcher.tick()
 
     def _watch(self, target: object, stop: bool) -> Watcher:
-        work = Work({"model": target} if isinstance(target, nn.Module) else {}, watched=True)
+        roots: dict[str, object] = {"model": target} if isinstance(target, nn.Module) else {}
+        work = Work(roots=roots, watched=True)
 
         def begin() -> Run:
             self._run = Run(self._settings, self._around, replace(work, observed=not stop))
@@ -127,7 +132,8 @@ class Memleak:
 
     def _claim(self) -> None:
         if self._used:
-            raise MemleakError("a test measures once; put the second measurement in its own test")
+            self._refusal = "a test measures once; put the second measurement in its own test"
+            raise MemleakError(self._refusal)
         self._used = True
 
     def _begin(self, work: Work) -> Run:
@@ -142,7 +148,8 @@ class Memleak:
             run.drive(step)
         except BaseException as error:
             self._conclude(error)
-            raise
+            if not (run.judged and isinstance(error, Exception)):
+                raise
         self._conclude(None)
         assert self.result
         return self.result
@@ -157,21 +164,13 @@ class Memleak:
         if isinstance(error, KeyboardInterrupt):
             run.abandon()
             return
-        if watcher and not run.calls:
-            run.nothing_counted = watcher.advice()
+        if watcher:
+            run.work.step_is, run.nothing_counted = watcher.step_is, watcher.advice()
         result = self.result = run.end(error)
         if self._around.link.rank == 0:
             for check in result.checks:
-                self._warn(
-                    f"[{check.name}] {check.message} Silence it with ignore=['{check.name}']."
-                )
+                checks.warn(check, *self._location)
         # An exception in a step that only the diagnosis asked for must not change the verdict.
         stands = error is not None and not (run.judged and isinstance(error, Exception))
         if not stands and not result.passed:
             records.fail(result.message.translate(self._drawable))
-
-    def _warn(self, message: str) -> None:
-        try:
-            warnings.warn_explicit(message, MemleakWarning, *self._location)
-        except MemleakWarning as warning:  # -W error must not turn a warning into a verdict
-            warnings.showwarning(warning, MemleakWarning, *self._location)

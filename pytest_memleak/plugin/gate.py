@@ -49,6 +49,8 @@ class Gate:
             return (yield)
         if self._config.option.memleak_skip:
             raise pytest.skip.Exception("--memleak-skip", _use_item_location=True)
+        if self._rank and self._rank.superseded:
+            pytest.skip("the next attempt gets a fresh process")  # which lets fixtures tear down
         try:
             self.attempt = attempt = self._begin(item)
         except MemleakError as error:
@@ -87,6 +89,8 @@ class Gate:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if self.attempt:
+            self.attempt.enforce(call)
         report = yield
         attempt = self.attempt
         if attempt is None:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import collections
 import datetime
-import os
 from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from .. import text
 from ..errors import MemleakError
 from ..ranks.devices import choose_backend
 from ..ranks.link import Link
 from ..ranks.peers import Peers, Seat
 from ..settings import Settings
+from ..unpatched import os
 from . import options
 
 
@@ -28,10 +29,7 @@ class Groups:
         self._store: Any = None
         self._attempts: collections.Counter[str] = collections.Counter()
         self._ours: Any = None  # the default group, if we made it
-
-    @property
-    def torchrun(self) -> bool:
-        return not self._rank and options.under_torchrun()
+        self.torchrun = not rank and options.under_torchrun()
 
     def link(self, nodeid: str, settings: Settings) -> Link:
         seat = self._seat(settings)
@@ -47,7 +45,16 @@ class Groups:
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"memleak/{restart}/{nodeid}/{self._attempts[nodeid]}"
         self._store = dist.PrefixStore(prefix, self._root_store(seat, settings))
-        return Peers(seat, self._store, settings.timeout)
+        try:
+            return Peers(seat, self._store, settings.timeout)
+        except RuntimeError as error:
+            if seat.local_size == seat.world_size or "GLOO_SOCKET_IFNAME" in os.environ:
+                raise
+            raise MemleakError(
+                f"the ranks could not connect over gloo ({text.exception(error)}). It uses the "
+                "address of this machine's name, which may be loopback: set GLOO_SOCKET_IFNAME to "
+                "the interface that joins the nodes, with NCCL too"
+            ) from error
 
     def join(self, link: Link, settings: Settings, device: torch.device) -> None:
         """See that there is a default group. One that the user made is used as it is."""

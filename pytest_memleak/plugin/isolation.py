@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import itertools
 import shutil
 import socket
 import sys
 import tempfile
-import time
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from ..ranks.launcher import Launcher, ServerDied, heavy_imports
-from ..result import Result
 from ..settings import Settings
-from . import options, records
+from ..unpatched import os, time
+from . import options, records, replay
 from .job import Job, events, names_of, parameters_of
 from .progress import ProgressLine, terminal_blocks
 from .supervisor import Ending, Supervisor, read
+
+# pytest-randomly and pytest-random-order print these, and a rank would draw its own.
+_DRAWN_OPTIONS = ("randomly_seed", "random_order_seed")
 
 
 class Isolation:
@@ -41,7 +43,13 @@ class Isolation:
         # pytest-timeout runs in the ranks too, where it can show the test's own stack.
         if cancel := getattr(self._config.hook, "pytest_timeout_cancel_timer", None):
             cancel(item=item)
-        reports = self._run_ranks(item, settings)
+        for attempt in itertools.count(1):
+            reports = self._run_ranks(item, settings, attempt)
+            if not any(str(report.outcome) == "rerun" for report in reports):
+                break
+            vars(item)["execution_count"] = attempt + 1  # as pytest-rerunfailures would
+            for report in itertools.filterfalse(records.is_subtest, reports):
+                hook.pytest_runtest_logreport(report=report)
         # Fixtures that earlier tests left for this one, which never used them.
         teardown = pytest.CallInfo.from_call(
             lambda: item.session._setupstate.teardown_exact(nextitem),
@@ -54,7 +62,9 @@ class Isolation:
             hook.pytest_runtest_logreport(report=report)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
-    def _run_ranks(self, item: pytest.Item, settings: Settings) -> list[pytest.TestReport]:
+    def _run_ranks(
+        self, item: pytest.Item, settings: Settings, attempt: int
+    ) -> list[pytest.TestReport]:
         # An absolute peak must not depend on what other test files happen to import.
         bare = settings.max_peak_host_mb is not None
         launcher = self._launcher(bare)
@@ -62,19 +72,18 @@ class Isolation:
         home = Path(tempfile.mkdtemp(dir=launcher.folder))
         folders = [home / str(rank) for rank in range(settings.ranks or 1)]
         try:
-            self._write_jobs(item, settings, folders)
+            self._write_jobs(item, settings, folders, attempt)
             with contextlib.closing(Supervisor(folders, settings, self._line)) as supervisor:
                 try:
                     pids = launcher.start(folders, [] if bare else heavy_imports())
                     ending = supervisor.wait(launcher, pids)
                 except ServerDied as log:
                     ending = Ending(failure=f"The server that starts test processes died.\n{log}")
-                    return list(_failure(item, ending, folders, began))
+                    return replay.reports(item, ending, folders, began)
                 except BaseException:
                     launcher.close()
                     raise
-            reports = [] if ending.failure else self._reports(item, folders[ending.reporter])
-            reports = reports or list(_failure(item, ending, folders, began))
+            reports = replay.reports(item, ending, folders, began)
             launcher.stop(not ending.orderly)
             self._collect_side_effects(item, folders)
             return reports
@@ -88,9 +97,11 @@ class Isolation:
             self._launchers[bare] = Launcher()
         return self._launchers[bare]
 
-    def _write_jobs(self, item: pytest.Item, settings: Settings, folders: Sequence[Path]) -> None:
+    def _write_jobs(
+        self, item: pytest.Item, settings: Settings, folders: Sequence[Path], attempt: int
+    ) -> None:
         config = self._config
-        invocation = config.invocation_params
+        invocation, option = config.invocation_params, vars(config.option)
         group = _group_environment(settings.ranks) if settings.ranks else {}
         # tmp_path is kept for inspection as usual, each rank's apart.
         uses_tmp = "tmp_path_factory" in getattr(item, "fixturenames", ())
@@ -116,13 +127,9 @@ class Isolation:
                 environment=environment,
                 basetemp=str(kept / f"rank{rank}" if kept else folder / "tmp"),
                 blocks=terminal_blocks(),
+                options={name: option[name] for name in _DRAWN_OPTIONS if name in option},
+                attempt=attempt,
             ).save(folder)
-
-    def _reports(self, item: pytest.Item, folder: Path) -> list[pytest.TestReport]:
-        return [
-            records.unpack(self._config, data | {"nodeid": item.nodeid})
-            for data in events(folder, "report")
-        ]
 
     def _coverage_file(self) -> str | None:
         controller = getattr(self._config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
@@ -174,25 +181,3 @@ def _warning(text: str, module: str, name: str, file: str, line: int) -> warning
         kind, text = UserWarning, f"{name}: {text}"
     # Its constructor may want other arguments.
     return warnings.WarningMessage(kind.__new__(kind, text), kind, file, line)
-
-
-def _failure(
-    item: pytest.Item, ending: Ending, folders: Sequence[Path], began: float
-) -> Iterator[pytest.TestReport]:
-    """Reports for a test whose ranks could give none."""
-    sections = [
-        (f"Captured {name} call" + f" (rank {rank})" * (len(folders) > 1), output)
-        for rank, folder in enumerate(folders)
-        for name in ("stdout", "stderr")
-        if (output := read(folder / f"captured-{name}")[-100_000:])
-    ]
-    keywords: Any = dict.fromkeys(item.keywords, 1)
-    for when in ("setup", "call", "teardown"):
-        report = pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, when)
-        if when == "call":
-            report.outcome, report.longrepr, report.sections = "failed", ending.failure, sections
-            report.start, report.stop = began, time.time()
-            report.duration = report.stop - began
-            result = Result(item.nodeid, "error", steps=ending.steps, message=ending.failure or "")
-            records.attach(report, result, item.nodeid)
-        yield report

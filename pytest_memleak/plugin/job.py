@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import json
 import pickle
 import signal
 from dataclasses import dataclass
@@ -14,9 +13,11 @@ import pytest
 
 from ..result import Result
 from ..settings import Settings
+from ..unpatched import io, json
 
 # Makes a rank write the stacks of all its threads.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
+_CHUNK = 2**20
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Job:
     environment: dict[str, str]
     basetemp: str
     blocks: str  # for sparklines on the launcher's terminal
+    options: dict[str, Any]  # what plugins drew at random in the launcher
+    attempt: int  # from 1
 
     def save(self, folder: Path) -> None:
         (folder / "job").write_bytes(pickle.dumps(self))
@@ -67,9 +70,33 @@ def _describe(value: object, depth: int = 0) -> str:
     return name if isinstance(name, str) else type(value).__name__
 
 
-def post(folder: Path, kind: str, data: object = None) -> None:
-    with open(folder / "events", "a", encoding="utf-8") as file:
-        file.write(json.dumps([kind, data]) + "\n")
+class Outbox:
+    """A rank's end. Its files are opened before a fixture can get in the way."""
+
+    def __init__(self, folder: Path) -> None:
+        self._events = io.open(folder / "events", "ab")
+        self._output = io.open(folder / "output", "ab")
+        self._stored: dict[int, tuple[str, tuple[int, int]]] = {}
+
+    def post(self, kind: str, data: object = None) -> None:
+        self._events.write(json.dumps([kind, data]).encode() + b"\n")
+        self._events.flush()
+
+    def store(self, output: str) -> tuple[int, int]:
+        """Where captured output lies. Each report repeats that of the phases before it."""
+        if id(output) not in self._stored:
+            start = self._output.tell()
+            for at in range(0, len(output), _CHUNK):
+                self._output.write(output[at : at + _CHUNK].encode("utf-8", "surrogatepass"))
+            self._output.flush()
+            self._stored[id(output)] = output, (start, self._output.tell() - start)
+        return self._stored[id(output)][1]
+
+
+def stored_output(folder: Path, start: int, size: int) -> str:
+    with io.open(folder / "output", "rb") as file:
+        file.seek(start)
+        return file.read(size).decode("utf-8", "surrogatepass")
 
 
 def events(folder: Path, kind: str) -> list[Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import re
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..errors import MemleakError
 from ..keywords import KEYWORDS
+from ..unpatched import os
 
 if TYPE_CHECKING:
     from ..result import Result
@@ -35,6 +36,8 @@ def writes_reports() -> bool:
 def load(config: pytest.Config) -> None:
     """Read the suite's defaults and the overrides, and refuse bad ones before any test runs."""
     defaults = {name: value for name in KEYWORDS if (value := _ini(config, name)) not in (None, "")}
+    if defaults and config.inipath and config.inipath.suffix == ".toml":
+        defaults |= _as_spelled(defaults, config.inipath.read_text("utf-8"))
     overrides = {}
     for pair in config.option.memleak_set:
         name, equals, value = pair.partition("=")
@@ -45,7 +48,7 @@ def load(config: pytest.Config) -> None:
     config.stash[_LAYERS] = _parsed(defaults, source), _parsed(overrides, "--memleak-set")
 
 
-def resolve(item: pytest.Item) -> Settings:
+def resolve(item: pytest.Item | pytest.Collector) -> Settings:
     from ..settings import MAX_LOCAL_RANKS, merge, parse
 
     defaults, overrides = item.config.stash[_LAYERS]
@@ -66,7 +69,7 @@ def resolve(item: pytest.Item) -> Settings:
     return settings
 
 
-def _farthest_first(item: pytest.Item) -> list[pytest.Mark]:
+def _farthest_first(item: pytest.Item | pytest.Collector) -> list[pytest.Mark]:
     on_parameters = list(getattr(getattr(item, "callspec", None), "marks", ()))
     on_function = [m for m in item.own_markers if not any(m is p for p in on_parameters)]
     above = [mark for node in item.listchain()[:-1] for mark in node.own_markers]
@@ -82,6 +85,12 @@ def _parsed(keywords: dict[str, Any], source: str) -> dict[str, Any]:
         return parse(keywords)
     except MemleakError as error:
         raise pytest.UsageError(f"{source}: {error}") from None
+
+
+def _as_spelled(values: dict[str, object], toml: str) -> dict[str, str]:
+    """TOML has made the number 10 of `10.000`, which may have meant ten thousand."""
+    found = re.findall(r"^[^#\n]*\bmemleak_(\w+)[\"']?\s*=\s*(\d+\.\d{3})\b", toml, re.MULTILINE)
+    return {name: said for name, said in found if str(values.get(name)) == str(float(said))}
 
 
 def _ini(config: pytest.Config, keyword: str) -> object:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import sys
-import time
 
 import pytest
 
 from .. import text
+from ..unpatched import os, time
 
 _QUIET_SECONDS = 2.0
 _EVERY_SECONDS = 0.5

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import io
 import multiprocessing
-import os
 import sys
 import warnings
 from collections.abc import Generator
@@ -18,8 +17,9 @@ import torch
 
 from ..probes import process
 from ..ranks.status import Status
+from ..unpatched import os
 from . import options, records
-from .job import STACK_SIGNAL, Job, events, names_of, parameters_of, post
+from .job import STACK_SIGNAL, Job, Outbox, events, names_of, parameters_of
 
 _OPTIONS_OFF = {
     # Distribution and debuggers
@@ -75,6 +75,10 @@ class Rank:
         self.status = Status(folder / "status")
         self.start_bytes = process.resident_total()
         self.alone = False  # it gave up waiting for the other ranks
+        self.superseded = False  # pytest-rerunfailures wants another attempt
+        self._rerun = self._torn_down = False
+        self._item: pytest.Item | None = None
+        self._outbox = Outbox(folder)
         self._stacks = open(folder / "stacks", "w")  # noqa: SIM115 - for as long as the process
         self._warned: set[tuple[object, ...]] = set()
         if STACK_SIGNAL:
@@ -91,7 +95,7 @@ class Rank:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = vars(config.option)
         option.update({name: off for name, off in _OPTIONS_OFF.items() if name in option})
-        option.update(tx=[], basetemp=self.job.basetemp)
+        option.update(self.job.options, tx=[], basetemp=self.job.basetemp)
         if "log_file" in option and (option["log_file"] or config.getini("log_file")):
             option["log_file"] = str(self.folder / "log")
         config.args = [self.job.path]
@@ -114,7 +118,7 @@ class Rank:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            post(self.folder, "problem", f"could not collect the test:\n{report.longreprtext}")
+            self._outbox.post("problem", f"could not collect the test:\n{report.longreprtext}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
@@ -122,6 +126,7 @@ class Rank:
         yield
         items[:] = found  # whatever a plugin that shards or reorders makes of one file
         if found and parameters_of(found[0]) == self.job.parameters:
+            self._item = found[0]
             return
         items.clear()
         if not events(self.folder, "problem"):
@@ -130,7 +135,7 @@ class Rank:
                 "parameters differ from process to process, as random or set-ordered ones do: "
                 "sort or seed them, or set isolate=False."
             )
-            post(self.folder, "problem", problem)
+            self._outbox.post("problem", problem)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -145,8 +150,17 @@ class Rank:
         finally:
             self._mark_output("end")
 
+    def pytest_runtest_logstart(self) -> None:
+        self.superseded = self._rerun
+        if hasattr(self._item, "execution_count") and not self.superseded:
+            vars(self._item)["execution_count"] = self.job.attempt
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        post(self.folder, "report", records.pack(self._config, report))
+        self._rerun |= str(report.outcome) == "rerun"
+        self._torn_down = report.when == "teardown"
+        if not self.superseded:
+            output = [(title, *self._outbox.store(said)) for title, said in report.sections]
+            self._outbox.post("report", [records.pack(self._config, report), output])
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         kind = warning_message.category
@@ -156,20 +170,19 @@ class Rank:
         )
         if when == "runtest" and fields not in self._warned and len(self._warned) < 1000:
             self._warned.add(fields)
-            post(self.folder, "warning", fields)
+            self._outbox.post("warning", fields)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
-            post(self.folder, "exit", [excinfo.value.msg, excinfo.value.returncode])
+            self._outbox.post("exit", [excinfo.value.msg, excinfo.value.returncode])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        reports = events(self.folder, "report")
-        if reports and reports[-1]["when"] == "teardown":
-            (self.folder / ("alone" if self.alone else "done")).touch()
+        if self._torn_down:
+            self._outbox.post("alone" if self.alone else "done")
 
     def _mark_output(self, kind: str) -> None:
         """What is printed between the two marks is the test's, not pytest's."""
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-        post(self.folder, kind, [(self.folder / n).stat().st_size for n in ("stdout", "stderr")])
+        self._outbox.post(kind, [os.stat(self.folder / n).st_size for n in ("stdout", "stderr")])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -10,6 +9,7 @@ import pytest
 
 from ..codec import decode, encode
 from ..result import Result
+from ..unpatched import json
 
 _ATTRIBUTE = "memleak"
 
@@ -38,6 +38,10 @@ def attached(report: pytest.TestReport) -> Result | None:
     return None if entry is None else decode(Result, json.loads(entry))
 
 
+def is_subtest(report: pytest.TestReport) -> bool:
+    return hasattr(report, "context")
+
+
 def summary_line(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2]
@@ -46,8 +50,9 @@ def summary_line(report: pytest.TestReport) -> str:
 
 
 def pack(config: pytest.Config, report: pytest.TestReport) -> Any:
+    """Without its captured output, which can be far too large to copy about."""
     data = config.hook.pytest_report_to_serializable(config=config, report=report)
-    return json.loads(json.dumps(data, default=str, skipkeys=True))
+    return json.loads(json.dumps(data | {"sections": []}, default=str, skipkeys=True))
 
 
 def unpack(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
@@ -55,8 +60,7 @@ def unpack(config: pytest.Config, data: dict[str, Any]) -> pytest.TestReport:
     data["location"] = tuple(data["location"])
     if isinstance(data["longrepr"], list):
         data["longrepr"] = tuple(data["longrepr"])
-    for name in ("sections", "user_properties"):
-        data[name] = [tuple(pair) for pair in data[name]]
+    data["user_properties"] = [tuple(pair) for pair in data["user_properties"]]
     report: pytest.TestReport = config.hook.pytest_report_from_serializable(
         config=config, data=data
     )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import subprocess
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -12,7 +13,9 @@ from ..errors import MemleakError
 from ..report import files, github, table
 from ..report.model import Report
 from ..result import Result
+from ..unpatched import subprocess
 from . import options, records
+from .termination import Termination
 
 
 def install(config: pytest.Config) -> None:
@@ -40,6 +43,8 @@ class Reporter:
         self._results: dict[str, Result] = {}
         self._report = Report(())
         self._said: list[str] = []
+        self._shown = False
+        self._termination = Termination()
         self._json = option.memleak_json and here / os.path.expanduser(option.memleak_json)
         self._folder = option.memleak_report and here / os.path.expanduser(option.memleak_dir)
         if self._json:
@@ -54,10 +59,18 @@ class Reporter:
         if result and not (report.when == "teardown" and known and known.outcome == "failed"):
             self._results[report.nodeid] = result
 
+    def pytest_sessionstart(self) -> None:
+        self._termination.catch()
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._termination.defer()
         if not (self._results or self._json or self._folder):
             return
-        self._report = Report.of(self._results.values(), _commit(self._config.rootpath))
+        root = self._config.rootpath
+        within = _git(root, "--show-prefix")
+        within = github.within_workspace(root) if within is None else within
+        results = (replace(result, root=within) for result in self._results.values())
+        self._report = Report.of(results, _git(root, "HEAD"))
         try:
             if self._json:
                 files.write_json(self._report, self._json)
@@ -65,12 +78,13 @@ class Reporter:
             if self._folder:
                 files.write_folder(self._report, self._earlier, self._folder)
                 self._said.append(f"Report: {self._folder / 'index.html'}")
-            github.write_summary(self._report, self._earlier)
         except MemleakError as error:
             self._said.append(f"ERROR: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        self._said += github.write_summary(self._report, self._earlier)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        self._shown = True
         lines = []
         if self._folder or self._earlier:
             width = terminalreporter._tw.fullwidth
@@ -82,12 +96,19 @@ class Reporter:
         for line in (*lines, *self._said):
             terminalreporter.write_line(line)
 
+    def pytest_unconfigure(self) -> None:
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        # In pytest 8.4 and 9.0, --no-summary skips that hook.
+        if terminal and self._said and not self._shown:
+            self.pytest_terminal_summary(terminal)
+        self._termination.release()
 
-def _commit(root: Path) -> str | None:
+
+def _git(root: Path, question: str) -> str | None:
+    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     try:
-        done = subprocess.run(
-            ["git", "rev-parse", "HEAD"], cwd=root, capture_output=True, text=True, timeout=10
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        with subprocess.Popen(["git", "rev-parse", question], cwd=root, text=True, **pipes) as git:
+            answer: str = git.communicate()[0]
+    except OSError:
         return None
-    return done.stdout.strip() if done.returncode == 0 else None
+    return answer.strip() if git.returncode == 0 else None

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import re
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import text
+from ..probes import limits
 from ..ranks.launcher import Launcher
 from ..ranks.status import Progress, Status
 from ..settings import Settings
+from ..unpatched import io, os, time
 from .job import STACK_SIGNAL, events
 from .progress import ProgressLine
 
 _EXIT_SECONDS = 30.0  # from the end of the test to the end of its process
 _OUR_FRAMES = ("/_pytest/", "/pluggy/", "/pytest_memleak/", "runpy", "<string>", "contextlib.py")
+# What pytest-timeout's thread method, and faulthandler_exit_on_timeout, write before they exit.
+_TIMEOUT_BANNERS = {"stdout": r"\+{3,} Timeout \+{3,}$", "stderr": r"^Timeout \(\d+:\d+:[\d.]+\)!$"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Supervisor:
         self._folders, self._settings, self._line = folders, settings, line
         self._statuses = [Status(folder / "status") for folder in folders]
         self._passed_on = [[-1, -1] for _ in folders]
+        self._oom_kills = limits.oom_kills()
 
     def close(self) -> None:
         self._line.clear()
@@ -49,10 +53,10 @@ class Supervisor:
         while True:
             codes = launcher.poll()
             now, progress = time.monotonic(), self._progress()
-            done = [(folder / "done").exists() for folder in self._folders]
+            done = [bool(events(folder, "done")) for folder in self._folders]
             self._pass_on_output(final=None not in codes)
             for rank, folder in enumerate(self._folders):
-                if (folder / "alone").exists():
+                if events(folder, "alone"):
                     return Ending(rank)
             dead = [rank for rank, code in enumerate(codes) if code is not None and not done[rank]]
             if dead:
@@ -85,23 +89,38 @@ class Supervisor:
         folder = self._folders[rank]
         if problems := events(folder, "problem"):
             return Ending(rank, f"{self._who(rank)} {problems[0]}")
+        for name, banner in _TIMEOUT_BANNERS.items():
+            if found := re.search(banner, said := tail(folder / name, 100_000), re.MULTILINE):
+                stacks = said[found.start() :] if name == "stderr" else said[-10_000:]
+                head = (
+                    f"{self._who(rank)} hung {_when(progress)}, until the test's Timeout ended it."
+                )
+                return Ending(rank, f"{head}\n{stacks}", progress.steps)
         how = f"exited with code {code}"
         if code < 0:
             names = {int(known): known.name for known in signal.Signals}
             how = f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
         lines = [f"{self._who(rank)} {how} {_when(progress)}."]
         if code == -getattr(signal, "SIGKILL", 9):
-            lines.append("  The kernel's out-of-memory killer sends that signal.")
+            lines.append(f"  {self._who_killed()}")
         lines.append(_stack(folder))
         if not events(folder, "begin"):  # it never reached the test
-            lines += [read(folder / name)[-3000:] for name in ("stdout", "stderr")]
+            lines += [tail(folder / name, 3000) for name in ("stdout", "stderr")]
         return Ending(rank, "\n".join(filter(None, lines)), progress.steps)
+
+    def _who_killed(self) -> str:
+        before, now = self._oom_kills, limits.oom_kills()
+        if before is not None and now is not None and now > before:
+            return "The kernel's out-of-memory killer ended a process during this test."
+        return "What sent the signal is not known." + (
+            " If the test starts ranks of its own, as Lightning does with devices=2, set ranks=2."
+        ) * (not self._settings.ranks)
 
     def _hang(self, pids: Sequence[int], progress: Sequence[Progress], seconds: float) -> Ending:
         for pid in pids if STACK_SIGNAL else ():
             with contextlib.suppress(OSError):
                 os.kill(pid, STACK_SIGNAL or 0)
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + 2 * bool(STACK_SIGNAL)
         while time.monotonic() < deadline and not all(map(_stack, self._folders)):
             time.sleep(0.05)
         time.sleep(0.05)  # the last of them is still being written
@@ -116,7 +135,11 @@ class Supervisor:
             f"{who} hung {_when(progress[suspects[0]])}: no step finished in {seconds:.0f} s "
             f"(timeout={self._settings.timeout:g})."
         ]
-        for rank in sorted(range(len(pids)), key=lambda rank: rank not in suspects):
+        if not STACK_SIGNAL:
+            lines.append("  This system has no signal to ask a process for its stack.")
+        for rank in (
+            sorted(range(len(pids)), key=lambda r: r not in suspects) if STACK_SIGNAL else ()
+        ):
             lines += ["", f"Stack of rank {rank}, {_when(progress[rank])}:", stacks[rank]]
         return Ending(suspects[0], "\n".join(lines), max(p.steps for p in progress))
 
@@ -131,7 +154,7 @@ class Supervisor:
                     continue
                 start = max(self._passed_on[rank][index], begin[0][index])
                 end = min([size, *(marks[index] for marks in events(folder, "end"))])
-                with open(folder / name, "rb") as file:
+                with io.open(folder / name, "rb") as file:
                     file.seek(start)
                     new = file.read(max(end - start, 0))
                 if not final and end == size:
@@ -148,8 +171,15 @@ def read(path: Path) -> str:
     return path.read_text("utf-8", errors="replace") if path.exists() else ""
 
 
+def tail(path: Path, size: int) -> str:
+    with contextlib.suppress(FileNotFoundError), io.open(path, "rb") as file:
+        file.seek(max(file.seek(0, io.SEEK_END) - size, 0))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def _when(progress: Progress) -> str:
-    return f"after step {progress.steps:,}" if progress.steps else "before its first step"
+    return f"after step {progress.steps:,}" if progress.steps else "before it finished a step"
 
 
 def _stack(folder: Path) -> str:

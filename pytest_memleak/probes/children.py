@@ -7,14 +7,11 @@ from the fork is so never counted twice, and a worker that restarts begins again
 from __future__ import annotations
 
 import contextlib
-import os
-import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import psutil
-
-from .process import GONE, PROC, Process, Status
+from ..unpatched import os, read_bytes, time
+from .process import GONE, PROC, TELLS_PRIVATE, Process, Status, command, lineage, pids
 from .workers import Board
 
 _START_UP_STEPS = 16
@@ -77,15 +74,17 @@ def _may_have_children() -> bool:
 
 def _compiles(pid: int) -> bool:
     """torch.compile's pool of helpers takes seconds to start, whatever the steps do."""
-    return any(part.endswith(_COMPILE_POOL) for part in psutil.Process(pid).cmdline()[:2])
+    return any(part.endswith(_COMPILE_POOL) for part in command(pid)[:2])
 
 
 class Children:
     def __init__(self) -> None:
         self._children: dict[int, _Child] = {}
+        self._unreaped: set[int] = set()  # ended, yet each still takes a process id
         self._seen_pids: set[int] = set()
         self._copying: Copying | None = None
         self._rest_until = 0.0
+        self._newest_pid = b""
 
     def read(self, step: int) -> Totals:
         self._discover(step)
@@ -101,6 +100,7 @@ class Children:
                 segments.update(child.process.shared_segments(status))
             except GONE:
                 del self._children[pid]
+                self._unreaped.add(pid)
                 continue
             threads = max(threads, status.threads - child.first.threads)
             child.live = child.resident = status.resident - child.first.resident
@@ -111,7 +111,18 @@ class Children:
         self._follow_copying(step, last=False)
         children = self._children.values()
         live, resident = sum(c.live for c in children), sum(c.resident for c in children)
-        return Totals(live, resident, descriptors, threads, len(children), segments)
+        self._unreaped = set(filter(self._is_ours, self._unreaped))
+        processes = len(children) + len(self._unreaped)
+        return Totals(live, resident, descriptors, threads, processes, segments)
+
+    def family(self) -> set[int]:
+        return {os.getpid(), *self._children, *self._unreaped}
+
+    def _is_ours(self, pid: int) -> bool:
+        with contextlib.suppress(*GONE):
+            parent = lineage(pid)[0]
+            return parent == os.getpid() or parent in self._children
+        return False
 
     def growing(self) -> list[str]:
         """The children that have gained most, by name."""
@@ -125,30 +136,41 @@ class Children:
 
     def _discover(self, step: int) -> None:
         """Look only at processes that are new, since asking each for its parent is slow."""
-        if not _may_have_children():
+        if not (_may_have_children() or self._may_have_orphans()):
             return
-        pids = set(psutil.pids())
-        new = {}
-        for pid in pids - self._seen_pids:
+        present, new = pids(), {}
+        for pid in present - self._seen_pids:
             with contextlib.suppress(*GONE):
-                new[pid] = psutil.Process(pid).ppid()
-        self._seen_pids = pids
-        family = {os.getpid(), *self._children}
-        while found := [pid for pid, parent in new.items() if parent in family]:
+                new[pid] = lineage(pid)
+        self._seen_pids = present
+        me = os.getpid()
+        new.pop(me, None)
+        family = {me, *self._children}
+        # A daemon has left its parent. If this process leads a session, that still shows it.
+        while found := [
+            p for p, (parent, leader) in new.items() if parent in family or leader == me
+        ]:
             for pid in found:
                 del new[pid]
-                with contextlib.suppress(*GONE):
-                    if _compiles(pid):
-                        continue
-                    family.add(pid)
-                    process = Process(pid)
-                    self._children[pid] = _Child(
-                        process, process.status(), process.descriptors(), step
-                    )
+                try:
+                    if not _compiles(pid):
+                        family.add(pid)
+                        process = Process(pid)
+                        self._children[pid] = _Child(
+                            process, process.status(), process.descriptors(), step
+                        )
+                except GONE:
+                    self._unreaped.add(pid)
+
+    def _may_have_orphans(self) -> bool:
+        if not PROC or os.getsid(0) != os.getpid():
+            return False
+        before, self._newest_pid = self._newest_pid, read_bytes("/proc/loadavg").split()[-1]
+        return before != self._newest_pid
 
     def _follow_copying(self, step: int, last: bool) -> None:
         """Read one worker's private memory whenever its page faults have doubled."""
-        if not PROC or not self._children:
+        if not TELLS_PRIVATE or not self._children:
             return
         child = min(self._children.values(), key=lambda c: (c.worker is None, c.seen_at))
         if step < child.seen_at + _START_UP_STEPS:

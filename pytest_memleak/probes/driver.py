@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any
+
+from ..unpatched import os
 
 
 class Unavailable(Exception):

@@ -1,26 +1,21 @@
-"""Bytes in use in malloc and in Python's small-object allocator, checked before being trusted."""
+"""Bytes in use in malloc, checked before being trusted."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
 
+from .objects import Usage, libc, python_objects
+
 TEST_BYTES = 4_000_000
-GUESSED_BLOCK_BYTES = 64
-
-
-class Usage(NamedTuple):
-    used: int
-    reserved: int  # used, plus what the allocator keeps for later
-
+OLD_GLIBC = "glibc before 2.33"
 
 Reader = Callable[[], Usage]
 
@@ -39,7 +34,7 @@ def find_heap() -> Heap | None:
     partial = None
     for name, read in _candidates():
         if _moves(read, lambda: torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu")):
-            return Heap(name, read, sees_tensors=True, knows_reserved=name == "glibc")
+            return Heap(name, read, sees_tensors=True, knows_reserved=name.startswith("glibc"))
         if partial is None and _moves(read, lambda: bytes(TEST_BYTES)):
             partial = Heap(name, read, sees_tensors=False, knows_reserved=False)
     return partial
@@ -62,41 +57,55 @@ def _moves(read: Reader, allocate: Callable[[], object]) -> bool:
     return False
 
 
+_MALLINFO_FIELDS = (
+    *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+    *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+)
+
+
 class _Mallinfo2(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in (
-            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
-            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
-        )
-    )
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO_FIELDS)
 
 
-def _libc() -> Any:
-    # PyDLL keeps the interpreter lock, so no Python thread allocates in the middle of a reading.
-    return None if sys.platform == "win32" else ctypes.PyDLL(None)
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint) for name in _MALLINFO_FIELDS)
 
 
 def _candidates() -> Iterator[tuple[str, Reader]]:
-    libc = _libc()
-    if hasattr(libc, "mallctl"):
-        yield "jemalloc", _jemalloc(libc.mallctl)
-    if hasattr(libc, "MallocExtension_GetNumericProperty"):
-        yield "tcmalloc", _tcmalloc(libc.MallocExtension_GetNumericProperty)
-    if hasattr(libc, "mallinfo2"):
-        yield "glibc", _glibc(libc.mallinfo2)
+    c = libc()
+    if hasattr(c, "mallctl"):
+        yield "jemalloc", _jemalloc(c.mallctl)
+    if hasattr(c, "MallocExtension_GetNumericProperty"):
+        yield "tcmalloc", _tcmalloc(c.MallocExtension_GetNumericProperty)
+    if hasattr(c, "mallinfo2"):
+        yield "glibc", _glibc(c.mallinfo2, _Mallinfo2)
+    elif hasattr(c, "mallinfo"):
+        yield OLD_GLIBC, _unwrapped(_glibc(c.mallinfo, _Mallinfo))
     elif hasattr(psutil, "heap_info"):
         yield "system", _system
 
 
-def _glibc(mallinfo2: Any) -> Reader:
-    mallinfo2.restype = _Mallinfo2
+def _glibc(mallinfo: Any, layout: type[ctypes.Structure]) -> Reader:
+    mallinfo.restype = layout
 
     def read() -> Usage:
-        info = mallinfo2()
+        info = mallinfo()
         return Usage(info.uordblks + info.hblkhd, info.arena + info.hblkhd)
 
     return read
+
+
+def _unwrapped(read: Reader) -> Reader:
+    """Follows counters of 32 bits, provided that they move by under 2 GiB between readings."""
+    last = Usage(0, 0)
+
+    def follow() -> Usage:
+        nonlocal last
+        pairs = zip(last, read(), strict=True)
+        last = Usage(*(old + (new - old + 2**31) % 2**32 - 2**31 for old, new in pairs))
+        return last
+
+    return follow
 
 
 def _system() -> Usage:
@@ -129,53 +138,7 @@ def _tcmalloc(get: Any) -> Reader:
     return read
 
 
-class SmallObjects:
-    """Objects of up to 512 bytes, which live in Python's own arenas where malloc cannot see.
-
-    CPython tells their size only in a printed table, so that is printed into a buffer.
-    """
-
-    _TOTALS = re.compile(rb"bytes/arena += +([\d,]+)\s+# bytes in allocated blocks += +([\d,]+)")
-
-    def __init__(self) -> None:
-        self._libc = _libc()
-        self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None)
-        self._buffer = ctypes.create_string_buffer(16384)
-        self.exact = False
-        if self._print and hasattr(self._libc, "fmemopen"):
-            self._libc.fmemopen.restype = ctypes.c_void_p
-            self.exact = self._table() is not None
-        # With PYTHONMALLOC=malloc there are no arenas and no blocks: malloc sees it all.
-        self.exact = self.exact or not sys.getallocatedblocks()
-
-    def read(self) -> Usage:
-        if self.exact:
-            return self._table() or Usage(0, 0)
-        guess = sys.getallocatedblocks() * GUESSED_BLOCK_BYTES
-        return Usage(guess, guess)
-
-    def _table(self) -> Usage | None:
-        if not self._print or not hasattr(self._libc, "fmemopen"):
-            return None
-        room = ctypes.c_size_t(len(self._buffer))
-        stream = ctypes.c_void_p(self._libc.fmemopen(self._buffer, room, b"w"))
-        if not stream:
-            raise MemoryError("no memory left to read Python's allocator")
-        self._print(stream)
-        self._libc.fclose(stream)
-        totals = self._TOTALS.search(self._buffer.value)
-        if not totals:
-            return None
-        reserved, used = (int(figure.replace(b",", b"")) for figure in totals.groups())
-        return Usage(used, reserved)
-
-
-@functools.cache
-def small_objects() -> SmallObjects:
-    return SmallObjects()
-
-
 def live_bytes() -> int:
     """All that this process has allocated and not freed, as far as its allocators tell."""
     heap = find_heap()
-    return (heap.read().used if heap else 0) + small_objects().read().used
+    return (heap.read().used if heap else 0) + python_objects().read().used

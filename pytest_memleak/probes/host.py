@@ -3,65 +3,85 @@
 from __future__ import annotations
 
 import gc
-import os
 
 import torch
 
-from . import heap
+from .. import text
+from ..unpatched import os
+from . import heap, process
 from .children import Children
+from .objects import GUESSED_BLOCK_BYTES, python_objects
 from .process import PROC, Process
+from .ram_files import FOLDER, RamFiles
+
+_UNCLAIMED_BYTES = 1_000_000
 
 
 class HostProbe:
     def __init__(self) -> None:
         self.heap = heap.find_heap()
-        self.blind = not (self.heap and self.heap.sees_tensors)
         self.children = Children()
-        self._objects = heap.small_objects()
+        self._objects = python_objects()
+        self._sees_tensors = bool(self.heap and self.heap.sees_tensors)
+        # Some live bytes are out of sight, so resident memory has to stand in.
+        self.blind = not self._sees_tensors or self._objects.mimalloc
         self._process = Process(os.getpid())
+        self._files = RamFiles(self.children.family) if PROC else None
+
+    def close(self) -> None:
+        if self._files:
+            self._files.close()
 
     @property
     def notes(self) -> list[str]:
-        notes = []
-        if self.blind:
-            notes.append(
-                "No allocator statistics see tensors here, so the signals used are resident "
-                "memory and a count of the tensors that Python holds."
-            )
-        if not self._objects.exact:
-            notes.append(
-                f"Small Python objects are counted at {heap.GUESSED_BLOCK_BYTES} bytes each."
-            )
-        if not PROC:
-            notes.append("Shared memory and copy-on-write are not measured on this system.")
-        return notes
+        unclaimed = self._files.unclaimed() if self._files else 0
+        notes = {
+            "No allocator statistics see tensors here, so the signals used are resident memory "
+            "and a count of the tensors that Python holds.": not self._sees_tensors,
+            "Python's objects are in mimalloc, whose statistics cover one thread only, so "
+            "resident memory is judged too.": self._objects.mimalloc,
+            f"Small Python objects are counted at {GUESSED_BLOCK_BYTES} bytes each.": (
+                self._objects.guessed
+            ),
+            "Before glibc 2.33, the heap is misread if it moves by 2 GiB between two samples.": (
+                self.heap and self.heap.name == heap.OLD_GLIBC
+            ),
+            "Shared memory is not measured on this system.": not PROC,
+            "Copy-on-write is not measured on this system.": not process.TELLS_PRIVATE,
+            "Resident memory includes mapped files on this system, so reading a memory-mapped "
+            "dataset can look like growth.": not process.TELLS_ANONYMOUS,
+            f"{FOLDER} gained {text.size(unclaimed)} in files that were not shown to be this "
+            "test's, so they are not counted.": unclaimed > _UNCLAIMED_BYTES,
+        }
+        return [note for note, holds in notes.items() if holds]
 
     def own_descriptors(self) -> int:
         return self._process.descriptors()
 
     def read(self, step: int) -> dict[str, float]:
         objects = self._objects.read()
-        sample: dict[str, float] = {"objects": objects.used}
         usage = self.heap.read() if self.heap else None
-        status = self._process.status()
-        if usage:
-            sample["heap"] = usage.used
-        if usage and self.heap and self.heap.knows_reserved and self._objects.exact:
-            sample["free_heap"] = usage.reserved - usage.used
-            sample["mapped"] = status.address - usage.reserved - objects.reserved
-        if self.blind:
-            sample["tensors"] = _young_tensor_bytes()
+        status, descriptors = self._process.status(), self.own_descriptors()
+        sample: dict[str, float] = {"objects": objects.used}
         children = self.children.read(step)
-        if PROC:
+        if self._files:
             segments = children.segments | self._process.shared_segments(status)
             sample["shared"] = sum(segments.values())
+            sample["ram_files"] = self._files.read(descriptors, {int(i) for i, _ in segments})
+        if self.heap and usage:
+            sample["heap"] = usage.used
+            if self.heap.knows_reserved and not (self._objects.guessed or self._objects.mimalloc):
+                sample["free_heap"] = usage.reserved - usage.used
+                sample["mapped"] = status.address - usage.reserved - objects.reserved
+        if not self._sees_tensors:
+            sample["tensors"] = _young_tensor_bytes()
         if children.processes:
             sample["children"] = children.live
             sample["children_resident"] = children.resident
             sample["processes"] = children.processes
         sample["resident"] = status.resident
         sample["address"] = status.address
-        sample["descriptors"] = self.own_descriptors() + children.descriptors
+        sample["descriptors"] = descriptors + children.descriptors
         sample["threads"] = status.threads + children.threads
         return sample
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
-import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
+from ..unpatched import os, read_bytes
+from .process import PROC, kilobytes
+
+# The limit, the usage, and the page cache in it, all of which the kernel can take back.
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", rb"total_(?:in)?active_file")
+_CGROUP_V2 = ("memory.max", "memory.current", rb"(?:in)?active_file")
 _UNLIMITED = 2**60
 
 
@@ -25,16 +26,31 @@ class Room(NamedTuple):
 
 def host_room() -> Room:
     """The tightest of the machine's memory, the cgroups' limits and the resource limits."""
-    machine = psutil.virtual_memory()
-    return min([Room(machine.available, machine.total), *cgroup_rooms(), *_rlimit_rooms()])
+    if not PROC:
+        machine = psutil.virtual_memory()
+        return Room(machine.available, machine.total)
+    whole = Room(*(kilobytes("/proc/meminfo", name) for name in (b"MemAvailable", b"MemTotal")))
+    return min([whole, *cgroup_rooms(), *_rlimit_rooms()])
+
+
+def oom_kills(root: str = "/") -> int | None:
+    """How many processes the kernel has killed for memory: in our cgroup, or else anywhere."""
+    nearest = _cgroups(root, "memory")[::-1]
+    files = [f"{f}/{name}" for f in nearest for name in ("memory.events", "memory.oom_control")]
+    for file in (*files, f"{root}/proc/vmstat"):
+        with contextlib.suppress(OSError):
+            if counts := _figures(file, b"oom_kill"):
+                return counts[0]
+    return None
 
 
 def shared_room() -> int:
     """Free space in /dev/shm, which containers often keep at 64 MB."""
     try:
-        return shutil.disk_usage("/dev/shm").free
-    except OSError:
+        space = os.statvfs("/dev/shm")
+    except (OSError, AttributeError):
         return _UNLIMITED
+    return space.f_bavail * space.f_frsize
 
 
 def descriptor_limit() -> int:
@@ -46,52 +62,53 @@ def descriptor_limit() -> int:
     return soft if soft > 0 else _UNLIMITED
 
 
-def task_room(root: Path = Path("/")) -> int:
+def task_room(root: str = "/") -> int:
     """How many more threads and processes the cgroups allow."""
     room = _UNLIMITED
     for folder in _cgroups(root, "pids"):
         with contextlib.suppress(OSError, ValueError):
-            room = min(room, _integer(folder / "pids.max") - _integer(folder / "pids.current"))
+            room = min(room, _integer(f"{folder}/pids.max") - _integer(f"{folder}/pids.current"))
     return room
 
 
-def cgroup_rooms(root: Path = Path("/")) -> Iterator[Room]:
+def cgroup_rooms(root: str = "/") -> Iterator[Room]:
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, cache_key in (_CGROUP_V2, _CGROUP_V1):
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                limit = _integer(folder / limit_file)
+                limit = _integer(f"{folder}/{limit_file}")
                 if limit < _UNLIMITED:
-                    stat = (folder / "memory.stat").read_text()
-                    cache = re.search(rf"^{cache_key} (\d+)", stat, re.MULTILINE)
-                    used = _integer(folder / usage_file) - (int(cache[1]) if cache else 0)
+                    cache = sum(_figures(f"{folder}/memory.stat", cache_key))
+                    used = _integer(f"{folder}/{usage_file}") - cache
                     yield Room(max(limit - used, 0), limit)
 
 
-def _integer(path: Path) -> int:
-    return int(path.read_text())
+def _integer(path: str) -> int:
+    return int(read_bytes(path))
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it. A container sees its own as the top one."""
+def _figures(path: str, key: bytes) -> list[int]:
+    return list(map(int, re.findall(rb"^%b (\d+)" % key, read_bytes(path), re.MULTILINE)))
+
+
+def _cgroups(root: str, controller: str) -> list[str]:
+    """This process's cgroup, last, and those above it. A container sees its own as the top one."""
     try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
+        lines = os.fsdecode(read_bytes(f"{root}/proc/self/cgroup")).splitlines()
     except OSError:
-        return
+        return []
+    folders = []
     for line in lines:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            parts = Path(path).parts[1:]
-            for depth in range(len(parts) + 1):
-                yield root.joinpath("sys/fs/cgroup", controllers, *parts[:depth])
+            parts = [f"{root}/sys/fs/cgroup/{controllers}", *filter(None, path.split("/"))]
+            folders += ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
+    return folders
 
 
 def _rlimit_rooms() -> Iterator[Room]:
-    if sys.platform != "linux":
-        return
     import resource
 
-    usage = functools.cache(psutil.Process().memory_info)
-    for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+    for kind, field in ((resource.RLIMIT_AS, b"VmSize"), (resource.RLIMIT_DATA, b"VmData")):
         limit = resource.getrlimit(kind)[0]
         if limit > 0:
-            yield Room(max(limit - getattr(usage(), field), 0), limit)
+            yield Room(max(limit - kilobytes("/proc/self/status", field), 0), limit)

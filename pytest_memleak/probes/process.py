@@ -1,18 +1,25 @@
-"""What the operating system says about one process."""
+"""What the operating system says about one process.
+
+On Linux psutil is not asked, since it reads /proc through an `open` that tests may have mocked.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import mmap
-import os
 import re
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
+from ..unpatched import io, os, read_bytes
+
 PROC = os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error)
+# gVisor has /proc, but neither of these.
+TELLS_ANONYMOUS = b"RssAnon" in read_bytes("/proc/self/status") if PROC else sys.platform == "win32"
+TELLS_PRIVATE = os.path.exists("/proc/self/smaps_rollup")
 
 _STATUS = re.compile(rb"\n(Vm(?:Size|RSS|Data|Swap)|RssAnon|Threads):\s+(\d+)")
 _SHARED = re.compile(
@@ -28,19 +35,8 @@ class Status(NamedTuple):
     threads: int
 
 
-def _read(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        parts = []
-        while part := os.read(descriptor, 8192):
-            parts.append(part)
-        return b"".join(parts)
-    finally:
-        os.close(descriptor)
-
-
-def _kilobytes(path: str, name: bytes) -> int:
-    found = re.findall(rb"^" + name + rb":\s+(\d+)", _read(path), re.MULTILINE)
+def kilobytes(path: str, name: bytes) -> int:
+    found = re.findall(rb"^" + name + rb":\s+(\d+)", read_bytes(path), re.MULTILINE)
     return 1024 * sum(map(int, found))
 
 
@@ -49,7 +45,7 @@ class Process:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._psutil = psutil.Process(pid)
+        self._psutil: Any = None if PROC else psutil.Process(pid)
         self._segments: dict[tuple[bytes, bytes], int] = {}
         self._segments_read_at = -1
 
@@ -58,8 +54,8 @@ class Process:
             info = self._psutil.memory_info()
             resident = int(getattr(info, "private", info.rss))
             return Status(resident, resident, 0, self._psutil.num_threads())
-        fields = dict(_STATUS.findall(_read(f"/proc/{self.pid}/status")))
-        if b"VmData" not in fields:
+        fields = dict(_STATUS.findall(read_bytes(f"/proc/{self.pid}/status")))
+        if not int(fields.get(b"VmSize", 0)):
             raise ProcessLookupError(self.pid)  # a zombie
         resident = int(fields.get(b"RssAnon", fields[b"VmRSS"])) + int(fields.get(b"VmSwap", 0))
         data, total = int(fields[b"VmData"]), int(fields[b"VmSize"])
@@ -73,34 +69,59 @@ class Process:
         if PROC and status.other_mappings != self._segments_read_at:
             self._segments = {
                 (inode, offset): int(end, 16) - int(start, 16)
-                for start, end, offset, inode in _SHARED.findall(_read(f"/proc/{self.pid}/maps"))
+                for start, end, offset, inode in _SHARED.findall(
+                    read_bytes(f"/proc/{self.pid}/maps")
+                )
             }
             self._segments_read_at = status.other_mappings
         return self._segments
 
     def descriptors(self) -> int:
-        if sys.platform == "win32":
-            return self._psutil.num_handles()
+        if not PROC:
+            return int((getattr(self._psutil, "num_handles", None) or self._psutil.num_fds)())
         # Since Linux 6.2 the folder's size is the count, which spares listing thousands.
-        return (PROC and os.stat(f"/proc/{self.pid}/fd").st_size) or self._psutil.num_fds()
+        folder = f"/proc/{self.pid}/fd"
+        return os.stat(folder).st_size or len(os.listdir(folder))
 
     def faulted_bytes(self) -> int:
         """An upper bound on the pages that copy-on-write has copied. Cheap; Linux only."""
-        fields = _read(f"/proc/{self.pid}/stat").rpartition(b")")[2].split()
-        return int(fields[7]) * mmap.PAGESIZE
+        return int(_stat(self.pid)[7]) * mmap.PAGESIZE
 
     def private_bytes(self) -> int:
         """Written pages that no other process shares. Walks the page tables, so it is slow."""
-        return _kilobytes(f"/proc/{self.pid}/smaps_rollup", b"Private_Dirty")
+        return kilobytes(f"/proc/{self.pid}/smaps_rollup", b"Private_Dirty")
+
+
+def _stat(pid: int) -> list[bytes]:
+    return read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def pids() -> set[int]:
+    return {int(n) for n in os.listdir("/proc") if n.isdigit()} if PROC else set(psutil.pids())
+
+
+def lineage(pid: int) -> tuple[int, int]:
+    """A process's parent, and the leader of its session where that is known."""
+    if not PROC:
+        return psutil.Process(pid).ppid(), 0
+    fields = _stat(pid)
+    return int(fields[1]), int(fields[3])
+
+
+def command(pid: int) -> list[str]:
+    if not PROC:
+        return psutil.Process(pid).cmdline()
+    return os.fsdecode(read_bytes(f"/proc/{pid}/cmdline")).split("\0")
 
 
 def resident_total() -> int:
-    return int(psutil.Process().memory_info().rss)
+    with contextlib.closing(Glance()) as glance:
+        return glance.read()[1]
 
 
 def peak_resident() -> int:
     """The highest resident memory of this process, as the kernel recorded it."""
-    if PROC and (peak := _kilobytes("/proc/self/status", b"VmHWM")):
+    if PROC and (peak := kilobytes("/proc/self/status", b"VmHWM")):
         return peak
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
@@ -110,9 +131,10 @@ def peak_resident() -> int:
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def reset_peak_resident() -> None:
-    with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
-        file.write("5")
+def reset_peak_resident() -> bool:
+    with contextlib.suppress(OSError), io.FileIO("/proc/self/clear_refs", "w") as file:
+        return bool(file.write(b"5"))
+    return False
 
 
 class Glance:
@@ -120,11 +142,10 @@ class Glance:
 
     def __init__(self) -> None:
         self._statm = os.open("/proc/self/statm", os.O_RDONLY) if PROC else None
-        self._process = psutil.Process()
 
     def read(self) -> tuple[int, int]:
         if self._statm is None:
-            info = self._process.memory_info()
+            info = psutil.Process().memory_info()
             return info.vms, info.rss
         address, resident, _ = os.pread(self._statm, 64, 0).split(maxsplit=2)
         return int(address) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE

@@ -10,27 +10,36 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import mmap
-import os
 import struct
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import fetch, worker
 
+from ..unpatched import io, os
 from . import heap
+from .objects import python_objects
 
 _SLOTS = 4096
 _SLOT = struct.Struct("qqq")  # pid, worker id, live bytes gained since its first fetch
-_HEADER = struct.Struct("qdd")  # request counter; rate and seconds of a requested diagnosis
+_HEADER = struct.Struct("qddd")  # request counter, and the Request for a diagnosis
 _MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
 _MAIL_BYTES = 65536
 _TOKEN_AT = _MAIL_AT + _MAIL_BYTES
 
-# Run inside a worker, one `next` per fetch: (dataset, bytes per fetch, seconds, board).
-Inquiry = Callable[[Any, float, float, "Board"], Iterator[None]]
+
+class Request(NamedTuple):
+    rate: float = 0.0  # bytes a fetch; without one, only a reading is asked for
+    seconds: float = 0.0
+    fetches: float = math.inf  # in a worker's life
+
+
+# Run inside a worker, one `next` per fetch, on its dataset.
+Inquiry = Callable[[Any, Request, "Board"], Iterator[None]]
 
 
 class Board:
@@ -46,18 +55,20 @@ class Board:
         self._answered = -1
         self._diagnosis: Iterator[None] | None = None
 
-    def request(self, diagnose_rate: float = 0.0, seconds: float = 0.0) -> None:
-        """Ask for a reading, and with a rate for a diagnosis, at each worker's next fetch."""
+    def request(self, diagnosis: Request | None = None) -> None:
+        """Ask for a reading, or for a diagnosis, at each worker's next fetch."""
         counter = _HEADER.unpack_from(self._page)[0]
-        _HEADER.pack_into(self._page, 0, counter + 1, diagnose_rate, seconds)
+        _HEADER.pack_into(self._page, 0, counter + 1, *(diagnosis or Request()))
 
     def reading(self, pid: int) -> tuple[int, int] | None:
         """A worker's id and the live bytes it has gained, if it is one of ours and has answered."""
         owner, number, grown = _SLOT.unpack_from(self._page, self._slot(pid))
         return (number, grown) if owner == pid else None
 
-    def has_workers(self) -> bool:
-        return any(self._page[_HEADER.size : _MAIL_AT])
+    def workers(self) -> int:
+        """How many a loader has, going by the highest id that has answered."""
+        slots = _SLOT.iter_unpack(self._page[_HEADER.size : _MAIL_AT])
+        return max((number + 1 for pid, number, _ in slots if pid), default=0)
 
     def post(self, message: bytes) -> None:
         if not self.mail() and len(message) < _MAIL_BYTES:
@@ -71,9 +82,9 @@ class Board:
         info = get_worker_info()
         if info is None:
             return
-        counter, rate, seconds = _HEADER.unpack_from(self._page)
-        if rate:
-            self._diagnosis = self._diagnosis or self._inquiry(dataset, rate, seconds, self)
+        counter, *fields = _HEADER.unpack_from(self._page)
+        if (request := Request(*fields)).rate:
+            self._diagnosis = self._diagnosis or self._inquiry(dataset, request, self)
             next(self._diagnosis, None)
         elif counter != self._answered:
             self._answered = counter
@@ -122,7 +133,7 @@ class _Loop:
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         with contextlib.ExitStack() as stack:
             if Board.current is None:
-                with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+                with contextlib.suppress(OSError), io.open(self._path, "r+b") as file:
                     # By now the descriptor's number may stand for another file.
                     if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
                         stack.enter_context(_fetching(Board(self._inquiry, file.fileno())))
@@ -131,7 +142,7 @@ class _Loop:
 
 @contextlib.contextmanager
 def _fetching(board: Board) -> Iterator[None]:
-    heap.small_objects()
+    python_objects()
     Board.current = board
     fetchers: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
     originals = [fetcher.fetch for fetcher in fetchers]

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from ..unpatched import io, json, os, subprocess
 
 # Slow to import, and known to start no thread and run no operator while they do.
 HEAVY_PACKAGES = (
@@ -53,7 +52,7 @@ class Launcher:
             f"import runpy, sys; sys.path[:] = {[*map(str, sys.path), home]!r}; "
             "runpy.run_module('pytest_memleak.ranks.server', run_name='__main__')"
         )
-        with open(self.folder / "log", "wb") as log:
+        with io.open(self.folder / "log", "wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, *flags, "-c", start, str(self.folder)],
                 stdin=subprocess.PIPE,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import datetime
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from ..unpatched import os
 
 _RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _RECORDER_DEFAULT = 2000
@@ -68,7 +69,8 @@ class Link:
             alone = gloo_group(dist.HashStore(), 0, 1, 60)
             hook = None
             group: Any = dist.ProcessGroup
-            if recorder := getattr(dist.distributed_c10d, "FlightRecorderHook", None):
+            recorder: Any = getattr(dist.distributed_c10d, "FlightRecorderHook", None)
+            if hasattr(recorder, "attach"):  # torchcomms has a class of that name without it
                 # In newer torch gloo records nothing itself: a hook on the whole group does.
                 backend, alone = alone, group(dist.HashStore(), 0, 1)
                 alone._register_backend(torch.device("cpu"), alone.BackendType.GLOO, backend)

@@ -77,7 +77,7 @@ def merge(base: Result, given: Sequence[RankReport | None], ignore: Collection[s
         cuda_mb_per_1k=_highest(rank.cuda_mb_per_1k for rank in ranks),
         peak_host_mb=_highest(rank.peak_host_mb for rank in ranks),
         peak_cuda_mb=_highest(rank.peak_cuda_mb for rank in ranks),
-        message="\n".join(_message(worst_first[0], alike, ranks, findings))
+        message="\n".join(_message(worst_first[0], alike, ranks, findings, base.step_is))
         if worst.message
         else "",
         ranks=tuple(r if r.rank in with_samples else _without_samples(r) for r in ranks),
@@ -109,8 +109,21 @@ def _message(
     alike: Sequence[RankResult],
     ranks: Sequence[RankResult],
     findings: Sequence[Finding],
+    step_is: str,
 ) -> Iterator[str]:
     yield worst.result.message
+    yield from map(text.printable, _details(worst, alike, ranks, findings, step_is))
+
+
+def _details(
+    worst: RankReport,
+    alike: Sequence[RankResult],
+    ranks: Sequence[RankResult],
+    findings: Sequence[Finding],
+    step_is: str,
+) -> Iterator[str]:
+    if step_is:
+        yield f"  {text.step_sentence(step_is)}"
     if others := [rank.rank for rank in alike if rank.rank != worst.result.rank]:
         yield f"  The same verdict on {text.rank_list(others)}."
     if passed := [rank.rank for rank in ranks if rank.verdict == "pass"]:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import socket
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ..unpatched import json, os, time
 from .link import Ballot, Link, PeerLeft, gloo_group, sequence_number
 
 _WATCH_SECONDS = 0.25
@@ -174,8 +172,12 @@ def _default_sequence() -> int:
 
 def _connections() -> dict[int, tuple[tuple[str, int], tuple[str, int]]]:
     """Both ends of this process's TCP connections, by descriptor."""
+    try:
+        connections = psutil.Process().net_connections("tcp")
+    except Exception:  # psutil reads files, which the test may have mocked; a hang then times out
+        return {}
     return {
         c.fd: ((c.laddr[0], c.laddr[1]), (c.raddr[0], c.raddr[1]))
-        for c in psutil.Process().net_connections("tcp")
+        for c in connections
         if c.laddr and c.raddr and c.fd >= 0
     }

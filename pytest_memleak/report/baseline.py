@@ -39,6 +39,7 @@ def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> 
         return now
     hint = "To find the line, set a budget under the new rate with --memleak-set max_mb_per_1k=..."
     lines = [*worse[:8], *[hint] * any("1,000 steps" in line for line in worse)]
+    lines += [text.step_sentence(now.step_is)] * bool(now.step_is)
     outcome = now.outcome and "failed"
     return replace(now, verdict="regression", message="\n  ".join(lines), outcome=outcome)
 
@@ -57,6 +58,8 @@ def _differences(before: Result, now: Result) -> Iterator[str]:
         partly_known = name in _SOMETIMES_LOADED and not (name in then and name in here)
         if then.get(name) != here.get(name) and not partly_known:
             yield f"{name} was {then.get(name)}, is {here.get(name)}"
+    if before.step_is and now.step_is and before.step_is != now.step_is:
+        yield f"a step was {before.step_is}, is {now.step_is}"
     for name in _SETTINGS if before.settings else ():
         if before.settings.get(name) != now.settings.get(name):
             yield f"{name} was {before.settings.get(name)}, is {now.settings.get(name)}"

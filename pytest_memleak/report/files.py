@@ -7,6 +7,7 @@ import json
 import os
 import tempfile
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from .model import SCHEMA, Report
 
 FOLDER = ("report.json", "summary.md", "samples.csv", "index.html")
 MAX_BYTES = 256 * 10**6
+# Parsing can take 25 times a file's size, so a larger one is looked over first.
+_PARSED_UNSEEN = 10**6
+_BYTES_PER_CONTAINER = 16  # a report has over 30 for each list and object
+_NO_REPORT = 'this is not a pytest-memleak report, which has "schema" and "tests"'
 
 
 def read(path: Path, role: str = "report") -> Report:
@@ -28,13 +33,17 @@ def read(path: Path, role: str = "report") -> Report:
 
 def _load(path: Path) -> Any:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise MemleakError(f"the file is too large, over {MAX_BYTES // 10**6} MB")
-        content = path.read_bytes()
+        with path.open("rb") as file:  # a pipe or a device has no size to ask for
+            large = os.fstat(file.fileno()).st_size > MAX_BYTES
+            content = b"" if large else file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         raise MemleakError("the file does not exist") from None
     except OSError as error:
         raise MemleakError(f"it cannot be read ({error.strerror})") from None
+    if large or len(content) > MAX_BYTES:
+        raise MemleakError(f"the file is too large, over {MAX_BYTES // 10**6} MB")
+    if len(content) > _PARSED_UNSEEN and not _looks_like_a_report(content):
+        raise MemleakError(_NO_REPORT)
     if not content.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"):
         raise MemleakError("the file is empty")
     try:
@@ -53,6 +62,12 @@ def _load(path: Path) -> Any:
         raise MemleakError(f"the file is not valid JSON, or is cut off ({error})") from None
 
 
+def _looks_like_a_report(content: bytes) -> bool:
+    plain = content.replace(b"\0", b"")  # UTF-16 and -32 pad ASCII with zeros
+    sparse = plain.count(b"[") + plain.count(b"{") < len(plain) / _BYTES_PER_CONTAINER
+    return sparse and all(key in plain for key in (b'"schema"', b'"tests"', b'"nodeid"'))
+
+
 def _parse(data: Any) -> Report:
     schema = data.get("schema") if isinstance(data, dict) else None
     if type(schema) in (int, float) and schema > SCHEMA:  # type: ignore[operator]
@@ -61,7 +76,7 @@ def _parse(data: Any) -> Report:
             "upgrade pytest-memleak"
         )
     if isinstance(schema, bool) or schema != SCHEMA or "tests" not in data:
-        raise MemleakError('this is not a pytest-memleak report, which has "schema" and "tests"')
+        raise MemleakError(_NO_REPORT)
     report = decode(Report, data, "the report")
     for test in report.tests:
         for verdict in (test.verdict, *(rank.verdict for rank in test.ranks)):
@@ -88,33 +103,49 @@ def check_writable(path: Path) -> None:
         raise MemleakError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write(path: Path, content: str) -> None:
-    """All or nothing: a reader never sees half a file, and a failure leaves the old one."""
-    data = content.encode("utf-8", "backslashreplace")
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".memleak-{uuid.uuid4().hex}.tmp")
+def write(contents: Mapping[Path, str]) -> None:
+    """All or nothing: a reader never sees half a file, and a failure leaves all the old ones."""
+    partials: dict[Path, Path] = {}
     try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-            path.write_bytes(data)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(data)
-        partial.replace(target)
+        for path, content in contents.items():
+            data = content.encode("utf-8", "backslashreplace")
+            if path.exists() and not path.is_file():  # such as /dev/stdout, which is not replaced
+                path.write_bytes(data)
+                continue
+            target = Path(os.path.realpath(path))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partials[target] = target.with_name(f".memleak-{uuid.uuid4().hex}.tmp")
+            with partials[target].open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # some file systems say only now that they are full
+        for path, partial in partials.items():
+            partial.replace(path)
     except OSError as error:
-        raise MemleakError(f"cannot write {path}: {error.strerror}") from None
+        kept = "; the earlier report is unchanged" * any(map(os.path.isfile, contents))
+        raise MemleakError(f"cannot write {path}: {error.strerror}{kept}") from None
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        for partial in partials.values():
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
 def write_json(report: Report, path: Path) -> None:
-    write(path, json.dumps({"schema": SCHEMA, **encode(report)}, separators=(",", ":")) + "\n")
+    write({path: _json(report)})
 
 
 def write_folder(report: Report, earlier: Report | None, folder: Path) -> None:
     from . import frames, html, markdown
 
-    write_json(report, folder / "report.json")
-    write(folder / "summary.md", markdown.render(report, earlier))
-    write(folder / "samples.csv", frames.samples_csv(report.tests))
-    write(folder / "index.html", html.render(report, earlier))
+    write(
+        {
+            folder / "report.json": _json(report),
+            folder / "summary.md": markdown.render(report, earlier),
+            folder / "samples.csv": frames.samples_csv(report.tests),
+            folder / "index.html": html.render(report, earlier),
+        }
+    )
+
+
+def _json(report: Report) -> str:
+    return json.dumps({"schema": SCHEMA, **encode(report)}, separators=(",", ":")) + "\n"

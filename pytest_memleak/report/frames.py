@@ -19,6 +19,7 @@ _SAMPLE_COLUMNS = ("nodeid", "rank", "signal", "unit", "step", "value")
 _TEST_COLUMNS = (
     *("nodeid", "verdict", "outcome", "confirmed", "steps", "seconds"),
     *("host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb", "message"),
+    "step_is",
 )
 
 

@@ -6,22 +6,28 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import MemleakError
 from . import markdown
 from .model import Report, fails
 
 _SHOWN = 10  # GitHub drops the rest
 
 
-def write_summary(report: Report, earlier: Report | None) -> None:
+def write_summary(report: Report, earlier: Report | None) -> list[str]:
+    """Warnings. A container can inherit the variable without the file, which must fail nothing."""
     path = os.environ.get("GITHUB_STEP_SUMMARY")
-    if not path or not report.tests:
-        return
-    try:
-        with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write("\n" + markdown.render(report, earlier))
-    except OSError as error:
-        raise MemleakError(f"cannot write the step summary {path}: {error.strerror}") from None
+    if path and report.tests:
+        try:
+            with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write("\n" + markdown.render(report, earlier))
+        except OSError as error:
+            return [f"Warning: cannot write the step summary {path}: {error.strerror}"]
+    return []
+
+
+def within_workspace(root: Path) -> str | None:
+    workspace = os.environ.get("GITHUB_WORKSPACE")
+    inside = workspace and root.is_relative_to(workspace)
+    return root.relative_to(str(workspace)).as_posix() if inside else None
 
 
 def commands(report: Report, root: Path) -> Iterator[str]:
@@ -30,7 +36,8 @@ def commands(report: Report, root: Path) -> Iterator[str]:
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
     for test in [test for test in report.worst_first() if fails(test)][:_SHOWN]:
         finding = next((finding for finding in test.findings if finding.file), None)
-        file = root / (finding.file if finding and finding.file else test.nodeid.partition("::")[0])
+        name = finding.file if finding and finding.file else test.nodeid.partition("::")[0]
+        file = (root if test.root is None else workspace / test.root) / name
         shown = file.relative_to(workspace) if file.is_relative_to(workspace) else file
         properties = {
             "file": shown.as_posix(),

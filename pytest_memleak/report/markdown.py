@@ -36,16 +36,16 @@ def render(report: Report, earlier: Report | None) -> str:
     table = []
     if found:
         table += [
-            "| Test | Verdict | Host | CUDA | Budget | Peak | Steps | Trend |"
+            "| Test | Verdict | Host | CUDA | Budget | Peak | Steps | Trend | A step is |"
             + " Baseline |" * bool(earlier),
-            "|---|---|--:|--:|--:|--:|--:|---|" + "---|" * bool(earlier),
+            "|---|---|--:|--:|--:|--:|--:|---|---|" + "---|" * bool(earlier),
         ]
     room = _MAX_CHARACTERS - sum(len(line) + 1 for line in (*head, *table, *tail))
     for shown, row in enumerate(found):
         verdict = f"**{row.verdict}**" if fails(row.test) else row.verdict
         verdict += " (expected)" * (row.test.outcome == "xfailed")
-        name = _code(row.test.nodeid).replace("|", "\\|")
-        cells = [name, verdict, *row[3:], *[row.was if row.before else "new"] * bool(earlier)]
+        cells = [_cell(row.test.nodeid), verdict, *row[3:], _cell(row.test.step_is)]
+        cells += [row.was if row.before else "new"] * bool(earlier)
         line = f"| {' | '.join(cells)} |"
         room -= len(line) + 1
         if room < 0:
@@ -66,6 +66,10 @@ def _code(content: str) -> str:
     fence = _fence(content, 1)
     pad = " " * (len(fence) > 1)
     return f"{fence}{pad}{content}{pad}{fence}"
+
+
+def _cell(content: str) -> str:
+    return _code(content).replace("|", "\\|") if content else "-"
 
 
 def _block(content: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import textwrap
 
 from .. import text
@@ -18,8 +19,7 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
     encoding = encoding or "ascii"
 
     def printable(name: str) -> str:
-        name = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
-        return name.encode(encoding, "backslashreplace").decode(encoding)
+        return text.printable(name).encode(encoding, "backslashreplace").decode(encoding)
 
     found = rows(report, earlier, text.blocks_for(encoding))
     table = [_HEADER, *((printable(row.test.nodeid), *row[2:]) for row in found)]
@@ -38,9 +38,13 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
             printable(sentence), width, initial_indent=indent, subsequent_indent="  "
         )
 
+    kinds = collections.Counter(row.test.step_is for row in found if row.test.step_is)
+    usual = max(kinds, key=kinds.__getitem__, default="")
     lines = [line(_HEADER)] if found else []
     for row, cells in zip(found, table[1:], strict=True):
         lines.append(line(cells))
+        if row.test.step_is not in ("", usual):
+            lines += wrapped(text.step_sentence(row.test.step_is), "  ")
         if row.was and not row.test.passed:
             lines += wrapped(f"baseline: {row.was}", "  ")
         if row.test.passed:
@@ -49,6 +53,8 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
     lines += wrapped(
         f"{report.tally()}." + " Rates in MB per 1,000 steps, peaks in MB." * bool(found)
     )
+    if usual:
+        lines += wrapped(text.step_sentence(usual + ", unless said otherwise" * (len(kinds) > 1)))
     for label, names in zip(("New", "Removed or not run"), changes(report, earlier), strict=True):
         for name in names[:_LISTED]:
             lines.append(f"{label}: {_shortened(printable(name), width - len(label) - 2)}")

@@ -123,7 +123,8 @@ def bounded_growth(trend: Trend, budget: float) -> tuple[float, int] | None:
     if grown < NOISY_SUSPECT_BYTES:
         return None
     until = first + int(np.argmax(excess[first:] >= excess[-1] - grown / 100))
-    return (grown, int(x[until])) if grown > budget * (x[until] - x[first]) else None
+    ended = (x > x[until]).sum() >= 3 and x[-1] - x[until] >= (x[-1] - x[0]) / 10
+    return (grown, int(x[until])) if ended and grown > budget * (x[until] - x[first]) else None
 
 
 def _taking_off(trend: Trend, budget: float) -> bool:

@@ -61,6 +61,12 @@ class Plan:
         if not self.period:
             stride *= 1 + (self.adaptive and done < self.least * 3 // 8)  # never fitted
             step = (done // stride + 1) * stride
+        elif (
+            self.period <= 3 * stride
+            and done < 2 * self.period <= self.least // 5
+            and not self.fit_all
+        ):
+            step = done + 1 + self.period // 12  # never fitted: to see what one short epoch keeps
         elif self.period <= 1.5 * stride:  # always the same phase
             stride = self.period * round(stride / self.period)
             step = (done // stride + 1) * stride

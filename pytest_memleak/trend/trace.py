@@ -10,12 +10,12 @@ from .fit import Array
 
 CAPACITY = 2048
 HOST_SIGNALS = (
-    *("heap", "tensors", "objects", "shared", "pinned", "children"),
+    *("heap", "tensors", "objects", "shared", "pinned", "children", "ram_files"),
     *("resident", "children_resident", "address", "mapped", "free_heap"),
     *("descriptors", "threads", "processes"),
 )
 # These add up to the live bytes of the host.
-LIVE_PARTS = HOST_SIGNALS[:6]
+LIVE_PARTS = HOST_SIGNALS[:7]
 HANDLES = HOST_SIGNALS[-3:]
 
 

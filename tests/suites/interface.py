@@ -39,7 +39,7 @@ def test_only_reports(memleak):
 
 @pytest.mark.memleak(steps=50, warmup=7)
 def test_exact_steps(memleak):
-    assert list(memleak.steps()) == list(range(57))
+    assert [int(index) for index in memleak.steps()] == list(range(57))
 
 
 def test_own_loop_leaks(memleak):

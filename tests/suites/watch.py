@@ -130,3 +130,44 @@ def test_recompiles(memleak):
     model = torch.compile(net(), dynamic=False, backend="aot_eager")
     for index in memleak.steps():
         model(torch.ones(1 + min(index // 70, 4), 16)).sum().backward()
+
+
+@pytest.mark.parametrize("watched", ["module", "optimizer"])
+def test_a_caught_exception(memleak, watched):
+    model = net()
+    optimizer = sgd(model)
+    with memleak.watch(model if watched == "module" else None):
+        loop(model, optimizer, steps=30)
+        with pytest.raises(RuntimeError):
+            optimizer.step(lambda: model(torch.ones(3)))
+        loop(model, optimizer, steps=70)
+
+
+def test_a_step_for_each_group(memleak):
+    model = net()
+    optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in model[::2]], lr=1e-4)
+    groups = optimizer.param_groups
+    with memleak.watch():
+        for _ in range(100):
+            loop(model, steps=1)
+            for group in groups:
+                optimizer.param_groups = [group]
+                optimizer.step()
+            optimizer.param_groups = groups
+
+
+def test_steps_without_a_forward_pass(memleak):
+    optimizer = sgd(net())
+    with memleak.watch():
+        for _ in range(100):
+            optimizer.step()
+
+
+def test_a_second_phase(memleak):
+    model, leak = net(), leaky()
+    first, second = sgd(model), sgd(model)
+    with memleak.watch():
+        loop(model, first)
+        for _ in range(300):
+            loop(model, second, steps=1)
+            leak()

@@ -1,0 +1,109 @@
+"""Refuse steps that would do their work only after the measurement, or never."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+from .errors import MemleakError
+
+_LOOPS = ("FOR_ITER", "SEND", "YIELD_FROM", "YIELD_VALUE")
+_MOVES_A_VALUE = ("STORE_FAST", "LOAD_FAST", "UNPACK_SEQUENCE", "BUILD_TUPLE")
+_FEW = 8  # a longer tuple or list is data, and is not searched at every step
+
+
+def as_step(step: object) -> Callable[[], object]:
+    if not callable(step):
+        raise MemleakError(
+            f"the step must be a function, not {type(step).__name__}: pass `step`, not `step()`"
+        )
+    for lazy in (
+        inspect.iscoroutinefunction,
+        inspect.isgeneratorfunction,
+        inspect.isasyncgenfunction,
+    ):
+        if lazy(step):
+            raise MemleakError(
+                "calling an async or generator function runs none of its body, so nothing would "
+                "be measured; write the loop with `for _ in memleak.steps()`"
+            )
+    return step
+
+
+def refuse_unrun(returned: object) -> None:
+    """For what a step returns."""
+    if returned is None:
+        return
+    several = isinstance(returned, tuple | list) and len(returned) <= _FEW
+    for value in returned if several else (returned,):  # type: ignore[attr-defined]
+        if unrun := _unrun(value):
+            if type(value) is types.CoroutineType:
+                value.close()  # or Python would warn of it too
+            raise MemleakError(
+                f"the step returned {unrun[0]} that was never run, so none of its work would be "
+                f"measured; run it inside the step, as with {unrun[1]}"
+            )
+
+
+def _unrun(value: Any) -> tuple[str, str] | None:
+    """What it is, and how to run it."""
+    kind = type(value)
+    if kind is types.GeneratorType and inspect.getgeneratorstate(value) == inspect.GEN_CREATED:
+        return "a generator", "list(...)"
+    if kind in (map, filter):
+        return f"a {kind.__name__} object", "list(...)"
+    if issubclass(kind, Coroutine) and (
+        kind is not types.CoroutineType or inspect.getcoroutinestate(value) == inspect.CORO_CREATED
+    ):
+        return "a coroutine", "asyncio.run(...)"
+    if kind is types.AsyncGeneratorType and value.ag_frame is not None:
+        return "an async generator", "`async for`"
+    if issubclass(kind, contextlib.ContextDecorator) and _unrun(vars(value).get("gen")):
+        return "a context manager", "`with`"
+    return None
+
+
+def refusing_to_be_drained(steps: Iterator[int]) -> Iterator[int]:
+    """The same steps, unless they are merely being collected, as by `list()`."""
+    __tracebackhide__ = True
+    consumer = sys._getframe(1)
+    ahead = (i.opname for i in dis.get_instructions(consumer.f_code) if i.offset > consumer.f_lasti)
+    body = next(itertools.dropwhile(lambda name: name.startswith(_MOVES_A_VALUE), ahead), "")
+    *_, at = (
+        i.opname for i in dis.get_instructions(consumer.f_code) if i.offset <= consumer.f_lasti
+    )
+    del consumer, ahead
+    if at in _LOOPS:
+        drained = at == "FOR_ITER" and body in ("LIST_APPEND", "SET_ADD")
+    elif sys.getprofile() is None:
+        # A builtin asks for the steps. Whether it does any work shows in the calls between two.
+        first = next(steps)
+        events: list[str] = []
+        sys.setprofile(lambda frame, event, _: _note_call(frame, event, events))
+        try:
+            yield first
+        finally:
+            if not events:
+                sys.setprofile(None)
+        drained = not events
+    else:
+        drained = False
+    if drained:
+        raise MemleakError(
+            "memleak.steps() was collected before any work was done, as by list(), so nothing "
+            "would be measured; loop over it directly: `for i in memleak.steps(): ...`"
+        )
+    yield from steps
+
+
+def _note_call(frame: types.FrameType, event: str, events: list[str]) -> None:
+    ours = str(frame.f_globals.get("__name__")).startswith(f"{__package__}.")
+    if event in ("call", "c_call", "c_return") and not ours:
+        events.append(event)
+        sys.setprofile(None)

@@ -1,0 +1,45 @@
+"""Show health checks as warnings, and make the one that concerns markers."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+
+import pytest
+
+from .. import text
+from ..errors import MemleakError, MemleakWarning
+from ..result import Check
+from . import COLLECTED, is_memory_test, options
+
+
+def warn(check: Check, file: str, line: int) -> None:
+    message = f"[{check.name}] {check.message} Silence it with ignore=['{check.name}']."
+    try:
+        warnings.warn_explicit(message, MemleakWarning, file, line)
+    except MemleakWarning as warning:  # -W error must not turn a warning into a verdict
+        warnings.showwarning(warning, MemleakWarning, file, line)
+
+
+def warn_of_unused_markers(items: Sequence[pytest.Item]) -> None:
+    for node in dict.fromkeys(node for item in items for node in item.listchain()[:-1]):
+        marked = any(mark.name == "memleak" for mark in node.own_markers)
+        if not marked or not isinstance(node, pytest.Collector) or _may_measure(node):
+            continue
+        with contextlib.suppress(MemleakError):  # a bad marker is unused all the same
+            if "marker-unused" in options.resolve(node).ignore:
+                continue
+        message = (
+            f"{text.printable(node.nodeid)} has the memleak marker, but none of its tests "
+            "measures anything: on a class or module the marker only sets defaults. Put it on "
+            "each test, or give the tests the memleak fixture."
+        )
+        line = node.reportinfo()[1] if isinstance(node, pytest.Class) else None
+        warn(Check("marker-unused", message), str(node.path), (line or 0) + 1)
+
+
+def _may_measure(node: pytest.Item | pytest.Collector) -> bool:
+    if isinstance(node, pytest.Item):
+        return is_memory_test(node)
+    return COLLECTED not in node.stash or any(map(_may_measure, node.stash[COLLECTED]))

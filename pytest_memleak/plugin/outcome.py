@@ -1,0 +1,50 @@
+"""Decide a test's outcome from its verdict.
+
+The fixture fails a test as soon as it can, but an `except`, a thread or a subtest may swallow that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import pytest
+
+from .. import text
+from ..result import Result
+from . import records
+
+UNUSED = (
+    "the memleak fixture was never used, so nothing was measured; call memleak(step), "
+    "memleak.forward, .train, .steps or .watch"
+)
+_EARLIER: pytest.StashKey[Result] = pytest.StashKey()
+
+
+def enforce(
+    call: pytest.CallInfo[None], result: Result | None, refusal: str | None, subtests: list[str]
+) -> None:
+    """Give a body that returned the failure that it is due, before xfail and others look."""
+    if call.excinfo is None and (why := _objection(result, refusal, subtests)):
+        call.excinfo = pytest.CallInfo.from_call(lambda: records.fail(why), "call").excinfo
+
+
+def _objection(result: Result | None, refusal: str | None, subtests: list[str]) -> str | None:
+    if result is None:
+        return UNUSED
+    if not result.passed:
+        return result.message or f"the verdict is {result.verdict}"
+    if subtests:
+        return f"contains {text.plural(len(subtests), 'failed subtest')}: {subtests[0]}"
+    return refusal
+
+
+def remember(item: pytest.Item, result: Result | None) -> None:
+    if result and result.verdict not in ("pass", "error"):
+        item.stash.setdefault(_EARLIER, result)
+
+
+def standing(item: pytest.Item) -> Result | None:
+    """An earlier attempt's failure in this process, which another attempt here cannot clear."""
+    earlier = item.stash.get(_EARLIER, None)
+    why = "Not measured again: in the same process, the first attempt has filled every cache."
+    return earlier and replace(earlier, message=f"{earlier.message}\n\n  {why}")

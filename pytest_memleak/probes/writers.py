@@ -1,0 +1,119 @@
+"""Find out which files under a folder this process and its children write."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..unpatched import os
+from .objects import libc
+
+# From <sys/fanotify.h>. With these flags Linux 5.13 and later ask for no privilege.
+_CLOEXEC_NONBLOCK_AND_NAMES = 0x1 | 0x2 | 0xC00
+_MODIFY, _MOVED_TO, _CREATE = 0x2, 0x80, 0x100
+_ON_CHILD, _ON_DIR = 0x08000000, 0x40000000
+_MARK_ADD, _CURRENT_FOLDER = 1, -100
+_EVENT = struct.Struct("IBBHQii")  # length, version, unused, own length, mask, descriptor, pid
+_HANDLE_AT = _EVENT.size + 12  # past the header of the record that follows, and its file system
+_HANDLE_BYTES = 128
+
+
+class Write(NamedTuple):
+    path: str
+    created: bool
+    ours: bool
+
+
+class Kernel:
+    """fanotify, which sees compiled code too. Containers usually forbid it: then this raises."""
+
+    def __init__(self) -> None:
+        self._libc = libc()
+        self._folders: dict[bytes, str] = {}  # by the handle that events name them with
+        start = getattr(self._libc, "fanotify_init", lambda *_: -1)
+        self._descriptor: int = start(_CLOEXEC_NONBLOCK_AND_NAMES, os.O_RDONLY)
+        if self._descriptor < 0:
+            raise OSError("fanotify is not available")
+
+    def watch(self, folder: str) -> bool:
+        name, mount = os.fsencode(folder), ctypes.c_int()
+        handle = ctypes.create_string_buffer(struct.pack("I", _HANDLE_BYTES), 8 + _HANDLE_BYTES)
+        mask = ctypes.c_uint64(_MODIFY | _MOVED_TO | _CREATE | _ON_CHILD | _ON_DIR)
+        if self._libc.name_to_handle_at(_CURRENT_FOLDER, name, handle, ctypes.byref(mount), 0):
+            return False
+        self._folders[_handle(handle.raw)] = folder
+        return not self._libc.fanotify_mark(
+            self._descriptor, _MARK_ADD, mask, _CURRENT_FOLDER, name
+        )
+
+    def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:
+        with contextlib.suppress(BlockingIOError):
+            while events := os.read(self._descriptor, 16384):
+                at = 0
+                while at < len(events):
+                    length, _, _, _, mask, _, pid = _EVENT.unpack_from(events, at)
+                    record, at = events[at + _HANDLE_AT : at + length], at + length
+                    if record and (folder := self._folders.get(handle := _handle(record))):
+                        name = os.fsdecode(record[len(handle) :].partition(b"\0")[0])
+                        created = bool(mask & (_CREATE | _MOVED_TO))
+                        yield Write(f"{folder}/{name}", created, is_ours(pid))
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def _handle(data: bytes) -> bytes:
+    return data[: 8 + struct.unpack_from("I", data)[0]]
+
+
+class Interpreter:
+    """What this process's Python code opens for writing, through an audit hook."""
+
+    _active: Interpreter | None = None
+    _hooked = False  # which cannot be undone
+
+    def __init__(self, folder: str) -> None:
+        self._prefix = f"{folder}/"
+        self._writes: dict[str, Write] = {}
+        self._outer, Interpreter._active = Interpreter._active, self
+        if not Interpreter._hooked:
+            Interpreter._hooked = True
+            sys.addaudithook(_audit)
+            with contextlib.suppress(ImportError):
+                _audit_shm_open(__import__("_posixshmem"))
+
+    def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:
+        while self._writes:
+            yield self._writes.popitem()[1]
+
+    def close(self) -> None:
+        Interpreter._active = self._outer
+
+    def note(self, path: object) -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            name = os.path.normpath(os.fsdecode(path))
+            if name.startswith(self._prefix):
+                self._writes.setdefault(name, Write(name, not os.access(name, os.F_OK), True))
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and Interpreter._active and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        Interpreter._active.note(arguments[0])
+    elif event == "os.rename" and Interpreter._active:
+        Interpreter._active.note(arguments[1])
+
+
+def _audit_shm_open(module: Any) -> None:
+    """multiprocessing.shared_memory goes through this function, which raises no audit event."""
+    original = module.shm_open
+
+    def shm_open(path: str, flags: int, mode: int = 0o777) -> Any:
+        if flags & os.O_CREAT:
+            _audit("open", (f"/dev/shm/{path}", None, flags))
+        return original(path, flags, mode)
+
+    module.shm_open = shm_open

@@ -1,0 +1,28 @@
+"""The standard library as it was before any test could patch it.
+
+Tests mock `open`, `time`, `json` and `subprocess`, and pyfakefs and freezegun replace such names in
+every module that they find. Code that runs while a test's fixtures are alive takes its modules
+from here. They are plain copies of the namespaces, which neither a patch nor those searches reach.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import subprocess
+import time
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+__all__ = ["io", "json", "os", "read_bytes", "subprocess", "time"]
+
+if not TYPE_CHECKING:
+    io, json, os, subprocess, time = (
+        SimpleNamespace(**vars(module)) for module in (io, json, os, subprocess, time)
+    )
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    with io.FileIO(os.fspath(path)) as file:
+        return file.readall()
