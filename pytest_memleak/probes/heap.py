@@ -102,7 +102,7 @@ def _unwrapped(read: Reader) -> Reader:
     def follow() -> Usage:
         nonlocal last
         pairs = zip(last, read(), strict=True)
-        last = Usage(*(old + (new - old + 2**31) % 2**32 - 2**31 for old, new in pairs))
+        last = Usage(*[old + (new - old + 2**31) % 2**32 - 2**31 for old, new in pairs])
         return last
 
     return follow

@@ -45,8 +45,10 @@ class PythonObjects:
         if self.guessed:
             guess = sys.getallocatedblocks() * GUESSED_BLOCK_BYTES
             return Usage(guess, guess)
-        totals = self._totals.search(self._table())
-        return Usage(*(int(totals[f].replace(b",", b"")) if totals else 0 for f in Usage._fields))
+        if not (totals := self._totals.search(self._table())):
+            return Usage(0, 0)
+        used, reserved = totals.group("used", "reserved")
+        return Usage(int(used.replace(b",", b"")), int(reserved.replace(b",", b"")))
 
     def _table(self) -> bytes:
         if not self._print or not hasattr(self._libc, "fmemopen"):
