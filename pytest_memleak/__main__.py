@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import text
 from .errors import MemleakError
 from .keywords import REPORT_FOLDER
 from .report import baseline, files, github, table
@@ -65,7 +66,7 @@ def _report(paths: Sequence[Path], baseline_path: Path | None, folder: Path) -> 
             ]
     lines += [*github.commands(report, Path.cwd()), f"Report: {folder / 'index.html'}"]
     try:
-        print("\n".join(lines).encode(encoding, "replace").decode(encoding), flush=True)
+        print(text.encodable("\n".join(lines), encoding), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would meet it again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(any(map(fails, report.tests)))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from .codec import Count, Figure
 
 if TYPE_CHECKING:
     import pandas
 
 # Worst first.
 VERDICTS = ("leak", "over_peak", "regression", "error", "inconclusive", "pass", "skipped")
+SAMPLE_COLUMNS = ("nodeid", "rank", "signal", "unit", "step", "value")
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,12 @@ class Signal:
 
     name: str
     unit: str = "bytes"  # or "count"
-    rate: float | None = None  # MB, or a count, per 1,000 steps
-    low: float | None = None  # the rate's 99% interval
-    high: float | None = None
-    level: float | None = None  # the line's value at the last sample, in `unit`
-    steps: tuple[int, ...] = ()
-    values: tuple[int, ...] = ()
+    rate: Figure | None = None  # MB, or a count, per 1,000 steps
+    low: Figure | None = None  # the rate's 99% interval
+    high: Figure | None = None
+    level: Figure | None = None  # the line's value at the last sample, in `unit`
+    steps: tuple[Count, ...] = ()
+    values: tuple[Count, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,13 @@ class Finding:
 
     kind: str = ""
     file: str | None = None
-    line: int | None = None
+    line: Count | None = None
     source: str = ""
     holder: str | None = None
     holds: str = ""
     fix: str = ""
-    share: float | None = None  # of the measured growth, 0 to 1
-    rank: int = 0
+    share: Figure | None = None  # of the measured growth, 0 to 1
+    rank: Count = 0
 
 
 @dataclass(frozen=True)
@@ -53,21 +57,21 @@ class Check:
 class RankResult:
     """What one process measured."""
 
-    rank: int
+    rank: Count
     verdict: str = "error"
     confirmed: bool = False
-    steps: int = 0
-    warmup: int = 0  # the steps before the fitted window
-    host_mb_per_1k: float | None = None
-    cuda_mb_per_1k: float | None = None
+    steps: Count = 0
+    warmup: Count = 0  # the steps before the fitted window
+    host_mb_per_1k: Figure | None = None
+    cuda_mb_per_1k: Figure | None = None
     host_signal: str | None = None  # the signals that those two rates come from
     cuda_signal: str | None = None
-    start_host_mb: float | None = None
-    peak_host_mb: float | None = None
-    peak_cuda_mb: float | None = None
-    breakdown_mb: dict[str, float] = field(default_factory=dict)
-    limit_mb: float | None = None
-    steps_to_limit: int | None = None
+    start_host_mb: Figure | None = None
+    peak_host_mb: Figure | None = None
+    peak_cuda_mb: Figure | None = None
+    breakdown_mb: dict[str, Figure] = field(default_factory=dict)
+    limit_mb: Figure | None = None
+    steps_to_limit: Count | None = None
     message: str = ""
     notes: tuple[str, ...] = ()
     signals: tuple[Signal, ...] = ()
@@ -83,15 +87,15 @@ class Result:
     nodeid: str
     verdict: str
     confirmed: bool = False
-    steps: int = 0
-    host_mb_per_1k: float | None = None
-    cuda_mb_per_1k: float | None = None
-    peak_host_mb: float | None = None
-    peak_cuda_mb: float | None = None
+    steps: Count = 0
+    host_mb_per_1k: Figure | None = None
+    cuda_mb_per_1k: Figure | None = None
+    peak_host_mb: Figure | None = None
+    peak_cuda_mb: Figure | None = None
     message: str = ""
     outcome: str | None = None  # pytest's: passed, failed, skipped or xfailed
     isolated: bool = False
-    seconds: float = 0.0
+    seconds: Figure = 0.0
     ranks: tuple[RankResult, ...] = ()
     findings: tuple[Finding, ...] = ()
     checks: tuple[Check, ...] = ()
@@ -106,8 +110,6 @@ class Result:
 
     def to_frame(self) -> pandas.DataFrame:
         """The samples, one a row: nodeid, rank, signal, unit, step, value."""
-        from .report.frames import samples_frame
-
         return samples_frame([self])
 
     def __repr__(self) -> str:
@@ -115,6 +117,20 @@ class Result:
             f"Result(verdict={self.verdict!r}, steps={self.steps}, "
             f"host_mb_per_1k={self.host_mb_per_1k}, cuda_mb_per_1k={self.cuda_mb_per_1k})"
         )
+
+
+def samples(tests: Iterable[Result]) -> Iterator[tuple[str, int, str, str, int, int]]:
+    for test in tests:
+        for rank in test.ranks:
+            for signal in rank.signals:
+                for point in zip(signal.steps, signal.values, strict=True):
+                    yield test.nodeid, rank.rank, signal.name, signal.unit, *point
+
+
+def samples_frame(tests: Iterable[Result]) -> pandas.DataFrame:
+    import pandas
+
+    return pandas.DataFrame(list(samples(tests)), columns=list(SAMPLE_COLUMNS))
 
 
 def severity(rank: RankResult) -> tuple[int, float]:

@@ -10,11 +10,11 @@ ASCII_BLOCKS = "_.-:=+*#"
 
 
 def blocks_for(encoding: str | None) -> str:
-    try:
-        BLOCKS.encode(encoding or "ascii")
-    except UnicodeError:
-        return ASCII_BLOCKS
-    return BLOCKS
+    return BLOCKS if encodable(BLOCKS, encoding) == BLOCKS else ASCII_BLOCKS
+
+
+def encodable(words: str, encoding: str | None) -> str:
+    return words.encode(encoding or "ascii", "backslashreplace").decode(encoding or "ascii")
 
 
 def number(value: float) -> str:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
 )
 
+from . import torch_private
 from .errors import MemleakError
 from .meter.run import Run
 from .trend.judge import Ending
@@ -48,7 +49,7 @@ class _OptimizerSteps:
             return False
         # DeepSpeed's ZeRO calls `step` for each group in turn, with no forward pass in between.
         groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        nodes = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        nodes = torch_private.graph_nodes_made()
         goes_on = nodes == self._graph_nodes and bool(groups) and groups.isdisjoint(self._updated)
         if not goes_on:
             self._updated.clear()
@@ -163,7 +164,5 @@ def _inside_a_call_of(steppers: Sequence[object], hook_caller: FrameType) -> boo
 
 def _with_compiled_wrappers(module: nn.Module) -> list[nn.Module]:
     """The module, and what torch.compile has made of it: those hooks run outside the graph."""
-    if "torch._dynamo" not in sys.modules:
-        return [module]
-    wrapper = torch._dynamo.OptimizedModule
-    return [module, *(o for o in gc.get_objects() if type(o) is wrapper and o._orig_mod is module)]
+    candidates = gc.get_objects() if torch_private.COMPILER in sys.modules else []
+    return [module, *(o for o in candidates if torch_private.is_compiled_wrapper(o, module))]

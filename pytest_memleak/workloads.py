@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .errors import MemleakError
 from .lazy import refuse_unrun
+from .torch_private import local_part
 
 Step = Callable[[], object]
 _Lazy = (nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -233,5 +234,5 @@ def _state_bytes(model: nn.Module) -> int:
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    local = (getattr(t, "_local_tensor", t) for t in tensors if not isinstance(t, _Lazy))
+    local = (local_part(t) for t in tensors if not isinstance(t, _Lazy))
     return sum(tensor.numel() * tensor.element_size() for tensor in local)

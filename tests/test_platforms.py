@@ -15,7 +15,7 @@ import torch.distributed as dist
 import pytest_memleak
 from pytest_memleak import measure
 from pytest_memleak.probes import heap, limits, process
-from pytest_memleak.ranks.link import Link
+from pytest_memleak.ranks import collectives
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and glibc")
 
@@ -76,7 +76,7 @@ def test_kills_for_memory_are_counted_in_the_nearest_cgroup(tmp_path):
 
 def test_the_flight_recorder_of_torchcomms_is_not_taken_for_torchs(monkeypatch):
     monkeypatch.setattr(dist.distributed_c10d, "FlightRecorderHook", object, raising=False)
-    monkeypatch.setattr(Link, "_recorder_full", False)
+    collectives._fill_once.cache_clear()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

@@ -93,7 +93,7 @@ def test_a_file_cut_anywhere_is_cut_off(tmp_path_factory, length):
     st.sampled_from([None, True, -1, 1e308, 10**30, 10**400, "text", [], [1], {}, {"a": []}]),
 )
 def test_any_changed_value_renders_or_is_refused(tmp_path_factory, data, value):
-    whole = parent = {"schema": 1, **encode(report(result(rate=9.0)))}
+    whole = parent = json.loads(json.dumps({"schema": 1, **encode(report(result(rate=9.0)))}))
     key = "tests"
     while isinstance(child := parent[key], dict | list) and child:
         keys = list(child) if isinstance(child, dict) else range(len(child))

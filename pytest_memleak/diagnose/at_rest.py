@@ -8,8 +8,6 @@ from __future__ import annotations
 import gc
 from typing import Any
 
-import torch
-
 from . import advice, objects, source
 from .advice import Holder
 from .case import Case
@@ -55,7 +53,7 @@ def find(case: Case, steps: int) -> None:
             )
             grew = several or entry.nodes > steps or matches
         else:
-            grew = matches and key[1] is None and not isinstance(example, torch.Tensor)
+            grew = matches and key[1] is None and not objects.is_tensor(example)
         if grew:
             holders.append((holder, snapshot.branches[snapshot.links[where[key[0]]][0]]))
     for holder, parent in sorted(holders, key=lambda pair: -pair[0].rate)[:3]:

@@ -9,8 +9,7 @@ from collections.abc import Generator, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
-import torch
-
+from ..torch_private import node_number
 from . import objects, source, tracing
 from .advice import Holder
 from .case import Case, OutOfBudget, Place
@@ -71,7 +70,7 @@ def _with_items(value: Any) -> Iterable[Any]:
 def _extent(value: Any) -> float:
     if objects.container_base(type(value)):
         return objects.length(value) * 1e9  # outweighs the items, which a long one leaves out
-    if isinstance(value, torch.Tensor):
+    if objects.is_tensor(value):
         storage = storage_of(value)
         return 0 if storage is None else int(storage.nbytes()) / 1e3
     sized = type(value) in (str, bytes, *objects.BUFFERS) or hasattr(type(value), "__array__")
@@ -80,7 +79,7 @@ def _extent(value: Any) -> float:
 
 
 def _identity(value: Any) -> object:
-    if not isinstance(value, torch.Tensor):
+    if not objects.is_tensor(value):
         return id(value)
     graph = value.grad_fn or (value.grad is not None and value.grad.grad_fn)
-    return id(value), graph._sequence_nr() if graph else None
+    return id(value), node_number(graph) if graph else None

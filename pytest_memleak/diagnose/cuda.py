@@ -8,9 +8,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from .. import text
+from .. import text, torch_private
 from .case import LEAST_SHARE, Case, Place
 from .tracing import is_user_file
 
@@ -22,11 +20,10 @@ def recorded(case: Case) -> Iterator[None]:
     if case.device == "cpu":
         yield
         return
-    memory: Any = torch.cuda.memory
-    users_own = getattr(torch._C, "_cuda_isHistoryEnabled", bool)()
+    users_own = torch_private.cuda_history_is_on()
     try:
         if not users_own:
-            memory._record_memory_history(stacks="python", max_entries=_EVENTS)
+            torch_private.record_cuda_history(stacks="python", max_entries=_EVENTS)
     except RuntimeError as error:  # cudaMallocAsync keeps no history
         case.notes.append(f"No CUDA snapshot was saved: {str(error).splitlines()[0]}")
         yield
@@ -35,9 +32,9 @@ def recorded(case: Case) -> Iterator[None]:
     try:
         yield
     finally:
-        snapshot = memory._snapshot()
+        snapshot = torch_private.cuda_snapshot()
         if not users_own:
-            memory._record_memory_history(enabled=None)
+            torch_private.record_cuda_history(enabled=None)
         if not case.explained and not users_own and (steps := case.steps_taken - steps_before):
             _blame_blocks(case, snapshot, steps)
         if case.artifact:

@@ -7,8 +7,6 @@ import gc
 from types import FrameType
 from typing import Any
 
-import torch
-
 from .. import text
 from . import objects, tracing
 from .case import LEAST_SHARE, Case, Place, Search
@@ -84,7 +82,7 @@ def _weigh(item: Any, dead: set[int], scales: Scales) -> int:
     dead.discard(id(item))
     while pending:
         item = pending.pop()
-        if isinstance(item, torch.Tensor):
+        if objects.is_tensor(item):
             weight += scales.tensor(item) + scales.graph(item)[0]
         else:
             weight += max(objects.size_of(item), getattr(type(item), "nbytes", 0) and item.nbytes)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
+from ..torch_private import is_torch
 from . import advice, blame, chains, objects, source
 from .advice import Holder
 from .case import EXPLAINS, LEAST_SHARE, Case, Search
@@ -178,7 +177,7 @@ def _holder(
         slots=[(last.branches[where[owner]], edge) for owner, edge in group.keys[:_WATCHED_OWNERS]],
     )
     parent = last.branches[last.links[where[key[0]]][0]]
-    if issubclass(type(parent), torch.optim.Optimizer) and holder.owner is parent.state:
+    if is_torch(type(parent), "optim.Optimizer") and holder.owner is parent.state:
         # step() only follows suit: the cause is the line that changes the parameters.
         groups = parent.param_groups
         holder.slots = [(groups, None), *((one, Edge("item", "params")) for one in groups[:WIDE])]

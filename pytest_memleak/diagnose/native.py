@@ -14,10 +14,7 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
-
-from .. import text
+from .. import text, torch_private
 from ..probes import heap
 from ..probes.children import Children
 from ..probes.objects import python_objects
@@ -69,7 +66,7 @@ def handles(case: Case) -> Search:
     }
     slowest = min(case.rates[name] for name in growing)
     steps = case.fitting(max(math.ceil(2 / slowest), math.ceil(case.cycle or 0), 16), 2)
-    groups = len(dist.distributed_c10d._world.pg_map) if dist.is_available() else 0
+    groups = len(torch_private.process_groups())
     moved = yield from by_line(case, steps, lambda *_: [counters[name]() for name in growing])
     blamed: dict[Place, list[str]] = collections.defaultdict(list)
     for index, name in enumerate(growing):
@@ -82,7 +79,7 @@ def handles(case: Case) -> Search:
         counts = " and ".join(f"{text.number(case.rates[n] * 1000)} {n}" for n in names)
         kind, fix = "handles", _HANDLE_FIXES[names[0]]
         holds = f"This line leaves {counts} behind per 1,000 steps"
-        if dist.is_available() and len(dist.distributed_c10d._world.pg_map) > groups:
+        if len(torch_private.process_groups()) > groups:
             kind, case.settled = "process-group", True
             holds = f"This line makes process groups and destroys none: {counts} per 1,000 steps"
             fix = "Make the group once and reuse it, or call dist.destroy_process_group(group)."
@@ -108,7 +105,7 @@ def ram_files(case: Case) -> Search:
 def profiler(case: Case) -> Search:
     """torch's profiler keeps every event for as long as it records."""
     for _ in range(case.fitting(32, 4)):
-        if not torch._C._autograd._profiler_enabled():
+        if not torch_private.profiler_records():
             return
         yield from case.advance(1)
     places = (source.line_that_matches(re.compile(start)) for start in _PROFILER_STARTS)

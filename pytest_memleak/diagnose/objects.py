@@ -14,15 +14,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import nn
-
+from ..torch_private import MODULE_TABLES, is_torch
 from .tracing import is_user_file, is_user_module, is_user_module_name
 
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 # These grow by rare large reallocations, so they are weighed by what has been written to them.
 BUFFERS = (bytearray, array.array, io.BytesIO, io.StringIO)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet")
 _GC_HEADER = 16
 _HEAP_TYPE = 1 << 9
@@ -55,6 +52,14 @@ def container_base(kind: Any) -> Any:
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
 
+_is_tensor = per_type(lambda kind: is_torch(kind, "Tensor"))
+_is_module = per_type(lambda kind: is_torch(kind, "nn.Module"))
+
+
+def is_tensor(value: Any) -> bool:
+    return _is_tensor(type(value))
+
+
 def length(container: Any) -> int:
     return int(container_base(type(container)).__len__(container))
 
@@ -70,7 +75,7 @@ def is_opaque(kind: Any) -> bool:
     compiled = (base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE)
     homes = {str(base.__module__).partition(".")[0] for base in compiled} - _TRANSPARENT
     bound = any(base.__name__ in ("pybind11_object", "nb_object") for base in kind.__mro__)
-    return (bound or bool(homes)) and not issubclass(kind, torch.Tensor | torch.Size)
+    return (bound or bool(homes)) and not (is_torch(kind, "Tensor") or is_torch(kind, "Size"))
 
 
 def is_boundary(value: Any) -> bool:
@@ -176,7 +181,7 @@ def _instance_members(value: Any) -> Iterator[tuple[Edge, Any]]:
     kind = type(value)
     table = _attributes(value)
     attributes = dict(table)
-    for name in _MODULE_TABLES if issubclass(kind, nn.Module) else ():
+    for name in MODULE_TABLES if _is_module(kind) else ():
         attributes.update(attributes.pop(name, {}))  # as the user writes them
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from ..torch_private import without_torch_function
 from . import objects
 from .case import Case
 from .objects import Edge
@@ -62,7 +62,7 @@ class Snapshot:
         self._on_host = case.device == "cpu"
         self._scales, self._keep = scales, keep_values
         self._seen: dict[int, Any] = {}
-        self._graphs: list[tuple[int, Edge, torch.Tensor, float]] = []
+        self._graphs: list[tuple[int, Edge, Any, float]] = []
         for edge, root in roots:  # one after the other, so that the first has the first claim
             self._walk(case, edge, root, sampler, most)
         # Last, so that a parameter is charged to its model and not to a graph that saved it.
@@ -129,7 +129,7 @@ class Snapshot:
         kind = type(value)
         if kind in _PLAIN:
             weight = objects.size_of(value) * self._on_host
-        elif issubclass(kind, torch.Tensor):
+        elif objects.is_tensor(value):
             weight = self._weigh_tensor(parent, edge, value, scale)
         elif issubclass(kind, np.ndarray):
             weight = self._weigh_array(value) * self._on_host
@@ -140,8 +140,8 @@ class Snapshot:
         self._add(parent, edge, value, weight * scale)
         return True
 
-    def _weigh_tensor(self, parent: int, edge: Edge, tensor: torch.Tensor, scale: float) -> int:
-        with torch._C.DisableTorchFunction():
+    def _weigh_tensor(self, parent: int, edge: Edge, tensor: Any, scale: float) -> int:
+        with without_torch_function():
             for part in (tensor, tensor.grad if tensor.is_leaf else None):
                 if part is not None and part.grad_fn is not None:
                     self._graphs.append((parent, edge, part, scale))
@@ -152,7 +152,7 @@ class Snapshot:
         base: Any = array.base
         if base is not None and id(base) not in self._seen:
             self._seen[id(base)] = base
-            if isinstance(base, torch.Tensor):
+            if objects.is_tensor(base):
                 weight += self._scales.tensor(base)
             else:
                 weight += objects.size_of(base)

@@ -9,11 +9,8 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-
-from .. import text
-from . import tensors, tracing
+from .. import text, torch_private
+from . import objects, tensors, tracing
 from .case import LEAST_SHARE, Case, Place, Search
 
 # Before Python 3.13, reading a frame's variables copies them into a dict.
@@ -70,32 +67,35 @@ class Storages:
         self.step = 0
         self._device = device
 
-    def note(self, tensor: torch.Tensor, place: Place | None) -> _Seen | None:
+    def note(self, tensor: Any, place: Place | None) -> _Seen | None:
         storage = tensors.storage_of(tensor)
         if storage is None or str(storage.device) != self._device:
             return None
-        if storage._cdata not in self.seen:  # the weak reference keeps this address from reuse
+        address = torch_private.storage_address(storage)  # the weak reference keeps it from reuse
+        if address not in self.seen:
+            from torch.multiprocessing.reductions import StorageWeakRef
+
             entry = _Seen(
                 StorageWeakRef(storage), storage.nbytes(), tensors.describe(tensor), self.step
             )
-            self.seen[storage._cdata] = entry
+            self.seen[address] = entry
             if place:
                 entry.suspects[_MADE] = place
-        return self.seen[storage._cdata]
+        return self.seen[address]
 
     def alive(self) -> list[_Seen]:
         self.seen = {key: seen for key, seen in self.seen.items() if not seen.reference.expired()}
         return list(self.seen.values())
 
 
-def local_tensors(frame: FrameType, returned: object) -> Iterator[torch.Tensor]:
+def local_tensors(frame: FrameType, returned: object) -> Iterator[Any]:
     return _tensors_among([*frame.f_locals.values(), returned])
 
 
-def _tensors_among(values: list[Any]) -> Iterator[torch.Tensor]:
+def _tensors_among(values: list[Any]) -> Iterator[Any]:
     for value in values:
         parts = value if type(value) in (tuple, list) and len(value) <= 8 else (value,)
-        yield from (part for part in parts if issubclass(type(part), torch.Tensor))
+        yield from filter(objects.is_tensor, parts)
 
 
 def find(case: Case, gap: int) -> Search:
@@ -107,14 +107,14 @@ def find(case: Case, gap: int) -> Search:
         for key in found:
             references = sys.getrefcount(found[key]) - names[key] * _REFERENCES_PER_VARIABLE
             if (seen := storages.note(found[key], place)) and place:
-                hooks = len(found[key]._backward_hooks or ())
+                hooks = len(torch_private.backward_hooks(found[key]) or ())
                 before = seen.marks.get(id(frame) ^ key, (references, hooks))
                 seen.marks[id(frame) ^ key] = references, hooks
                 if hooks > before[1]:
                     seen.suspects[_HOOKED] = place
                 elif references > before[0] and returned is None:
                     seen.suspects.setdefault(_CAST if _cached_cast(found[key]) else _KEPT, place)
-                owners = id(frame) ^ key, found[key]._use_count()  # type: ignore[attr-defined]
+                owners = id(frame) ^ key, torch_private.owners_in_cpp(found[key])
                 seen.owners = seen.owners or owners
                 if owners[0] == seen.owners[0] and owners > seen.owners:
                     seen.suspects.setdefault(_CAST if _cached_cast(found[key]) else _PASSED, place)
@@ -153,18 +153,18 @@ def find(case: Case, gap: int) -> Search:
             )
 
 
-def _cached_cast(tensor: torch.Tensor) -> bool:
+def _cached_cast(tensor: Any) -> bool:
+    torch = torch_private.loaded()
     casting = torch.is_autocast_enabled(tensor.device.type) and torch.is_autocast_cache_enabled()
-    return casting and tensor.is_leaf and tensor.requires_grad
+    return bool(casting and tensor.is_leaf and tensor.requires_grad)
 
 
 def _is_pack_hook(frame: FrameType) -> bool:
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    if top is None:  # older torch cannot say: any callback from a library will do
+    hooks = torch_private.pack_hooks()
+    if hooks is None:  # any callback from a library will do
         return bool(frame.f_back) and frame.f_code.co_name not in (
             "forward",
             "__call__",
             "backward",
         )
-    pack = (top(True) or (None,))[0]
-    return getattr(getattr(pack, "__func__", pack), "__code__", None) is frame.f_code
+    return any(getattr(hook, "__code__", None) is frame.f_code for hook in hooks)

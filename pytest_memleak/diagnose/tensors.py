@@ -5,27 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from .. import text
-from .objects import per_type
+from ..torch_private import local_part, saved_for_backward
+from .objects import is_tensor
 
 # Measured on torch 2.13: what a tensor and a graph node cost beyond their data.
 TENSOR_BYTES = 400
 NODE_BYTES = 520
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
+def storage_of(tensor: Any) -> Any:
     """None for tensors that have none, such as those on the meta device."""
     try:
-        tensor = tensor._values() if tensor.is_sparse else tensor
-        storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+        storage = local_part(tensor).untyped_storage()
         return storage if storage.data_ptr() else None
     except RuntimeError:
         return None
 
 
-def describe(tensor: torch.Tensor) -> str:
+def describe(tensor: Any) -> str:
     shape = "nested" if tensor.is_nested else list(tensor.shape)
     said = f"{shape}, {str(tensor.dtype).removeprefix('torch.')}, {tensor.device}"
     if tensor.is_sparse:
@@ -37,7 +35,7 @@ def describe(tensor: torch.Tensor) -> str:
     return said + ", with its autograd graph" * (tensor.grad_fn is not None)
 
 
-def pinned_by_view(tensor: torch.Tensor) -> int:
+def pinned_by_view(tensor: Any) -> int:
     storage = None if tensor.is_sparse else storage_of(tensor)
     whole = 0 if storage is None else int(storage.nbytes())
     return whole if whole > 2 * tensor.numel() * tensor.element_size() else 0
@@ -60,10 +58,10 @@ class Scales:
     def close(self) -> None:
         self._earlier.update(self._nodes)
 
-    def tensor(self, tensor: torch.Tensor) -> int:
+    def tensor(self, tensor: Any) -> int:
         return TENSOR_BYTES * self._on_host + self._data(tensor)
 
-    def graph(self, tensor: torch.Tensor) -> tuple[int, int]:
+    def graph(self, tensor: Any) -> tuple[int, int]:
         """Bytes and nodes."""
         walk, visited = [0, 0], 0
         pending: list[Any] = [tensor.grad_fn]
@@ -83,7 +81,7 @@ class Scales:
             pending += (following for following, _ in node.next_functions)
         return walk[0], walk[1]
 
-    def _data(self, tensor: torch.Tensor) -> int:
+    def _data(self, tensor: Any) -> int:
         storage = storage_of(tensor)
         if storage is None or str(storage.device) != self._device:
             return 0
@@ -93,23 +91,5 @@ class Scales:
         return int(storage.nbytes())
 
 
-@per_type
-def _saved_names(kind: Any) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def _saved(node: Any) -> Iterator[torch.Tensor]:
-    # The raw form, since unpacking runs the user's hooks and recomputes checkpoints.
-    found = list(getattr(node, "__dict__", {}).values())
-    for name in _saved_names(type(node)):
-        try:
-            raw = getattr(node, name)
-            if isinstance(raw, tuple | list):
-                found += (getattr(item, "data", None) for item in raw)
-            elif hasattr(raw, "data"):
-                found.append(raw.data)
-            else:  # older torch has no raw access
-                found.append(getattr(node, name.removeprefix("_raw")))
-        except RuntimeError:  # freed by backward
-            continue
-    return (item for item in found if isinstance(item, torch.Tensor))
+def _saved(node: Any) -> Iterator[Any]:
+    return filter(is_tensor, [*getattr(node, "__dict__", {}).values(), *saved_for_backward(node)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
@@ -11,8 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-import torch
-
+from ..torch_private import COMPILER, jit_is_tracing, loaded
 from .case import Place
 
 # Called once a line has run: (that line, the frame now running, the value if it is returning).
@@ -22,7 +22,8 @@ _NOT_THE_USERS = tuple(
     os.path.join(os.path.realpath(folder), "")
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")),
-        *map(os.path.dirname, (os.path.dirname(__file__), torch.__file__)),
+        os.path.dirname(os.path.dirname(__file__)),
+        *getattr(importlib.util.find_spec("torch"), "submodule_search_locations", ()),
     )
 )
 
@@ -79,7 +80,7 @@ def lines(observe: Observer) -> Iterator[None]:
         if errors or not active:
             return None
         try:
-            if not torch._C._is_tracing():  # or looking at a tensor would enter the user's graph
+            if not jit_is_tracing():  # or looking at a tensor would enter the user's graph
                 observe(running, frame, value if event == "return" else None)
         except Exception as error:  # it must never surface in the user's step
             errors.append(error)
@@ -91,8 +92,8 @@ def lines(observe: Observer) -> Iterator[None]:
 
     local: Any = trace
     start: Any = enter
-    if "torch._dynamo" in sys.modules:  # or torch.compile would try to compile the tracer
-        local, start = torch.compiler.disable(trace), torch.compiler.disable(enter)
+    if COMPILER in sys.modules:  # or torch.compile would try to compile the tracer
+        local, start = map(loaded().compiler.disable, (trace, enter))
     previous = sys.gettrace()
     under_way = [(frame, frame.f_trace) for frame in user_frames(sys._getframe())]
     for frame, _ in under_way:  # such as the user's own loop

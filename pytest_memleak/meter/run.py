@@ -14,6 +14,7 @@ from .. import health, text
 from ..diagnose.case import Case
 from ..lazy import refuse_unrun
 from ..probes import process
+from ..ranks import collectives
 from ..ranks.link import Ballot, Link, PeerLeft
 from ..ranks.merge import Facts, RankReport, gather
 from ..result import Check, RankResult, Result
@@ -94,8 +95,8 @@ class Run:
     def _steps(self) -> Generator[int, None, None]:
         meter = self.meter
         with contextlib.closing(meter), self.around.harness() as after_step:
-            self._link.fill_flight_recorder()
-            self._collectives = self._link.collectives()
+            collectives.fill_flight_recorder()
+            self._collectives = collectives.started()
             meter.start()
             self._started = True
             try:
@@ -142,7 +143,7 @@ class Run:
         expected = self.work.communicates and self.settings.ranks
         self._facts = Facts(
             host=socket.gethostname(),
-            used_group=not expected or self._link.collectives() > self._collectives,
+            used_group=not expected or collectives.started() > self._collectives,
             batches=self._link.batches,
             **health.gpu_facts(meter.cuda),
         )

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
-from .. import unpatched  # noqa: F401 - before a conftest can patch anything
 from ..keywords import KEYWORDS, REPORT_FOLDER
+from ..unpatched import os  # at once, before a conftest can patch anything
+from . import options
+from .options import COLLECTED, is_memory_test
 
 if TYPE_CHECKING:
     from .fixture import Memleak
-
-# What a marked class or module holds, before any selection.
-COLLECTED: pytest.StashKey[list[pytest.Item | pytest.Collector]] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -55,8 +53,6 @@ def pytest_configure(config: pytest.Config) -> None:
         "memleak(max_mb_per_1k=5, ranks=None, ...): fail if memory grows faster than the budget, "
         "in MB per 1,000 steps. Its keywords are the memleak_* options in `pytest --help`.",
     )
-    from . import options
-
     options.load(config)
     option = config.option
     wanted = option.memleak_report or option.memleak_json or option.memleak_baseline
@@ -74,13 +70,6 @@ def pytest_make_collect_report(
     if collector.get_closest_marker("memleak"):
         collector.stash[COLLECTED] = list(report.result)
     return report
-
-
-def is_memory_test(item: pytest.Item) -> bool:
-    """A marker on a class or module only sets defaults."""
-    return "memleak" in getattr(item, "fixturenames", ()) or (
-        isinstance(item, pytest.Function) and any(m.name == "memleak" for m in item.own_markers)
-    )
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -18,6 +18,7 @@ from typing import Any
 
 import pytest
 
+from .. import pytest_private
 from ..unpatched import io
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
@@ -139,10 +140,8 @@ def set_aside(config: pytest.Config, spool: Spool) -> Iterator[Callable[[], None
     recorded = getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
     if isinstance(recorded, list):
         stores.append(_Warnings(recorded, spool))
-    for stream in (sys.stdout, sys.stderr):
-        buffer = getattr(stream, "buffer", None)
-        if isinstance(buffer, io.BytesIO) and type(stream).__module__ == "_pytest.capture":
-            stores.append(_Output(buffer, spool))
+    buffers = map(pytest_private.capture_buffer, (sys.stdout, sys.stderr))
+    stores += (_Output(buffer, spool) for buffer in buffers if buffer is not None)
 
     def drain() -> None:
         for store in stores:

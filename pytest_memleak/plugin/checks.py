@@ -11,7 +11,8 @@ import pytest
 from .. import text
 from ..errors import MemleakError, MemleakWarning
 from ..result import Check
-from . import COLLECTED, is_memory_test, options
+from . import options
+from .options import COLLECTED, is_memory_test
 
 
 def warn(check: Check, file: str, line: int) -> None:

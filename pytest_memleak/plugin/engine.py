@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from .. import text
+from .. import pytest_private, text
 from ..diagnose.worker import inquire
 from ..errors import MemleakError
 from ..lazy import as_step
@@ -102,8 +102,7 @@ class Attempt:
         """Make the group as early as possible, but after a fixture that makes its own."""
         if self._joined or (self._groups.torchrun and fixturedef.scope == "session"):
             return
-        definitions = getattr(self._item, "_fixtureinfo").name2fixturedefs.values()  # noqa: B009
-        pending = (d[-1].func for d in definitions if d[-1].cached_result is None)
+        pending = pytest_private.pending_fixtures(self._item)
         codes = (getattr(inspect.unwrap(function), "__code__", None) for function in pending)
         if not any(code and "init_process_group" in code.co_names for code in codes):
             self.after_fixtures()

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks
 
+from .. import pytest_private
 from ..errors import MemleakError
 from ..settings import Settings
-from . import is_memory_test, options, records
+from . import options, records
 from .isolation import Isolation
+from .options import is_memory_test
 from .progress import ProgressLine
 
 if TYPE_CHECKING:
@@ -30,9 +30,7 @@ class Gate:
         self._isolation = Isolation(config, self._progress)
         self._groups: Groups | None = None
         if not options.writes_reports():
-            for plugin in config.pluginmanager.get_plugins():
-                if type(plugin).__name__ == "LogXML":
-                    vars(plugin)["logfile"] = os.devnull
+            pytest_private.discard_junit_file(config)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
@@ -45,10 +43,10 @@ class Gate:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        if not is_memory_test(item) or (_marked_to_skip(item) and not self._rank):
+        if not is_memory_test(item) or (pytest_private.marked_to_skip(item) and not self._rank):
             return (yield)
         if self._config.option.memleak_skip:
-            raise pytest.skip.Exception("--memleak-skip", _use_item_location=True)
+            raise pytest_private.skip_at_the_test("--memleak-skip")
         if self._rank and self._rank.superseded:
             pytest.skip("the next attempt gets a fresh process")  # which lets fixtures tear down
         try:
@@ -124,7 +122,7 @@ class Gate:
         """The test's settings, if it is to run in fresh processes."""
         option = self._config.option
         here = self._rank or options.under_torchrun() or option.memleak_skip or option.setuponly
-        if here or not is_memory_test(item) or _marked_to_skip(item):
+        if here or not is_memory_test(item) or pytest_private.marked_to_skip(item):
             return None
         try:
             settings = options.resolve(item)
@@ -132,10 +130,3 @@ class Gate:
             return None  # the set-up reports it
         debugging = option.usepdb or option.trace or {"pydevd", "debugpy"} & sys.modules.keys()
         return settings if settings.ranks or (settings.isolate and not debugging) else None
-
-
-def _marked_to_skip(item: pytest.Item) -> bool:
-    try:
-        return evaluate_skip_marks(item) is not None
-    except pytest.fail.Exception:  # a bad condition, which pytest's own set-up reports
-        return True

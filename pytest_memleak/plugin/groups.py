@@ -6,11 +6,10 @@ import collections
 import datetime
 from typing import Any
 
-import pytest
 import torch
 import torch.distributed as dist
 
-from .. import text
+from .. import pytest_private, text
 from ..errors import MemleakError
 from ..ranks.devices import choose_backend
 from ..ranks.link import Link
@@ -39,7 +38,7 @@ class Groups:
             raise MemleakError("ranks needs torch.distributed, which this build of torch lacks")
         if settings.ranks not in (None, seat.world_size):
             reason = f"needs {settings.ranks} ranks, and torchrun gave {seat.world_size}"
-            raise pytest.skip.Exception(reason, _use_item_location=True)
+            raise pytest_private.skip_at_the_test(reason)
         # A new prefix each time: gloo would find the last test's addresses under an old one.
         self._attempts[nodeid] += 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

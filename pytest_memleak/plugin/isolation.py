@@ -16,13 +16,14 @@ from typing import Any
 
 import pytest
 
+from .. import pytest_private
 from ..ranks.launcher import Launcher, ServerDied, heavy_imports
 from ..settings import Settings
 from ..unpatched import os, time
 from . import options, records, replay
 from .job import Job, events, names_of, parameters_of
 from .progress import ProgressLine, terminal_blocks
-from .supervisor import Ending, Supervisor, read
+from .supervisor import Ending, Supervisor, tail
 
 # pytest-randomly and pytest-random-order print these, and a rank would draw its own.
 _DRAWN_OPTIONS = ("randomly_seed", "random_order_seed")
@@ -52,7 +53,7 @@ class Isolation:
                 hook.pytest_runtest_logreport(report=report)
         # Fixtures that earlier tests left for this one, which never used them.
         teardown = pytest.CallInfo.from_call(
-            lambda: item.session._setupstate.teardown_exact(nextitem),
+            lambda: pytest_private.tear_down_until(item, nextitem),
             "teardown",
             reraise=(pytest.exit.Exception, KeyboardInterrupt),
         )
@@ -94,7 +95,7 @@ class Isolation:
         if bare in self._launchers and not self._launchers[bare].usable:
             self._launchers.pop(bare).close()
         if bare not in self._launchers:
-            self._launchers[bare] = Launcher()
+            self._launchers[bare] = Launcher(f"{__package__}.rank", f"{__package__}.engine")
         return self._launchers[bare]
 
     def _write_jobs(
@@ -105,13 +106,13 @@ class Isolation:
         group = _group_environment(settings.ranks) if settings.ranks else {}
         # tmp_path is kept for inspection as usual, each rank's apart.
         uses_tmp = "tmp_path_factory" in getattr(item, "fixturenames", ())
-        kept = config._tmp_path_factory.mktemp("memleak") if uses_tmp else None  # type: ignore[attr-defined]
+        kept = pytest_private.kept_folder(config) if uses_tmp else None
         for rank, folder in enumerate(folders):
             folder.mkdir()
             for name in ("stdout", "stderr"):
                 (folder / name).touch()
             environment = group and group | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            if self._coverage_file():
+            if pytest_private.coverage_file(item.config):
                 environment = environment | {"COVERAGE_FILE": str(folder / "coverage")}
             Job(
                 nodeid=item.nodeid,
@@ -131,10 +132,6 @@ class Isolation:
                 attempt=attempt,
             ).save(folder)
 
-    def _coverage_file(self) -> str | None:
-        controller = getattr(self._config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
-        return controller and os.path.join(controller.topdir, controller.cov.config.data_file)
-
     def _collect_side_effects(self, item: pytest.Item, folders: Sequence[Path]) -> None:
         """Warnings, coverage, the log file, and a request to end the run."""
         caught = dict.fromkeys(tuple(w) for folder in folders for w in events(folder, "warning"))
@@ -149,9 +146,11 @@ class Isolation:
             )
         logs = self._config.pluginmanager.get_plugin("logging-plugin")
         for folder in folders:
-            if (coverage := self._coverage_file()) and (folder / "coverage").exists():
+            if (coverage := pytest_private.coverage_file(item.config)) and (
+                folder / "coverage"
+            ).exists():
                 shutil.move(folder / "coverage", f"{coverage}.memleak.{uuid.uuid4().hex}")
-            if logs and (logged := read(folder / "log")):
+            if logs and (logged := tail(folder / "log")):
                 logs.log_file_handler.stream.write(logged)
             for reason, code in events(folder, "exit"):
                 pytest.exit(reason, code)

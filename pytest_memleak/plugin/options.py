@@ -9,6 +9,7 @@ import pytest
 
 from ..errors import MemleakError
 from ..keywords import KEYWORDS
+from ..pytest_private import ini_as_written
 from ..unpatched import os
 
 if TYPE_CHECKING:
@@ -17,7 +18,16 @@ if TYPE_CHECKING:
 
 RANK_PLUGIN = "memleak-rank"
 BASELINE: pytest.StashKey[dict[str, Result]] = pytest.StashKey()
+# What a marked class or module holds, before any selection.
+COLLECTED: pytest.StashKey[list[pytest.Item | pytest.Collector]] = pytest.StashKey()
 _LAYERS: pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]] = pytest.StashKey()
+
+
+def is_memory_test(item: pytest.Item) -> bool:
+    """A marker on a class or module only sets defaults."""
+    return "memleak" in getattr(item, "fixturenames", ()) or (
+        isinstance(item, pytest.Function) and any(m.name == "memleak" for m in item.own_markers)
+    )
 
 
 def in_rank(config: pytest.Config) -> bool:
@@ -35,7 +45,8 @@ def writes_reports() -> bool:
 
 def load(config: pytest.Config) -> None:
     """Read the suite's defaults and the overrides, and refuse bad ones before any test runs."""
-    defaults = {name: value for name in KEYWORDS if (value := _ini(config, name)) not in (None, "")}
+    written = {name: ini_as_written(config, f"memleak_{name}") for name in KEYWORDS}
+    defaults = {name: value for name, value in written.items() if value not in (None, "")}
     if defaults and config.inipath and config.inipath.suffix == ".toml":
         defaults |= _as_spelled(defaults, config.inipath.read_text("utf-8"))
     overrides = {}
@@ -91,10 +102,3 @@ def _as_spelled(values: dict[str, object], toml: str) -> dict[str, str]:
     """TOML has made the number 10 of `10.000`, which may have meant ten thousand."""
     found = re.findall(r"^[^#\n]*\bmemleak_(\w+)[\"']?\s*=\s*(\d+\.\d{3})\b", toml, re.MULTILINE)
     return {name: said for name, said in found if str(values.get(name)) == str(float(said))}
-
-
-def _ini(config: pytest.Config, keyword: str) -> object:
-    # pytest 9 refuses a TOML value that is not of the one declared type, yet 5, 5.0 and "5" must
-    # mean the same. So the value is taken as it was written.
-    written: Any = getattr(config, "_inicfg", {}).get(f"memleak_{keyword}")
-    return written.value if hasattr(written, "mode") else config.getini(f"memleak_{keyword}")

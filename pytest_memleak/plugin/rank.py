@@ -15,6 +15,7 @@ from typing import Any
 import pytest
 import torch
 
+from .. import pytest_private
 from ..probes import process
 from ..ranks.status import Status
 from ..unpatched import os
@@ -109,12 +110,9 @@ class Rank:
             if plugin := config.pluginmanager.get_plugin(name):
                 config.pluginmanager.unregister(plugin)
         # Captured output goes to files with names, so that the launcher finds it after a crash.
-        manager = config.pluginmanager.get_plugin("capturemanager")
-        for stream in ("out", "err") if config.option.capture == "fd" else ():
-            capture = getattr(getattr(manager, "_global_capturing", None), stream, None)
+        for stream in ("out", "err") if getattr(config.option, "capture", "") == "fd" else ():
             with open(self.folder / f"captured-std{stream}", "w+b") as file:
-                if capture is not None:
-                    os.dup2(file.fileno(), capture.tmpfile.fileno())
+                os.dup2(file.fileno(), pytest_private.capture_descriptor(config, stream))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -143,7 +141,7 @@ class Rank:
             hook = getattr(session.config.hook, name, None)
             for other in hook.get_hookimpls() if hook else ():
                 if other.plugin is not self and other.plugin_name != "logging-plugin":
-                    hook._remove_plugin(other.plugin)  # type: ignore[union-attr]
+                    pytest_private.remove_from_hook(hook, other.plugin)
         self._mark_output("begin")
         try:
             return (yield)

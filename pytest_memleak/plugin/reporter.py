@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,9 +88,8 @@ class Reporter:
         self._shown = True
         lines = []
         if self._folder or self._earlier:
-            width = terminalreporter._tw.fullwidth
-            encoding = getattr(terminalreporter._tw._file, "encoding", None)
-            lines += table.render(self._report, self._earlier, width, encoding)
+            width = self._config.get_terminal_writer().fullwidth
+            lines += table.render(self._report, self._earlier, width, sys.stdout.encoding)
         if lines:
             terminalreporter.section("memory")
         lines += github.commands(self._report, self._config.rootpath)

@@ -162,16 +162,11 @@ class Supervisor:
                 self._passed_on[rank][index] = start + len(new)
                 label = f"[rank {rank}] " * (len(self._folders) > 1)
                 for line in new.decode(errors="replace").splitlines(keepends=True):
-                    encoding = stream.encoding or "utf-8"
-                    stream.write((label + line).encode(encoding, "replace").decode(encoding))
+                    stream.write(text.encodable(label + line, stream.encoding or "utf-8"))
                 stream.flush()
 
 
-def read(path: Path) -> str:
-    return path.read_text("utf-8", errors="replace") if path.exists() else ""
-
-
-def tail(path: Path, size: int) -> str:
+def tail(path: Path, size: int = sys.maxsize) -> str:
     with contextlib.suppress(FileNotFoundError), io.open(path, "rb") as file:
         file.seek(max(file.seek(0, io.SEEK_END) - size, 0))
         return file.read().decode(errors="replace")
@@ -185,7 +180,7 @@ def _when(progress: Progress) -> str:
 def _stack(folder: Path) -> str:
     """What faulthandler wrote, without pytest's frames, ours, or threads that have only those."""
     threads = []
-    for block in read(folder / "stacks").partition("\nExtension modules:")[0].split("\n\n"):
+    for block in tail(folder / "stacks").partition("\nExtension modules:")[0].split("\n\n"):
         lines = [
             line
             for line in block.strip().splitlines()

@@ -10,6 +10,7 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..torch_private import COMPILE_POOL
 from ..unpatched import os, read_bytes, time
 from .process import GONE, PROC, TELLS_PRIVATE, Process, Status, command, lineage, pids
 from .workers import Board
@@ -17,7 +18,6 @@ from .workers import Board
 _START_UP_STEPS = 16
 _COPY_THRESHOLD = 2_000_000
 _COPY_TIME_SHARE = 0.01
-_COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")
 
 
 class Totals(NamedTuple):
@@ -74,7 +74,7 @@ def _may_have_children() -> bool:
 
 def _compiles(pid: int) -> bool:
     """torch.compile's pool of helpers takes seconds to start, whatever the steps do."""
-    return any(part.endswith(_COMPILE_POOL) for part in command(pid)[:2])
+    return any(part.endswith(COMPILE_POOL) for part in command(pid)[:2])
 
 
 class Children:

@@ -9,8 +9,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from ..torch_private import cuda_has_context, loaded
 from .driver import Driver, Unavailable
 
 # The driver hands out memory in pieces of this size, so a smaller leak shows only now and then.
@@ -46,10 +45,10 @@ class CudaProbe:
     def reset_peaks(self) -> None:
         self._discover()
         for device in self.devices.values():
-            torch.cuda.reset_peak_memory_stats(device.index)
+            loaded().cuda.reset_peak_memory_stats(device.index)
 
     def read(self) -> dict[str, float]:
-        if not torch.cuda.is_initialized():
+        if not _initialized():
             return {}
         self._discover()
         sample: dict[str, float] = {}
@@ -61,8 +60,8 @@ class CudaProbe:
             self._read_driver(device)
             if device.driver:
                 sample[f"{device.name} driver"] = device.driver_bytes
-        if hasattr(torch.cuda, "host_memory_stats_as_nested_dict"):
-            pinned = torch.cuda.host_memory_stats_as_nested_dict()
+        if hasattr(loaded().cuda, "host_memory_stats_as_nested_dict"):
+            pinned = loaded().cuda.host_memory_stats_as_nested_dict()
             live = pinned.get("active_bytes") or pinned.get("allocated_bytes") or {}
             sample["pinned"] = live.get("current", 0)
         return sample
@@ -83,7 +82,7 @@ class CudaProbe:
 
     def free_bytes(self, device: Device) -> int:
         """Device-wide, so other processes move it: never an input to a fit."""
-        return int(torch.cuda.mem_get_info(device.index)[0])
+        return int(loaded().cuda.mem_get_info(device.index)[0])
 
     def processes(self, device: Device) -> dict[int, int]:
         with contextlib.suppress(Unavailable):
@@ -92,14 +91,14 @@ class CudaProbe:
         return {}
 
     def _discover(self) -> None:
-        if not torch.cuda.is_initialized():
+        if not _initialized():
             return
-        for index in range(torch.cuda.device_count()):
+        for index in range(loaded().cuda.device_count()):
             if index in self.devices:
                 continue
             reserved = _bytes(_stats(index), "reserved_bytes")
-            if reserved or torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
-                properties = torch.cuda.get_device_properties(index)
+            if reserved or cuda_has_context(index):
+                properties = loaded().cuda.get_device_properties(index)
                 uuid = str(getattr(properties, "uuid", ""))
                 device = Device(index, uuid, properties.total_memory, _counters_move(index))
                 self.devices[index] = device
@@ -123,9 +122,13 @@ class CudaProbe:
             )
 
 
-def _stats(index: int) -> dict[str, Any]:
+def _initialized() -> bool:
+    return bool(loaded() and loaded().cuda.is_initialized())
+
+
+def _stats(index: int) -> Any:
     # The flat form sorts its keys and leaves cyclic garbage at every call.
-    return torch.cuda.memory_stats_as_nested_dict(index)
+    return loaded().cuda.memory_stats_as_nested_dict(index)
 
 
 def _bytes(stats: dict[str, Any], name: str, which: str = "current") -> int:
@@ -133,7 +136,7 @@ def _bytes(stats: dict[str, Any], name: str, which: str = "current") -> int:
 
 
 def _allocate(index: int) -> object:
-    return torch.empty(512, dtype=torch.uint8, device=f"cuda:{index}")
+    return loaded().empty(128, device=f"cuda:{index}")
 
 
 def _counters_move(index: int) -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import psutil
-import torch
 
+from ..torch_private import loaded
 from .objects import Usage, libc, python_objects
 
 TEST_BYTES = 4_000_000
@@ -31,9 +31,15 @@ class Heap:
 @functools.cache
 def find_heap() -> Heap | None:
     """The statistics that move when memory is allocated. Under another malloc, glibc's don't."""
-    partial = None
+    partial, torch = None, loaded()
+
+    def allocate() -> object:
+        return (
+            torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu") if torch else bytes(TEST_BYTES)
+        )
+
     for name, read in _candidates():
-        if _moves(read, lambda: torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu")):
+        if _moves(read, allocate):
             return Heap(name, read, sees_tensors=True, knows_reserved=name.startswith("glibc"))
         if partial is None and _moves(read, lambda: bytes(TEST_BYTES)):
             partial = Heap(name, read, sees_tensors=False, knows_reserved=False)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import gc
 
-import torch
-
 from .. import text
+from ..torch_private import loaded
 from ..unpatched import os
 from . import heap, process
 from .children import Children
@@ -88,9 +87,9 @@ class HostProbe:
 
 def _young_tensor_bytes() -> int:
     """CPU tensors made since the collector was frozen, which is what makes this quick."""
-    storages = {}
+    storages, plain = {}, loaded() and loaded().Tensor
     for candidate in gc.get_objects():
-        if type(candidate) is torch.Tensor and candidate.is_cpu:
+        if type(candidate) is plain and candidate.is_cpu:
             try:
                 storage = candidate.untyped_storage()
                 if not storage.is_shared():

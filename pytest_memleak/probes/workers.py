@@ -17,9 +17,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
-from torch.utils.data._utils import fetch, worker
-
+from ..torch_private import loaded, loader_parts, patched_loader
 from ..unpatched import io, os
 from . import heap
 from .objects import python_objects
@@ -79,7 +77,7 @@ class Board:
         return self._page[_MAIL_AT : self._page.find(b"\0", _MAIL_AT)]
 
     def before_fetch(self, dataset: Any) -> None:
-        info = get_worker_info()
+        info = loaded().utils.data.get_worker_info()
         if info is None:
             return
         counter, *fields = _HEADER.unpack_from(self._page)
@@ -109,26 +107,25 @@ def hooked(inquiry: Inquiry) -> Iterator[None]:
     if Board.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
         yield
         return
-    loop, token = worker._worker_loop, os.urandom(16)
+    token = os.urandom(16)
     with tempfile.TemporaryFile() as file:  # it has no name, so nothing is ever left behind
         os.pwrite(file.fileno(), token, _TOKEN_AT)
-        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        vars(worker)["_worker_loop"] = _Loop(inquiry, path, token)
-        _Loop.original = loop
-        try:
-            with _fetching(Board(inquiry, file.fileno())):
-                yield
-        finally:
-            vars(worker)["_worker_loop"] = loop
+        loop = _Loop(inquiry, f"/proc/{os.getpid()}/fd/{file.fileno()}", token)
+        with patched_loader("worker", loop.replacing), _fetching(Board(inquiry, file.fileno())):
+            yield
 
 
 class _Loop:
     """A worker's main function. Pickled, it takes the hook to a worker that is not forked."""
 
-    original: Any = None
+    _original: Any = None  # on the class, so that it is not pickled
 
     def __init__(self, inquiry: Inquiry, path: str, token: bytes) -> None:
         self._inquiry, self._path, self._token = inquiry, path, token
+
+    def replacing(self, original: Any) -> _Loop:
+        _Loop._original = original
+        return self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         with contextlib.ExitStack() as stack:
@@ -137,16 +134,11 @@ class _Loop:
                     # By now the descriptor's number may stand for another file.
                     if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
                         stack.enter_context(_fetching(Board(self._inquiry, file.fileno())))
-            (_Loop.original or worker._worker_loop)(*arguments, **keywords)
+            (_Loop._original or getattr(*loader_parts()["worker"][0]))(*arguments, **keywords)
 
 
 @contextlib.contextmanager
 def _fetching(board: Board) -> Iterator[None]:
-    python_objects()
-    Board.current = board
-    fetchers: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
-    originals = [fetcher.fetch for fetcher in fetchers]
-
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def hooked_fetch(self: Any, index: Any) -> Any:
@@ -156,11 +148,10 @@ def _fetching(board: Board) -> Iterator[None]:
 
         return hooked_fetch
 
+    python_objects()
+    Board.current = board
     try:
-        for fetcher, original in zip(fetchers, originals, strict=True):
-            fetcher.fetch = wrap(original)
-        yield
+        with patched_loader("fetch", wrap):
+            yield
     finally:
-        for fetcher, original in zip(fetchers, originals, strict=True):
-            fetcher.fetch = original
         Board.current = None

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import RandomSampler, TensorDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from .. import torch_private
 from ..workloads import tensors_in
 from .link import Link
 
@@ -21,32 +21,32 @@ _VALUES = 256
 
 @contextlib.contextmanager
 def digested(link: Link) -> Iterator[None]:
-    """Keep `link.batches` up to date for the first few batches, then get out of the way."""
-    loader_iterator: Any = _BaseDataLoaderIter
-    original = loader_iterator.__next__
-    digest = hashlib.sha256()
-    seen = 0
+    """Keep `link.batches` up to date for the first few batches."""
+    digest, turns = hashlib.sha256(), iter(range(_BATCHES))
 
-    @functools.wraps(original)
-    def next_batch(self: Any) -> Any:
-        __tracebackhide__ = True
-        nonlocal seen
-        batch = original(self)
-        seen += 1
-        if seen == _BATCHES:
-            loader_iterator.__next__ = original
-        # Ranks shuffle differently, so there the data itself is compared, if reading it is safe.
-        shuffled = type(getattr(self._index_sampler, "sampler", None)) is RandomSampler
-        plain = type(self._dataset) in (TensorDataset, list, torch.Tensor)
-        for tensor in tensors_in(self._dataset[:_BATCHES] if shuffled and plain else batch):
-            if tensor.layout is torch.strided and not tensor.is_nested:
-                values = tensor.detach().flatten()
-                digest.update(repr(values[:: len(values) // _VALUES + 1].tolist()).encode())
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def next_batch(self: Any) -> Any:
+            __tracebackhide__ = True
+            batch = original(self)
+            for values in _values(self, batch) if next(turns, None) is not None else ():
+                digest.update(repr(values).encode())
                 link.batches = digest.hexdigest()
-        return batch
+            return batch
 
-    loader_iterator.__next__ = next_batch
-    try:
+        return next_batch
+
+    with torch_private.patched_loader("batch", wrap):
         yield
-    finally:
-        loader_iterator.__next__ = original
+
+
+def _values(loader: Any, batch: Any) -> Iterator[list[float]]:
+    # Ranks shuffle differently, so there the data itself is compared, if reading it is safe.
+    sampler = getattr(torch_private.loader_batch_sampler(loader), "sampler", None)
+    dataset = torch_private.loader_dataset(loader)
+    if type(sampler) is RandomSampler and type(dataset) in (TensorDataset, list, torch.Tensor):
+        batch = dataset[:_BATCHES]
+    for tensor in tensors_in(batch):
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            values = tensor.detach().flatten()
+            yield values[:: len(values) // _VALUES + 1].tolist()

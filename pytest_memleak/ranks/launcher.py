@@ -36,7 +36,8 @@ def _environment() -> dict[str, str]:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
+        """The server imports `modules`. Each rank calls `main(folder)` of the first."""
         self.folder = Path(tempfile.mkdtemp(prefix="leak-"))
         self._environment = _environment()
         defaults = {
@@ -54,7 +55,7 @@ class Launcher:
         )
         with io.open(self.folder / "log", "wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, *flags, "-c", start, str(self.folder)],
+                [sys.executable, *flags, "-c", start, str(self.folder), *modules],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

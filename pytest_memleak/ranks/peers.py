@@ -13,8 +13,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ..torch_private import collectives_started
 from ..unpatched import json, os, time
-from .link import Ballot, Link, PeerLeft, gloo_group, sequence_number
+from .collectives import gloo_group
+from .link import Ballot, Link, PeerLeft
 
 _WATCH_SECONDS = 0.25
 # How long a rank that has failed waits for the others, where a launcher will end them anyway.
@@ -167,7 +169,7 @@ class Peers(Link):
 
 
 def _default_sequence() -> int:
-    return sequence_number(dist.group.WORLD) if dist.is_initialized() else 0
+    return collectives_started(dist.group.WORLD) if dist.is_initialized() else 0
 
 
 def _connections() -> dict[int, tuple[tuple[str, int], tuple[str, int]]]:

@@ -30,16 +30,15 @@ from typing import Any, NoReturn
 
 import psutil
 
-_ALWAYS = (
-    *("torch", "torch._dynamo", "torch.distributed", "numpy.ma", "pytest"),
-    *("pytest_memleak.plugin.rank", "pytest_memleak.plugin.engine"),
-)
+from ..torch_private import COMPILER
+
+_ALWAYS = ("torch", COMPILER, "torch.distributed", "numpy.ma", "pytest")
 _GRACE_SECONDS = 2.0
 
 
 class Server:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, modules: list[str]) -> None:
+        self.folder, self._modules = folder, modules
         self.forks = sys.platform == "linux"  # macOS's libraries do not survive a fork
         self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
         self._codes: dict[int, int] = {}
@@ -60,11 +59,11 @@ class Server:
 
     def start(self, folders: list[str], modules: list[str]) -> list[int]:
         if self.forks:
-            self._preload([*_ALWAYS, *modules])
+            self._preload([*_ALWAYS, *self._modules, *modules])
         self._codes.clear()
         for folder in folders:
             if not self.forks:
-                command = [sys.executable, "-m", "pytest_memleak.ranks.server", "--rank", folder]
+                command = [sys.executable, "-m", __spec__.name, self._modules[0], "--rank", folder]
                 process = subprocess.Popen(command, start_new_session=True)
                 self._ranks[process.pid] = process
             elif pid := os.fork():
@@ -73,7 +72,7 @@ class Server:
                 os.setsid()
                 self._requests.close()
                 self._answers.close()
-                become_rank(Path(folder))
+                become_rank(self._modules[0], Path(folder))
         return list(self._ranks)
 
     def poll(self) -> list[int | None]:
@@ -157,13 +156,13 @@ def _used_cuda(torch: Any) -> bool:
     )
 
 
-def become_rank(folder: Path) -> NoReturn:
+def become_rank(module: str, folder: Path) -> NoReturn:
     code = 1
     try:
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
             with open(folder / name, "ab") as file:
                 os.dup2(file.fileno(), descriptor)
-        code = importlib.import_module("pytest_memleak.plugin.rank").main(folder)
+        code = importlib.import_module(module).main(folder)
         atexit._run_exitfuncs()
     except BaseException:
         traceback.print_exc()
@@ -175,7 +174,7 @@ def become_rank(folder: Path) -> NoReturn:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--rank":
-        become_rank(Path(sys.argv[2]))
-    Server(Path(sys.argv[1])).serve()
+    if sys.argv[2] == "--rank":
+        become_rank(sys.argv[1], Path(sys.argv[3]))
+    Server(Path(sys.argv[1]), sys.argv[2:]).serve()
     os._exit(0)  # unloading torch takes a second, and pytest waits for it

@@ -44,11 +44,11 @@ def _load(path: Path) -> Any:
         raise MemleakError(f"the file is too large, over {MAX_BYTES // 10**6} MB")
     if len(content) > _PARSED_UNSEEN and not _looks_like_a_report(content):
         raise MemleakError(_NO_REPORT)
-    if not content.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"):
-        raise MemleakError("the file is empty")
     try:
         return json.loads(content)  # which tells UTF-8, -16 and -32 apart, with or without a BOM
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise MemleakError("the file is empty") from None
         rest = error.doc[error.pos :].strip()
         unfinished = error.doc.lstrip().startswith("{") and (
             error.msg.startswith("Unterminated") or (len(rest) < 6 and not rest.endswith("}"))
@@ -77,7 +77,7 @@ def _parse(data: Any) -> Report:
         )
     if isinstance(schema, bool) or schema != SCHEMA or "tests" not in data:
         raise MemleakError(_NO_REPORT)
-    report = decode(Report, data, "the report")
+    report = decode(Report, data)
     for test in report.tests:
         for verdict in (test.verdict, *(rank.verdict for rank in test.ranks)):
             if verdict not in VERDICTS:

@@ -58,8 +58,8 @@ def fails(test: Result) -> bool:
 def budget(test: Result, side: str) -> float | None:
     for name in (f"max_{side}_mb_per_1k", "max_mb_per_1k"):
         value = test.settings.get(name)
-        if isinstance(value, int | float) or value == "inf":
-            return float(value)
+        if type(value) in (int, float) or value == "inf":
+            return float(str(value))  # which makes infinity of a number too large
     return None
 
 

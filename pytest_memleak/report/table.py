@@ -16,10 +16,9 @@ _LISTED = 20
 
 def render(report: Report, earlier: Report | None, width: int, encoding: str | None) -> list[str]:
     width = max(width, 80) - 1
-    encoding = encoding or "ascii"
 
     def printable(name: str) -> str:
-        return text.printable(name).encode(encoding, "backslashreplace").decode(encoding)
+        return text.encodable(text.printable(name), encoding)
 
     found = rows(report, earlier, text.blocks_for(encoding))
     table = [_HEADER, *((printable(row.test.nodeid), *row[2:]) for row in found)]

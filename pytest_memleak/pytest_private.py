@@ -1,0 +1,71 @@
+"""Every private name of pytest and its plugins that we use. Each has a contract test."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks
+
+
+def marked_to_skip(item: pytest.Item) -> bool:
+    try:
+        return evaluate_skip_marks(item) is not None
+    except pytest.fail.Exception:  # a bad condition, which pytest's own set-up reports
+        return True
+
+
+def skip_at_the_test(reason: str) -> BaseException:
+    """A skip that is reported at the test's line, and not at ours."""
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def tear_down_until(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    item.session._setupstate.teardown_exact(nextitem)
+
+
+def pending_fixtures(item: Any) -> Iterator[Callable[..., object]]:
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    return (each[-1].func for each in definitions if each[-1].cached_result is None)
+
+
+def kept_folder(config: Any) -> Path:
+    """A new one among those of `tmp_path`."""
+    return Path(config._tmp_path_factory.mktemp("memleak"))
+
+
+def ini_as_written(config: pytest.Config, name: str) -> object:
+    # pytest 9 refuses a TOML value that is not of the one declared type, yet 5, 5.0 and "5" must
+    # mean the same.
+    written: Any = getattr(config, "_inicfg", {}).get(name)
+    return written.value if hasattr(written, "mode") else config.getini(name)
+
+
+def capture_descriptor(config: Any, stream: str) -> int:
+    """Of the file in which --capture=fd gathers "out" or "err"."""
+    capturing = config.pluginmanager.get_plugin("capturemanager")._global_capturing
+    return int(getattr(capturing, stream).tmpfile.fileno())
+
+
+def capture_buffer(stream: object) -> io.BytesIO | None:
+    """Where capsys or --capture=sys keep a stream's output."""
+    buffer = getattr(stream, "buffer", None)
+    ours = type(stream).__module__ == "_pytest.capture"
+    return buffer if ours and isinstance(buffer, io.BytesIO) else None
+
+
+def remove_from_hook(hook: Any, plugin: object) -> None:
+    hook._remove_plugin(plugin)
+
+
+def discard_junit_file(config: pytest.Config) -> None:
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LogXML":
+            vars(plugin)["logfile"] = os.devnull
+
+
+def coverage_file(config: pytest.Config) -> str | None:
+    controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
+    return controller and os.path.join(controller.topdir, controller.cov.config.data_file)

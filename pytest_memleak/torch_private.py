@@ -1,0 +1,142 @@
+"""Every private name of torch that we use, and every patch of it. Each has a contract test.
+
+Importing this does not import torch, so that code which never uses torch can be measured without.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from operator import attrgetter, methodcaller
+from typing import Any
+
+COMPILER = "torch._dynamo"
+COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+
+storage_address = attrgetter("_cdata")
+backward_hooks = attrgetter("_backward_hooks")
+owners_in_cpp = methodcaller("_use_count")
+node_number = methodcaller("_sequence_nr")
+loader_dataset = attrgetter("_dataset")
+loader_batch_sampler = attrgetter("_index_sampler")
+
+
+def loaded() -> Any:
+    """torch, or None if nothing has imported it."""
+    return sys.modules.get("torch")
+
+
+def is_torch(kind: type, name: str) -> bool:
+    """Whether `kind` derives from a class such as "Tensor" or "nn.Module"."""
+    return bool(loaded()) and issubclass(kind, attrgetter(name)(loaded()))
+
+
+def local_part(tensor: Any) -> Any:
+    """The dense tensor that holds this process's data of a sparse or a sharded one."""
+    return tensor._values() if tensor.is_sparse else getattr(tensor, "_local_tensor", tensor)
+
+
+def saved_for_backward(node: Any) -> Iterator[Any]:
+    # The raw form, since unpacking runs the user's hooks and recomputes checkpoints.
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        with contextlib.suppress(RuntimeError):  # freed by backward
+            raw = getattr(node, name)
+            if isinstance(raw, tuple | list):
+                yield from (getattr(item, "data", None) for item in raw)
+            else:  # older torch has no raw access
+                yield raw.data if hasattr(raw, "data") else getattr(node, name.removeprefix("_raw"))
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def graph_nodes_made() -> int:
+    return int(loaded().autograd._get_sequence_nr())
+
+
+def without_torch_function() -> Any:
+    return loaded()._C.DisableTorchFunction()
+
+
+def jit_is_tracing() -> bool:
+    return bool(loaded() and loaded()._C._is_tracing())
+
+
+def profiler_records() -> bool:
+    return bool(loaded() and loaded()._C._autograd._profiler_enabled())
+
+
+def pack_hooks() -> tuple[object, ...] | None:
+    """The hook that autograd hands saved tensors to, if any. None where torch cannot say."""
+    top = getattr(loaded()._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top and (top(True) or ())[:1]
+
+
+def is_compiled_wrapper(candidate: Any, module: object) -> bool:
+    wrapper = sys.modules[COMPILER].OptimizedModule
+    return type(candidate) is wrapper and candidate._orig_mod is module
+
+
+def cuda_has_context(index: int) -> bool:
+    return bool(loaded()._C._cuda_hasPrimaryContext(index))
+
+
+def cuda_history_is_on() -> bool:
+    return bool(getattr(loaded()._C, "_cuda_isHistoryEnabled", bool)())
+
+
+def record_cuda_history(**options: object) -> None:
+    loaded().cuda.memory._record_memory_history(**options)
+
+
+def cuda_snapshot() -> Any:
+    return loaded().cuda.memory._snapshot()
+
+
+def process_groups() -> list[Any]:
+    available = loaded() and loaded().distributed.is_available()
+    return list(loaded().distributed.distributed_c10d._world.pg_map) if available else []
+
+
+def collectives_started(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):  # a backend that keeps none
+        return 0
+
+
+def with_flight_recorder(gloo: Any) -> tuple[Any, object]:
+    """A group around a gloo backend whose collectives are recorded while the second value lives."""
+    torch, dist = loaded(), loaded().distributed
+    recorder: Any = getattr(dist.distributed_c10d, "FlightRecorderHook", None)
+    if not hasattr(recorder, "attach"):  # torchcomms has a class of that name without it
+        return gloo, None  # which, in this torch, records by itself
+    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
+    group._set_default_backend(group.BackendType.GLOO)
+    group._set_group_name("memleak")
+    return group, recorder.attach(group, [0])
+
+
+def loader_parts() -> dict[str, list[tuple[Any, str]]]:
+    """Where a DataLoader can be hooked, each as owners and the name of their function."""
+    data = loaded().utils.data
+    fetch = data._utils.fetch
+    return {
+        "worker": [(data._utils.worker, "_worker_loop")],
+        "fetch": [(fetch._MapDatasetFetcher, "fetch"), (fetch._IterableDatasetFetcher, "fetch")],
+        "batch": [(data.dataloader._BaseDataLoaderIter, "__next__")],
+    }
+
+
+@contextlib.contextmanager
+def patched_loader(part: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        for owner, name in loader_parts()[part]:
+            patches.callback(setattr, owner, name, original := getattr(owner, name))
+            setattr(owner, name, wrap(original))
+        yield

@@ -1,0 +1,177 @@
+"""What each private name of torch and pytest must do for us. An upgrade fails here first."""
+
+import gc
+import inspect
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from pytest_memleak import pytest_private, torch_private
+from pytest_memleak.ranks.collectives import gloo_group
+
+
+@pytest.mark.parametrize("module", [torch_private, pytest_private])
+def test_every_name_has_a_contract(module):
+    names = re.findall(
+        r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(module), re.MULTILINE
+    )
+    here = Path(__file__).read_text()
+    assert not [name for name in names if f"{module.__name__.split('.')[1]}.{name}" not in here]
+
+
+def test_classes_and_files():
+    assert torch_private.loaded() is torch
+    assert torch_private.is_torch(torch.nn.Linear, "nn.Module")
+    assert (Path(torch.__file__).parents[1] / torch_private.COMPILE_POOL).is_file()
+    assert set(torch_private.MODULE_TABLES) <= vars(torch.nn.Module()).keys()
+
+
+def test_tensors():
+    tensor = torch.ones(4, requires_grad=True)
+    address = torch_private.storage_address
+    assert address(tensor.untyped_storage()) == address(tensor[1:].untyped_storage())
+    tensor.register_hook(print)
+    assert len(torch_private.backward_hooks(tensor)) == 1
+    before = torch_private.owners_in_cpp(tensor)
+    view = tensor[1:]
+    assert torch_private.owners_in_cpp(view._base) > before
+    assert torch_private.local_part(torch.eye(3).to_sparse()).tolist() == [1, 1, 1]
+
+
+def test_graphs():
+    before = torch_private.graph_nodes_made()
+    tensor = torch.ones(4, requires_grad=True)
+    node = tensor.sin().grad_fn
+    assert torch_private.node_number(node) == before == torch_private.graph_nodes_made() - 1
+    assert [saved.data_ptr() for saved in torch_private.saved_for_backward(node)] == [
+        tensor.data_ptr()
+    ]
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
+        assert torch_private.pack_hooks() in ((torch.clone,), None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_modes():
+    class Raising(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_: 1 / 0)
+
+    tensor, seen = torch.ones(1).as_subclass(Raising), []
+    with torch_private.without_torch_function():
+        assert tensor.is_leaf
+    torch.jit.trace(lambda x: seen.append(torch_private.jit_is_tracing()) or x, torch.ones(1))
+    assert seen[0] and not torch_private.jit_is_tracing()
+    with torch.autograd.profiler.profile():
+        assert torch_private.profiler_records()
+    assert not torch_private.profiler_records()
+
+
+def test_compiled_wrappers():
+    model = torch.nn.Linear(1, 1)
+    compiled = torch.compile(model, backend="eager")
+    assert torch_private.COMPILER in sys.modules
+    found = [o for o in gc.get_objects() if torch_private.is_compiled_wrapper(o, model)]
+    assert found == [compiled]
+
+
+def test_cuda_names():
+    """A CPU build lacks the compiled ones, but its stubs or its Python code name them."""
+    home = Path(torch.__file__).parent
+    sources = [home / "_C/__init__.pyi", *home.glob("cuda/*.py"), *home.glob("testing/*/*.py")]
+    for function in (torch_private.cuda_has_context, torch_private.cuda_history_is_on):
+        (name,) = re.findall(r"_cuda_\w+", inspect.getsource(function))
+        assert hasattr(torch._C, name) or any(name in file.read_text("utf-8") for file in sources)
+    for function in (torch_private.record_cuda_history, torch_private.cuda_snapshot):
+        (name,) = re.findall(r"memory\.(_\w+)", inspect.getsource(function))
+        assert callable(getattr(torch.cuda.memory, name))
+
+
+def test_groups(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        (group,) = torch_private.process_groups()
+        before = torch_private.collectives_started(group)
+        dist.all_reduce(torch.ones(1))
+        assert torch_private.collectives_started(group) == before + 1
+        alone, _ = torch_private.with_flight_recorder(gloo_group(dist.HashStore(), 0, 1, 60))
+        assert alone.allreduce([torch.ones(1)]).wait()
+    finally:
+        dist.destroy_process_group()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter([1, 2])
+
+
+@pytest.mark.parametrize("data", [[1, 2], Stream()])
+def test_loaders(data):
+    seen = []
+
+    def spy(original):
+        return lambda self, *rest: (seen.append(self), original(self, *rest))[1]
+
+    with torch_private.patched_loader("batch", spy), torch_private.patched_loader("fetch", spy):
+        next(iter(DataLoader(data)))
+    next(iter(DataLoader(data)))
+    loader, fetcher = seen
+    assert torch_private.loader_dataset(loader) is fetcher.dataset is data
+    assert torch_private.loader_batch_sampler(loader).batch_size == 1
+    ((owner, name),) = torch_private.loader_parts()["worker"]
+    assert f"worker.{name}" in inspect.getsource(torch.utils.data.dataloader)
+    assert callable(getattr(owner, name))
+
+
+def test_pytest(pytester):
+    pytester.makeini("[pytest]\nmemleak_steps = 7")
+    pytester.makepyfile(
+        """
+        import os, sys, pytest
+        from pytest_memleak import pytest_private
+
+        events = []
+
+        @pytest.fixture
+        def resource(request):
+            assert len([*pytest_private.pending_fixtures(request.node)]) == 1
+            yield
+            events.append("closed")
+
+        def test_fixtures(resource, request):
+            assert not pytest_private.marked_to_skip(request.node)
+            request.node.add_marker("skip")
+            assert pytest_private.marked_to_skip(request.node)
+            pytest_private.tear_down_until(request.node, None)
+            assert events == ["closed"]
+
+        def test_configuration(pytestconfig, tmp_path):
+            assert pytest_private.kept_folder(pytestconfig).parent == tmp_path.parent
+            assert pytest_private.ini_as_written(pytestconfig, "memleak_steps") == "7"
+            assert pytest_private.coverage_file(pytestconfig).endswith(".coverage")
+            pytest_private.discard_junit_file(pytestconfig)
+            hook, plugin = pytestconfig.hook.pytest_report_header, sys.modules["_pytest.helpconfig"]
+            pytest_private.remove_from_hook(hook, plugin)
+            assert plugin not in [each.plugin for each in hook.get_hookimpls()]
+
+        def test_capture(pytestconfig, capsys):
+            assert os.path.sameopenfile(pytest_private.capture_descriptor(pytestconfig, "out"), 1)
+            print("said")
+            assert pytest_private.capture_buffer(sys.stdout).getvalue() == b"said\\n"
+
+        def helper():
+            raise pytest_private.skip_at_the_test("why")
+
+        def test_skip():
+            helper()
+        """
+    )
+    result = pytester.runpytest_subprocess("--cov=.", "--junitxml=out.xml", "-rs", "-pno:randomly")
+    result.assert_outcomes(passed=3, skipped=1)
+    result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:36: why"])
+    assert not os.path.exists("out.xml")
