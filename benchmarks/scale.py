@@ -10,9 +10,10 @@ from statistics import median
 from pytest_memleak import measure
 from pytest_memleak.codec import encode
 from pytest_memleak.ranks.link import Link
-from pytest_memleak.ranks.merge import RankReport, gather
 from pytest_memleak.report import files, table
 from pytest_memleak.report.model import Report
+from pytest_memleak.verdict.health import RankReport
+from pytest_memleak.verdict.merge import merge
 
 from .common import run, show
 
@@ -47,7 +48,7 @@ def main():
     leak = measure(lambda: kept.append([bytes(500 + len(kept) % 7) for _ in range(20)]))
     link = Simulated(leak.ranks[0])
     began = time.perf_counter()
-    merged = gather(link, leak, RankReport(leak.ranks[0]), ())
+    merged = link.gather(RankReport(leak.ranks[0]), lambda given: merge(leak, given, ()))
     render([merged])
     show("merging and reporting 1,024 ranks, s", time.perf_counter() - began, most=5)
 

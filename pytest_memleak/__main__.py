@@ -1,7 +1,5 @@
 """`python -m pytest_memleak report`: merge and render JSON reports, without torch."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shutil

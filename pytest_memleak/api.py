@@ -1,7 +1,5 @@
 """Measure a step without pytest."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,9 +7,9 @@ from typing import Any
 from .errors import MemleakError
 from .keywords import REPORT_FOLDER
 from .lazy import as_step
-from .meter.run import A_CALL, Run, Surroundings, Work
 from .ranks.devices import check_cuda
 from .result import Result
+from .run.run import A_CALL, Run, Surroundings, Work
 from .settings import merge, parse
 
 
@@ -34,13 +32,11 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
         Work(A_CALL, {"step": step}),
     )
     try:
-        run.drive(step)
+        late_error = run.drive(step)
     except Exception as error:
-        result = run.end(error)
-        if not run.judged:  # or only the diagnosis asked for that step
-            raise
-        return result
+        run.end(error)
+        raise
     except BaseException:
         run.abandon()
         raise
-    return run.end()
+    return run.end(late_error)

@@ -1,7 +1,5 @@
 """Refuse steps that would do their work only after the measurement, or never."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import inspect
@@ -23,16 +21,6 @@ def as_step(step: object) -> Callable[[], object]:
         raise MemleakError(
             f"the step must be a function, not {type(step).__name__}: pass `step`, not `step()`"
         )
-    for lazy in (
-        inspect.iscoroutinefunction,
-        inspect.isgeneratorfunction,
-        inspect.isasyncgenfunction,
-    ):
-        if lazy(step):
-            raise MemleakError(
-                "calling an async or generator function runs none of its body, so nothing would "
-                "be measured; write the loop with `for _ in memleak.steps()`"
-            )
     return step
 
 

@@ -1,15 +1,13 @@
 """Validate and merge the settings of one measurement."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from .errors import MemleakError
 from .keywords import KEYWORDS
@@ -34,118 +32,6 @@ CHECKS = (
     "same-batches",
     "shared-gpu",
 )
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Validated settings. `None` stands for "adaptive" or "no limit"."""
-
-    max_mb_per_1k: float = 5.0
-    max_host_mb_per_1k: float | None = None
-    max_cuda_mb_per_1k: float | None = None
-    max_peak_host_mb: float | None = None
-    max_peak_cuda_mb: float | None = None
-    steps: int | None = None
-    warmup: int | None = None
-    min_steps: int | None = None
-    max_steps: int | None = None
-    period: int | None = None
-    max_seconds: float = 60.0
-    isolate: bool = True
-    ranks: int | None = None
-    device: str | tuple[str, ...] = "auto"
-    backend: str | None = None
-    timeout: float = 300.0
-    diagnose_seconds: float = 30.0
-    ignore: tuple[str, ...] = ()
-
-    @property
-    def host_budget(self) -> float:
-        return self.max_mb_per_1k if self.max_host_mb_per_1k is None else self.max_host_mb_per_1k
-
-    @property
-    def cuda_budget(self) -> float:
-        return self.max_mb_per_1k if self.max_cuda_mb_per_1k is None else self.max_cuda_mb_per_1k
-
-    @property
-    def devices(self) -> tuple[str, ...]:
-        return (self.device,) if isinstance(self.device, str) else self.device
-
-    @property
-    def cuda_limit(self) -> str | None:
-        """The keyword, if any, that cannot be honoured unless CUDA memory is measured."""
-        for name in ("max_cuda_mb_per_1k", "max_peak_cuda_mb"):
-            if getattr(self, name) not in (None, math.inf):
-                return name
-        return None
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain JSON, which has no infinity: that is written as the text "inf"."""
-        return {
-            name: "inf" if value == math.inf else list(value) if type(value) is tuple else value
-            for name, value in asdict(self).items()
-        }
-
-
-def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
-    """Validate what one marker, file or command line says. Text is read as a value."""
-    layer = {}
-    for name, value in keywords.items():
-        if name not in KEYWORDS:
-            raise MemleakError(f"unknown keyword {name!r}; {_suggest(name, KEYWORDS)}")
-        unset = value is None or (isinstance(value, str) and value.strip().lower() == "none")
-        try:
-            layer[name] = getattr(Settings, name) if unset else _PARSERS[name](value)
-        except MemleakError as error:
-            raise MemleakError(f"{name}={value!r} {error}") from None
-    # Across layers the nearer of these wins. Said in one breath, they contradict each other.
-    for bound in ("min_steps", "max_steps"):
-        if layer.get("steps") and layer.get(bound):
-            raise MemleakError(f"steps fixes the length, so {bound} cannot be set with it")
-    if layer.get("ranks") and layer.get("isolate") is False:
-        raise MemleakError("ranks starts fresh processes, so isolate=False cannot be set with it")
-    return layer
-
-
-def merge(*layers: Mapping[str, Any]) -> Settings:
-    """Combine parsed layers, a later one winning."""
-    values: dict[str, Any] = {}
-    for layer in layers:
-        if layer.get("steps"):
-            values.update(min_steps=None, max_steps=None)
-        elif layer.get("min_steps") or layer.get("max_steps"):
-            values.update(steps=None)
-        values.update(layer)
-    if values.get("ranks"):
-        values["isolate"] = True
-    settings = Settings(**values)
-    for problem in _contradictions(settings):
-        raise MemleakError(problem)
-    return settings
-
-
-def _contradictions(s: Settings) -> Iterable[str]:
-    if s.min_steps and s.max_steps and s.min_steps > s.max_steps:
-        yield f"min_steps={s.min_steps} is more than max_steps={s.max_steps}"
-    length = s.steps or s.max_steps
-    if s.period and length and length < PERIODS_COVERED * s.period:
-        yield (
-            f"period={s.period} needs at least {PERIODS_COVERED * s.period} steps, "
-            f"but {'steps' if s.steps else 'max_steps'}={length}"
-        )
-    if (s.warmup or 0) + (length or PERIODS_COVERED * (s.period or 0)) > MOST_STEPS:
-        yield f"warmup, steps and period together ask for more than {MOST_STEPS:,} steps"
-    if s.max_peak_host_mb not in (None, math.inf) and not s.isolate:
-        yield "max_peak_host_mb needs a fresh process, so isolate=False cannot be set with it"
-    if not isinstance(s.device, str) and len(s.device) != (s.ranks or 1):
-        yield f"device lists {len(s.device)} devices for ranks={s.ranks or 1}; give one per rank"
-    if s.cuda_limit and set(s.devices) == {"cpu"}:
-        yield f"{s.cuda_limit} cannot be measured with device='cpu'"
-    if s.backend == "nccl" and "cpu" in s.devices:
-        yield "backend='nccl' cannot run with device='cpu'"
-    named = [d for d in s.devices if ":" in d]
-    if s.backend == "nccl" and named and len(set(named)) < (s.ranks or 1):
-        yield "backend='nccl' needs a different device for each rank; gloo can share one"
 
 
 def _suggest(name: str, known: Iterable[str]) -> str:
@@ -224,23 +110,114 @@ def _checks(value: object) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "max_mb_per_1k": _number,
-    "max_host_mb_per_1k": _number,
-    "max_cuda_mb_per_1k": _number,
-    "max_peak_host_mb": _number,
-    "max_peak_cuda_mb": _number,
-    "steps": partial(_count, least=FEWEST_STEPS),
-    "warmup": partial(_count, least=0),
-    "min_steps": partial(_count, least=FEWEST_STEPS),
-    "max_steps": partial(_count, least=FEWEST_STEPS),
-    "period": partial(_count, least=1),
-    "max_seconds": _number,
-    "isolate": _flag,
-    "ranks": partial(_count, least=1),
-    "device": _device,
-    "backend": _backend,
-    "timeout": partial(_number, zero=False),
-    "diagnose_seconds": _number,
-    "ignore": _checks,
-}
+@dataclass(frozen=True)
+class Settings:
+    """Validated settings. `None` stands for "adaptive" or "no limit". Each has its parser."""
+
+    max_mb_per_1k: Annotated[float, _number] = 5.0
+    max_host_mb_per_1k: Annotated[float | None, _number] = None
+    max_cuda_mb_per_1k: Annotated[float | None, _number] = None
+    max_peak_host_mb: Annotated[float | None, _number] = None
+    max_peak_cuda_mb: Annotated[float | None, _number] = None
+    steps: Annotated[int | None, partial(_count, least=FEWEST_STEPS)] = None
+    warmup: Annotated[int | None, partial(_count, least=0)] = None
+    min_steps: Annotated[int | None, partial(_count, least=FEWEST_STEPS)] = None
+    max_steps: Annotated[int | None, partial(_count, least=FEWEST_STEPS)] = None
+    period: Annotated[int | None, partial(_count, least=1)] = None
+    max_seconds: Annotated[float, _number] = 60.0
+    isolate: Annotated[bool, _flag] = True
+    ranks: Annotated[int | None, partial(_count, least=1)] = None
+    device: Annotated[str | tuple[str, ...], _device] = "auto"
+    backend: Annotated[str | None, _backend] = None
+    timeout: Annotated[float, partial(_number, zero=False)] = 300.0
+    diagnose_seconds: Annotated[float, _number] = 30.0
+    ignore: Annotated[tuple[str, ...], _checks] = ()
+
+    @property
+    def host_budget(self) -> float:
+        return self.max_mb_per_1k if self.max_host_mb_per_1k is None else self.max_host_mb_per_1k
+
+    @property
+    def cuda_budget(self) -> float:
+        return self.max_mb_per_1k if self.max_cuda_mb_per_1k is None else self.max_cuda_mb_per_1k
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return (self.device,) if isinstance(self.device, str) else self.device
+
+    @property
+    def cuda_limit(self) -> str | None:
+        """The keyword, if any, that cannot be honoured unless CUDA memory is measured."""
+        for name in ("max_cuda_mb_per_1k", "max_peak_cuda_mb"):
+            if getattr(self, name) not in (None, math.inf):
+                return name
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON, which has no infinity: that is written as the text "inf"."""
+        return {
+            name: "inf" if value == math.inf else list(value) if type(value) is tuple else value
+            for name, value in asdict(self).items()
+        }
+
+
+def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
+    """Validate what one marker, file or command line says. Text is read as a value."""
+    layer = {}
+    for name, value in keywords.items():
+        if name not in KEYWORDS:
+            raise MemleakError(f"unknown keyword {name!r}; {_suggest(name, KEYWORDS)}")
+        unset = value is None or (isinstance(value, str) and value.strip().lower() == "none")
+        (parser,) = Settings.__annotations__[name].__metadata__
+        try:
+            layer[name] = getattr(Settings, name) if unset else parser(value)
+        except MemleakError as error:
+            raise MemleakError(f"{name}={value!r} {error}") from None
+    # Across layers the nearer of these wins. Said in one breath, they contradict each other.
+    for bound in ("min_steps", "max_steps"):
+        if layer.get("steps") and layer.get(bound):
+            raise MemleakError(f"steps fixes the length, so {bound} cannot be set with it")
+    if layer.get("ranks") and layer.get("isolate") is False:
+        raise MemleakError("ranks starts fresh processes, so isolate=False cannot be set with it")
+    return layer
+
+
+def merge(*layers: Mapping[str, Any]) -> Settings:
+    """Combine parsed layers, a later one winning."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer.get("steps"):
+            values.update(min_steps=None, max_steps=None)
+        elif layer.get("min_steps") or layer.get("max_steps"):
+            values.update(steps=None)
+        values.update(layer)
+    if values.get("ranks"):
+        values["isolate"] = True
+    settings = Settings(**values)
+    for problem in _contradictions(settings):
+        raise MemleakError(problem)
+    return settings
+
+
+def _contradictions(s: Settings) -> Iterable[str]:
+    if s.min_steps and s.max_steps and s.min_steps > s.max_steps:
+        yield f"min_steps={s.min_steps} is more than max_steps={s.max_steps}"
+    length = s.steps or s.max_steps
+    if s.period and length and length < PERIODS_COVERED * s.period:
+        yield (
+            f"period={s.period} needs at least {PERIODS_COVERED * s.period} steps, "
+            f"but {'steps' if s.steps else 'max_steps'}={length}"
+        )
+    if (s.warmup or 0) + (length or PERIODS_COVERED * (s.period or 0)) > MOST_STEPS:
+        yield f"warmup, steps and period together ask for more than {MOST_STEPS:,} steps"
+    if s.max_peak_host_mb not in (None, math.inf) and not s.isolate:
+        yield "max_peak_host_mb needs a fresh process, so isolate=False cannot be set with it"
+    if not isinstance(s.device, str) and len(s.device) != (s.ranks or 1):
+        yield f"device lists {len(s.device)} devices for ranks={s.ranks or 1}; give one per rank"
+    if s.cuda_limit and set(s.devices) == {"cpu"}:
+        yield f"{s.cuda_limit} cannot be measured with device='cpu'"
+    if s.backend == "nccl" and "cpu" in s.devices:
+        yield "backend='nccl' cannot run with device='cpu'"
+    named = [d for d in s.devices if ":" in d]
+    if s.backend == "nccl" and named and len(set(named)) < (s.ranks or 1):
+        yield "backend='nccl' needs a different device for each rank; gloo can share one"

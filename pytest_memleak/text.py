@@ -1,20 +1,17 @@
 """How numbers and traces are written for people."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Sequence
 
 BLOCKS = "▁▂▃▄▅▆▇█"
-ASCII_BLOCKS = "_.-:=+*#"
-
-
-def blocks_for(encoding: str | None) -> str:
-    return BLOCKS if encodable(BLOCKS, encoding) == BLOCKS else ASCII_BLOCKS
 
 
 def encodable(words: str, encoding: str | None) -> str:
-    return words.encode(encoding or "ascii", "backslashreplace").decode(encoding or "ascii")
+    """Fit for a stream. Sparklines that it cannot draw are drawn in ASCII."""
+    encoding = encoding or "ascii"
+    if len(BLOCKS.encode(encoding, "ignore").decode(encoding)) < len(BLOCKS):
+        words = words.translate(str.maketrans(BLOCKS, "_.-:=+*#"))
+    return words.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def number(value: float) -> str:
@@ -33,6 +30,10 @@ def size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+def rate(bytes_a_step: float) -> str:
+    return f"{number(bytes_a_step / 1000)} MB per 1,000 steps"
+
+
 def about(count: float) -> str:
     return f"{float(f'{count:.2g}'):,.0f}"
 
@@ -49,9 +50,7 @@ def rank_list(ranks: Sequence[int]) -> str:
     return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
 
-def sparkline(
-    steps: Sequence[int], values: Sequence[float], least_range: float = 1.0, blocks: str = BLOCKS
-) -> str:
+def sparkline(steps: Sequence[int], values: Sequence[float], least_range: float = 1.0) -> str:
     """Eight evenly spaced values. A range under `least_range` is not stretched to full height."""
     if not steps:
         return ""
@@ -59,7 +58,7 @@ def sparkline(
     points = [values[bisect_right(steps, first + span * (i + 1) / 8) - 1] for i in range(8)]
     low = min(points)
     height = max(max(points) - low, least_range, 1.0)
-    return "".join(blocks[round(7 * (point - low) / height)] for point in points)
+    return "".join(BLOCKS[round(7 * (point - low) / height)] for point in points)
 
 
 def printable(words: str) -> str:

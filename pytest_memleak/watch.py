@@ -1,7 +1,5 @@
 """Count the steps of a loop that the user does not own."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import gc
@@ -20,8 +18,8 @@ from torch.optim.optimizer import (
 
 from . import torch_private
 from .errors import MemleakError
-from .meter.run import Run
-from .trend.judge import Ending
+from .recording import Ending
+from .run.run import Run
 
 # Steps that another optimizer takes while the counted one takes none. A GAN's critic takes about 5.
 _RETIRED_AFTER = 32
@@ -146,7 +144,7 @@ class Watcher:
     def _count(self) -> None:
         __tracebackhide__ = True
         over = next(self._run.steps, None) is None
-        if over and (self._stop or self._run.meter.ending is Ending.CAP):
+        if over and (self._stop or self._run.meter.recording().ending is Ending.CAP):
             raise StopWatching
 
 

@@ -1,14 +1,11 @@
 """Turn a model and its data into a step."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,22 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .errors import MemleakError
 from .lazy import refuse_unrun
+from .run.run import Work
 from .torch_private import local_part
 
 Step = Callable[[], object]
 _Lazy = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
-@dataclass
-class Workload:
-    step: Step
-    roots: dict[str, object]
-    epoch: int | None
-    parts: Callable[[], dict[str, int]]
-
-
 @contextlib.contextmanager
-def forward(model: nn.Module, batch: Any, data: Any, device: torch.device) -> Iterator[Workload]:
+def forward(
+    model: nn.Module, batch: Any, data: Any, device: torch.device
+) -> Iterator[tuple[Step, Work]]:
     batches = Batches(batch, data, device)
     with _prepared(model, device, training=False), contextlib.closing(batches):
 
@@ -42,7 +34,8 @@ def forward(model: nn.Module, batch: Any, data: Any, device: torch.device) -> It
                 refuse_unrun(_call(model, batches.next()))
 
         roots = {"model": model, "data": data, "batch": batch}
-        yield Workload(step, roots, batches.epoch, lambda: {"parameters": _state_bytes(model)})
+        parts = functools.partial(_parts, model)
+        yield step, Work("a forward pass", roots, batches.epoch, parts, communicates=False)
 
 
 @contextlib.contextmanager
@@ -54,7 +47,7 @@ def train(
     loss_fn: Callable[..., torch.Tensor] | None,
     optimizer: torch.optim.Optimizer | None,
     distribute: bool,
-) -> Iterator[Workload]:
+) -> Iterator[tuple[Step, Work]]:
     batches = Batches(batch, data, device)
     with _prepared(model, device, training=True), contextlib.closing(batches):
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -87,15 +80,15 @@ def train(
         def parts() -> dict[str, int]:
             gradients = _bytes(trained)
             ddp = next((m for m in wrapped.modules() if type(m) is DistributedDataParallel), None)
-            return {
-                "parameters": _state_bytes(model),
+            return _parts(model) | {
                 "gradients": gradients,
                 "optimizer state": _bytes(tensors_in(list(stepper.state.values()))),
                 "DDP buckets": gradients if ddp and not ddp.gradient_as_bucket_view else 0,
             }
 
         roots = {"model": model, "optimizer": stepper, "loss_fn": loss_fn, "data": data}
-        yield Workload(step, roots | {"batch": batch}, batches.epoch, parts)
+        step_is = "one batch, from forward to the optimizer"
+        yield step, Work(step_is, roots | {"batch": batch}, batches.epoch, parts)
 
 
 class Batches:
@@ -229,8 +222,8 @@ def _is_distributed(model: nn.Module) -> bool:
     )
 
 
-def _state_bytes(model: nn.Module) -> int:
-    return _bytes([*model.parameters(), *model.buffers()])
+def _parts(model: nn.Module) -> dict[str, int]:
+    return {"parameters": _bytes([*model.parameters(), *model.buffers()])}
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -12,13 +12,14 @@ import pytest
 import torch
 from fake_cuda import GB, Machine
 
-from pytest_memleak import MemleakError, health, measure
+from pytest_memleak import MemleakError, measure
 from pytest_memleak.probes.cuda import CudaProbe
 from pytest_memleak.probes.driver import Driver, Unavailable
 from pytest_memleak.ranks.devices import choose_backend, choose_device
-from pytest_memleak.ranks.merge import Facts, RankReport
+from pytest_memleak.recording import Totals
 from pytest_memleak.result import RankResult
 from pytest_memleak.settings import Settings
+from pytest_memleak.verdict import health
 
 
 @pytest.fixture
@@ -236,7 +237,8 @@ def test_placement(monkeypatch, placement, checks):
         for order, index in enumerate(indices):
             machine.visible[index].allocate(10**7 >> order)
         probe.read()
-        reports.append(RankReport(RankResult(rank, "pass"), facts=Facts(**health.gpu_facts(probe))))
+        totals = Totals(gpus=probe.gpus(), visible_gpus=2)
+        reports.append(health.RankReport(RankResult(rank, "pass"), totals=totals))
     assert [check.name for check in health.of_group(reports)] == checks
 
 

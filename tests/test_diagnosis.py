@@ -7,9 +7,10 @@ import pickle
 import pytest
 from harness import SUITES, marked_line
 
-from pytest_memleak.diagnose import blame
-from pytest_memleak.diagnose.advice import Holder
-from pytest_memleak.diagnose.case import Case
+from pytest_memleak.diagnose import blame, wording
+from pytest_memleak.diagnose.case import Case, Leak
+from pytest_memleak.diagnose.holder import Holder
+from pytest_memleak.signals import LIVE
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +97,9 @@ def test_another_tracer_is_put_back(suite):
 
 def test_a_search_for_the_line_says_when_its_time_ran_out():
     kept = []
-    case = Case("live", 1000, seconds=2, roots={}, deadline=0)
+    case = Case(Leak(LIVE, 1000), seconds=2, roots={}, deadline=0)
     holder = Holder("kept", kept, None, 1000, 0, None, [(kept, None)])
     assert list(blame.lines(case, [holder], gap=4)) == []
-    assert case.notes == [
+    assert list(wording.remarks(case)) == [
         "The search for the line stopped because its time ran out (diagnose_seconds=2)."
     ]

@@ -10,6 +10,7 @@ import pytest
 
 from pytest_memleak.probes import limits
 from pytest_memleak.probes.children import Children
+from pytest_memleak.recording import Room
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and glibc")
 
@@ -157,7 +158,7 @@ def test_cgroup_limits(tmp_path, line, folder, files):
     (group / "memory.stat").write_text(
         f"anon 5\n{files[2]} 300\n{files[2].replace('inactive', 'active')} 200\n"
     )
-    assert list(limits.cgroup_rooms(tmp_path)) == [limits.Room(free=1500, limit=4000)]
+    assert list(limits.cgroup_rooms(tmp_path)) == [Room(free=1500, limit=4000)]
 
 
 @pytest.mark.parametrize(

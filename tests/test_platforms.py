@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and
 
 
 def test_the_counters_of_an_old_glibc_are_followed_past_4_gib():
-    read = heap._unwrapped(heap._glibc(ctypes.PyDLL(None).mallinfo, heap._Mallinfo))
+    read = heap._unwrapped(heap._glibc(ctypes.PyDLL(None).mallinfo, ctypes.c_uint))
     before, kept = read().used, []
     for count in range(1, 6):
         kept.append(torch.empty(2**30, dtype=torch.uint8))

@@ -82,7 +82,7 @@ def test_compiled_wrappers():
 def test_cuda_names():
     """A CPU build lacks the compiled ones, but its stubs or its Python code name them."""
     home = Path(torch.__file__).parent
-    sources = [home / "_C/__init__.pyi", *home.glob("cuda/*.py"), *home.glob("testing/*/*.py")]
+    sources = [home / "_C/__init__.pyi", *home.glob("_dynamo/*.py")]
     for function in (torch_private.cuda_has_context, torch_private.cuda_history_is_on):
         (name,) = re.findall(r"_cuda_\w+", inspect.getsource(function))
         assert hasattr(torch._C, name) or any(name in file.read_text("utf-8") for file in sources)

@@ -12,8 +12,9 @@ import psutil
 import pytest
 from harness import ONLY_OURS, SUITES, marked_line
 
-from pytest_memleak.ranks.merge import RANKS_WITH_SAMPLES, RankReport, merge
 from pytest_memleak.result import RankResult, Result, Signal
+from pytest_memleak.verdict.health import RankReport
+from pytest_memleak.verdict.merge import RANKS_WITH_SAMPLES, merge
 
 
 @pytest.fixture(scope="module")

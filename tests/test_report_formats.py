@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 from samples import HOSTILE, hostile, report, result
 
-from pytest_memleak.report import frames, github, html, markdown, table
+from pytest_memleak.report import github, html, markdown, samples, table
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8"])
@@ -46,7 +46,7 @@ def test_markdown_fits_a_comment():
 
 
 def test_csv():
-    header, *rows = csv.reader(io.StringIO(frames.samples_csv([hostile()]), newline=""))
+    header, *rows = csv.reader(io.StringIO(samples.render([hostile()]), newline=""))
     assert header == ["nodeid", "rank", "signal", "unit", "step", "value"]
     assert rows[1] == [f"'{HOSTILE}", "0", "live", "bytes", "8", "200160000"]
 

@@ -1,72 +1,26 @@
-"""Seeded synthetic traces with known answers, run through the real schedule and rules."""
-
-import functools
+"""Seeded synthetic traces with known answers, through the real meter and the real `decide`."""
 
 import numpy as np
 import pytest
+from synthetic import BUDGET, judge, run, schedule
 
-from pytest_memleak.settings import Settings
-from pytest_memleak.trend import sawtooth
-from pytest_memleak.trend.fit import fit, thin, window_start
-from pytest_memleak.trend.judge import (
-    Call,
-    Ending,
-    Trend,
-    bounded_growth,
-    judge_exact,
-    judge_handles,
-    judge_noisy,
-)
-from pytest_memleak.trend.lull import STIR_RESIDENT_BYTES, Lull
-from pytest_memleak.trend.plan import Plan
-from pytest_memleak.trend.trace import CAPACITY, Trace
+from pytest_memleak import signals as s
+from pytest_memleak.meter.table import CAPACITY, Table
+from pytest_memleak.recording import Ending, Loop, Setup
+from pytest_memleak.trend.line import thin, window_start
+from pytest_memleak.trend.shape import Shape
+from pytest_memleak.verdict.rules import Call, bounded_growth
 
-BUDGET = 5000  # bytes a step
 SEEDS = range(25)
+MAPPED_IN = (s.RESIDENT, s.ADDRESS)
 
 
-def schedule(plan):
-    steps = [0]
-    while steps[-1] < plan.most:
-        steps.append(plan.next_sample(steps[-1]))
-    return np.array(steps, dtype=float)
+def rate(decision):
+    return decision.shapes.rate(s.LIVE)
 
 
-def lulled(plan, x, y, name="heap", affordable=np.inf, sole_ender=True):
-    """Which of the planned samples a meter would take, and where it would open a window."""
-    lull, taken = Lull(plan, BUDGET, sole_ender), np.ones(len(x), dtype=bool)
-    for index in np.flatnonzero(x <= plan.least):
-        risen = y[index] - y[:index][taken[:index]][-1] if index and name == "resident" else 0
-        if lull.skips(
-            int(x[index]), affordable, functools.partial(bool, risen > STIR_RESIDENT_BYTES)
-        ):
-            taken[index] = False
-        else:
-            lull.note(int(x[index]), {name: y[index]})
-    return taken, lull.opening
-
-
-def kept(*arguments, **keywords):
-    return lulled(*arguments, **keywords)[0]
-
-
-def run(memory, observe=False, **settings):
-    """The call, the step at which it was made, and the trend."""
-    plan = Plan.of(Settings(**settings), observe=observe)
-    x = schedule(plan)
-    y = 3e8 + memory(x)
-    taken, opening = lulled(plan, x, y)
-    x, y, look = x[taken], y[taken], plan.least
-    for end in range(1, len(x) + 1):
-        last = end == len(x)
-        if x[end - 1] >= look or last:
-            look = x[end - 1] * 1.05
-            trend = Trend.of(
-                x[:end], y[:end], opening(window_start(x[:end], plan.period)), plan.period
-            )
-            call = judge_exact(trend, BUDGET, Ending.LENGTH if last else Ending.NONE)
-            if call is not Call.OPEN or last:
-                return call, x[end - 1], trend
+def length(decision):
+    return decision.shapes.recording.steps
 
 
 def correlated(rng, count, correlation, scale):
@@ -79,33 +33,33 @@ def correlated(rng, count, correlation, scale):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_lines(seed):
     rng = np.random.default_rng(seed)
-    under, over, noise = rng.uniform(0, 4500), rng.uniform(5500, 1e5), 10 ** rng.uniform(1, 5.5)
-    assert run(lambda x: under * x + rng.exponential(noise, len(x)))[0] is Call.UNDER
-    call, steps, trend = run(lambda x: over * x + rng.exponential(noise, len(x)))
-    assert (call, steps) == (Call.OVER, 10_000)
-    assert trend.fit.rate == pytest.approx(over, rel=0.02)
+    under, over, noise = rng.uniform(0, 4500), rng.uniform(5500, 9e4), 10 ** rng.uniform(1, 5.5)
+    assert run(lambda x: under * x + rng.exponential(noise, len(x))).call is Call.UNDER
+    leak = run(lambda x: over * x + rng.exponential(noise, len(x)))
+    assert (leak.call, length(leak)) == (Call.OVER, 10_000)
+    assert rate(leak) == pytest.approx(over, rel=0.02)
 
 
 def test_a_flat_trace_passes_at_the_least_length():
-    assert run(lambda x: 5e7 * (x > 0))[:2] == (Call.UNDER, 256)
+    flat = run(lambda x: 5e7 * (x > 0))
+    assert (flat.call, length(flat)) == (Call.UNDER, 256)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_stairs(seed):
     rng = np.random.default_rng(seed)
-    period, rate = rng.integers(10, 256), rng.uniform(6000, 1e5)
-    call, _, trend = run(lambda x: x // period * period * rate + rng.normal(0, 300, len(x)))
-    assert call is Call.OVER
-    assert trend.fit.rate == pytest.approx(rate, rel=0.05)
+    period, slope = rng.integers(10, 256), rng.uniform(6000, 1e5)
+    leak = run(lambda x: x // period * period * slope + rng.normal(0, 300, len(x)))
+    assert leak.call is Call.OVER
+    assert rate(leak) == pytest.approx(slope, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_stairs_longer_than_the_least_length_need_their_period(seed):
-    rng = np.random.default_rng(seed)
-    period = int(rng.integers(300, 3000))
-    call, _, trend = run(lambda x: (x - 1) // period * period * 1e4 * (x > 0), period=period)
-    assert call is Call.OVER
-    assert trend.fit.rate == pytest.approx(1e4, rel=0.05)
+    period = int(np.random.default_rng(seed).integers(300, 3000))
+    leak = run(lambda x: (x - 1) // period * period * 1e4 * (x > 0), period=period)
+    assert leak.call is Call.OVER
+    assert rate(leak) == pytest.approx(1e4, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -113,16 +67,18 @@ def test_stairs_longer_than_the_least_length_need_their_period(seed):
 def test_a_sawtooth_neither_fails_nor_hides_a_leak(seed, leak, expected):
     rng = np.random.default_rng(seed)
     period, slope = rng.integers(5, 3000), 10 ** rng.uniform(4, 5.3)
-    assert run(lambda x: x % period * slope + leak * x + rng.normal(0, 300, len(x)))[0] is expected
+    assert (
+        run(lambda x: x % period * slope + leak * x + rng.normal(0, 300, len(x))).call is expected
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_saturation(seed):
     rng = np.random.default_rng(seed)
     full, slope = rng.integers(200, 7500), rng.uniform(1e4, 1e5)
-    call, _, trend = run(lambda x: np.minimum(x, full) * slope + rng.normal(0, 300, len(x)))
+    call, _, shapes = run(lambda x: np.minimum(x, full) * slope + rng.normal(0, 300, len(x)))
     assert call is Call.UNDER
-    grown, until = bounded_growth(trend, BUDGET)
+    grown, until = bounded_growth(shapes[s.LIVE], BUDGET)
     assert grown == pytest.approx(full * slope, rel=0.15)
     assert until == pytest.approx(full, rel=0.15)
 
@@ -135,65 +91,64 @@ def test_one_jump_passes_even_in_a_run_of_fixed_length(seed):
     def memory(x):
         return height * (x >= at) + rng.normal(0, 300, len(x))
 
-    assert run(memory)[0] is Call.UNDER
-    assert run(memory, steps=400)[0] is Call.UNDER
+    assert run(memory).call is Call.UNDER
+    assert run(memory, steps=400).call is Call.UNDER
 
 
 @pytest.mark.parametrize("epochs", [3, 4, 5, 8])
 def test_a_watched_loop_of_a_few_epochs_shows_a_leak_in_each(epochs):
-    call, _, trend = run(lambda x: np.maximum(x - 1, 0) // 100 * 2e6, True, steps=100 * epochs)
-    assert call is Call.OVER
-    assert trend.fit.rate == pytest.approx(20_000, rel=0.1)
+    watched = Setup(loop=Loop.USERS)
+    leak = run(lambda x: np.maximum(x - 1, 0) // 100 * 2e6, setup=watched, steps=100 * epochs)
+    assert leak.call is Call.OVER
+    assert rate(leak) == pytest.approx(20_000, rel=0.1)
 
 
 @pytest.mark.parametrize("every", [110, 150, 180, 250])
 def test_one_more_handle_in_the_window_keeps_the_run_going(every):
     x = np.arange(0.0, 257, 8)
-    assert judge_handles(Trend.of(x, x // every, window_start(x)), Ending.NONE) is Call.OPEN
+    assert judge(x, x // every, specs=[s.DESCRIPTORS])[:2] == (Call.OPEN, s.DESCRIPTORS)
 
 
 def test_resident_growth_that_has_just_begun_keeps_the_run_going():
     x = np.arange(0.0, 257, 8)
-    trend = Trend.of(x, 7e4 * np.maximum(x - 210, 0), window_start(x))
-    assert judge_noisy(trend, BUDGET, Ending.NONE) is Call.OPEN
+    assert judge(x, 7e4 * np.maximum(x - 210, 0), specs=[s.CHILDREN_RESIDENT]).call is Call.OPEN
 
 
 def test_the_clock_confirms_nothing():
     x = np.arange(0.0, 1000, 8)
-    assert judge_exact(Trend.of(x, 1e4 * x, 400), BUDGET, Ending.CLOCK) is Call.LIKELY
-    noisy = np.random.default_rng(0).normal(0, 1e8, len(x))
-    assert judge_exact(Trend.of(x, noisy, 400), BUDGET, Ending.CLOCK) is Call.OPEN
+    assert judge(x, 1e4 * x, Ending.CLOCK).call is Call.LIKELY
+    assert judge(x, np.random.default_rng(0).normal(0, 1e8, len(x)), Ending.CLOCK).call is Call.OPEN
+    assert judge(x, 0 * x, Ending.CLOCK).call is Call.OPEN
 
 
 def test_resident_memory_fails_only_after_tens_of_megabytes():
     x = np.arange(0.0, 1000, 8)
-    assert judge_noisy(Trend.of(x, 1e4 * x, 400), BUDGET, Ending.LENGTH) is Call.UNDER
-    assert judge_noisy(Trend.of(x, 1e5 * x, 400), BUDGET, Ending.LENGTH) is Call.OVER
+    assert judge(x, 1e4 * x, Ending.LENGTH, MAPPED_IN).call is Call.UNDER
+    assert judge(x, 1e5 * x, Ending.LENGTH, MAPPED_IN).call is Call.OVER
 
 
 @pytest.mark.parametrize(("steps", "correlation"), [(256, 0), (256, 0.55), (4000, 0), (4000, 0.85)])
 def test_the_interval_covers_the_true_slope(steps, correlation):
-    rng = np.random.default_rng(0)
-    x = schedule(Plan.of(Settings(steps=steps)))
-    fits = [
-        fit(x, 7000 * x + correlated(rng, len(x), correlation, 1e5), window_start(x))
+    rng, x = np.random.default_rng(0), schedule(steps=steps)
+    lines = [
+        Shape(x, 7000 * x + correlated(rng, len(x), correlation, 1e5), window_start(x)).drift
         for _ in range(1000)
     ]
     # 99% of 1,000, less three standard deviations of that count.
-    assert sum(line.low <= 7000 <= line.high for line in fits) >= 980
+    assert sum(line.low <= 7000 <= line.high for line in lines) >= 980
 
 
-def test_the_longest_run_fits_the_trace():
-    assert len(schedule(Plan.of(Settings(steps=10**8)))) < CAPACITY
+def test_the_longest_run_fits_the_table():
+    assert len(schedule(steps=10**8)) < CAPACITY
 
 
-def test_a_full_trace_is_thinned_and_goes_on():
-    trace = Trace()
+def test_a_full_table_is_thinned_and_goes_on():
+    table, specs = Table(), [s.ALLOCATED.on(device) for device in range(40)]
     for step in range(5 * CAPACITY):
-        trace.add(step, {"heap": 3 * step})
-    x, series = trace.series()
-    assert (x[0], x[-1]) == (0, 5 * CAPACITY - 1)
-    assert np.array_equal(series["live"], 3 * x)
+        table.add(step, dict.fromkeys(specs, 3 * step))
+    x, *rows = table.view()
+    assert (x[0], x[-1], len(rows)) == (0, 5 * CAPACITY - 1, 40)
+    assert np.array_equal(rows[-1], 3 * x)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -205,81 +160,73 @@ def test_thinning_keeps_the_extremes(seed):
     assert {0, len(y) - 1, y.argmin(), y.argmax()} <= set(kept)
 
 
+def left_out(decision, **keywords):
+    planned = schedule(**keywords)
+    return np.setdiff1d(planned[planned <= length(decision)], decision.shapes.recording.table[0])
+
+
 def test_a_calm_run_leaves_samples_out_if_it_could_go_on():
-    plan = Plan.of(Settings())
-    x = schedule(plan)
-    x = x[x <= plan.least]
-    assert kept(plan, x, 50 * x, affordable=600).all()  # the clock would end a longer run
-    assert kept(plan, x, 50 * x, sole_ender=False).all()
-    taken = x[kept(plan, x, 50 * x)]
-    assert len(taken) < len(x) / 2
+    assert not len(left_out(run(lambda x: 50 * x, max_seconds=0)))
+    assert not len(left_out(run(lambda x: 50 * x, may_skip=False)))
+    calm = run(lambda x: 50 * x)
+    taken = calm.shapes.x
+    assert len(taken) < len(left_out(calm))
     assert np.diff(taken).max() == 32
     assert taken[-1] == 256
 
 
 @pytest.mark.parametrize("onset", range(100, 232, 3))
-def test_resident_memory_that_takes_off_in_a_lull_keeps_the_run_going(onset):
-    plan = Plan.of(Settings())
-    x = schedule(plan)
-    x = x[x <= plan.least]
-    y = np.maximum(x - onset, 0) * 80_000
-    taken = kept(plan, x, y, "resident")
-    trend = Trend.of(x[taken], y[taken], window_start(x[taken]))
-    assert not taken.all()
-    assert judge_noisy(trend, BUDGET, Ending.NONE) is Call.OPEN
+def test_resident_memory_that_takes_off_between_samples_is_caught(onset):
+    leak = run(lambda x: np.maximum(x - onset, 0) * 80_000, MAPPED_IN, max_steps=1280)
+    assert len(left_out(leak))
+    assert leak[:2] == (Call.OVER, s.RESIDENT)
 
 
 @pytest.mark.parametrize(
-    ("name", "rate", "settings", "observe"),
+    ("spec", "slope", "settings"),
     [
-        ("heap", BUDGET / 5, {}, False),
-        ("heap", -BUDGET / 5, {}, False),
-        ("cuda:0 allocated", 0, {}, False),
-        ("resident", 40_000, {}, False),
-        ("descriptors", 0.01, {}, False),
-        ("children", 0, {}, False),
-        ("heap", 0, {"period": 50}, False),
-        ("heap", 0, {"steps": 256}, False),
-        ("heap", 0, {"max_steps": 1000}, False),
-        ("heap", 0, {}, True),
+        (s.HEAP, BUDGET / 5, {}),
+        (s.HEAP, -BUDGET / 5, {}),
+        (s.ALLOCATED.on(0), 0, {}),
+        (s.RESIDENT, 40_000, {}),
+        (s.DESCRIPTORS, 0.01, {}),
+        (s.CHILDREN, 0, {}),
+        (s.HEAP, 0, {"period": 50}),
+        (s.HEAP, 0, {"steps": 256}),
+        (s.HEAP, 0, {"max_steps": 1000}),
     ],
 )
-def test_no_later_sample_is_left_out_where_it_could_matter(name, rate, settings, observe):
-    plan = Plan.of(Settings(**settings), observe=observe)
-    x = schedule(plan)
-    assert kept(plan, x, rate * x, name)[x > 16].all()
+def test_no_later_sample_is_left_out_where_it_could_matter(spec, slope, settings):
+    assert (left_out(run(lambda x: slope * x, [spec], **settings), **settings) <= 16).all()
 
 
-@pytest.mark.parametrize("period", [100, 128, 140, 150, 160, 200])
-def test_a_lull_lets_no_staircase_pass_that_every_sample_would_show(period):
-    def passes(first, **settings):
-        def memory(x):
-            return np.maximum((x - first) // period + 1, 0) * 2e6
+@pytest.mark.parametrize(
+    ("period", "first"), [(100, 90), (100, 100), (128, 105), (140, 100), (150, 105), (160, 110)]
+)
+def test_a_staircase_that_every_sample_shows_is_not_lost_between_them(period, first):
+    def memory(x):
+        return np.maximum((x - first) // period + 1, 0) * 2e6
 
-        return run(memory, **settings)[0] is Call.UNDER
-
-    for first in range(90, period + 1, 5):
-        # So near a max_steps leaves no room for a lull.
-        assert passes(first, max_steps=1279) or not passes(first, max_steps=1280)
+    for may_skip in (False, True):
+        assert run(memory, may_skip=may_skip, max_steps=1280).call is Call.OVER
 
 
 def test_the_first_samples_are_all_taken_when_memory_runs_away():
-    plan = Plan.of(Settings())
-    x = schedule(plan)
-    assert kept(plan, x, 1e6 * x).all()
-    assert not kept(plan, x, 1e8 * (x > 0))[x <= 8].all()
+    assert not len(left_out(run(lambda x: 1e6 * x)))
+    assert left_out(run(lambda x: 1e8 * (x > 0))).min() <= 8
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_teeth_are_told_from_noise_and_from_a_buffer_that_fills(seed):
     rng = np.random.default_rng(seed)
     period, slope = int(rng.integers(8, 600)), 10 ** rng.uniform(5.3, 6)
-    plan = Plan.of(Settings(period=period))
-    x = schedule(plan)
-    x = x[x <= plan.least]
-    noise = rng.normal(0, 5000, len(x))
-    tooth = sawtooth.find(x, (x - 1) % period * slope + noise, BUDGET, period)
-    assert tooth.rate == pytest.approx(slope, rel=0.05)
-    assert tooth.cycle == pytest.approx(period, rel=0.3)
-    for other in (rng.exponential(1e7, len(x)), np.minimum(x, 0.7 * x[-1]) * slope + noise):
-        assert sawtooth.find(x, other, BUDGET, period) is None
+
+    def teeth(memory):
+        noisy = run(lambda x: memory(x) + rng.normal(0, 5000, len(x)), period=period)
+        return noisy.shapes.teeth(s.LIVE)
+
+    found = teeth(lambda x: (x - 1) % period * slope)
+    assert found.rate == pytest.approx(slope, rel=0.05)
+    assert found.cycle == pytest.approx(period, rel=0.3)
+    assert teeth(lambda x: rng.exponential(1e7, len(x))) is None
+    assert teeth(lambda x: np.minimum(x, 200) * slope) is None

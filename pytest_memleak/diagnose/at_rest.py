@@ -3,18 +3,16 @@
 The run froze the collector after its first steps, so whatever is not frozen was made since.
 """
 
-from __future__ import annotations
-
 import gc
 from typing import Any
 
-from . import advice, objects, source
-from .advice import Holder
+from . import objects, source
 from .case import Case
+from .holder import Holder, report
 from .holders import tally
 from .objects import Edge
 from .snapshot import SAMPLE, WIDE, Snapshot, user_instances, user_roots
-from .tensors import Scales
+from .tensors import Weigher
 
 
 def find(case: Case, steps: int) -> None:
@@ -30,7 +28,7 @@ def find(case: Case, steps: int) -> None:
         return 0, min(SAMPLE, new or count), max((new or count) / SAMPLE, 1.0)
 
     roots = [*user_roots(case), *user_instances()]
-    snapshot = Snapshot(case, roots, sampler, Scales(case.device, {}, 300_000), 200_000, True)
+    snapshot = Snapshot(case, roots, sampler, Weigher(case.leak.device, {}, 300_000), 200_000, True)
     where = {id(branch): index for index, branch in enumerate(snapshot.branches)}
     old = where.keys() - young - {id(None)}
     new, whole = tally(snapshot, old, only=young), tally(snapshot, old)
@@ -39,14 +37,14 @@ def find(case: Case, steps: int) -> None:
         # Plain values such as floats and arrays carry no sign of their age. They are named only
         # if they weigh about as much as the growth.
         entry = new.get(key) or everything
-        if key[0] not in old or not case.grown / 5 <= entry.bytes <= 3 * case.grown:
+        if key[0] not in old or not case.leak.grown / 5 <= entry.bytes <= 3 * case.leak.grown:
             continue
         owner = snapshot.branches[where[key[0]]]
         example = entry.heaviest and entry.heaviest.value
         name = snapshot.path(where[key[0]], key[1])
-        rate = case.rate * entry.bytes / case.grown
+        rate = case.leak.rate * entry.bytes / case.leak.grown
         holder = Holder(name, owner, key[1], rate, entry.nodes / steps, example)
-        matches = 0.7 <= entry.bytes / case.grown <= 1.3
+        matches = 0.7 <= entry.bytes / case.leak.grown <= 1.3
         if key in new:
             several = (
                 objects.container_base(type(holder.value)) and objects.length(holder.value) > 1
@@ -58,4 +56,4 @@ def find(case: Case, steps: int) -> None:
             holders.append((holder, snapshot.branches[snapshot.links[where[key[0]]][0]]))
     for holder, parent in sorted(holders, key=lambda pair: -pair[0].rate)[:3]:
         place = source.line_that_feeds(holder.name, holder.owner if holder.edge else parent)
-        advice.report(case, holder, place)
+        report(case, holder, place)

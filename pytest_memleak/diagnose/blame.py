@@ -1,7 +1,5 @@
 """Find the line that changes a holder."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import math
@@ -11,8 +9,8 @@ from typing import Any
 
 from ..torch_private import node_number
 from . import objects, source, tracing
-from .advice import Holder
 from .case import Case, OutOfBudget, Place
+from .holder import Holder
 from .snapshot import WIDE
 from .tensors import storage_of
 
@@ -43,7 +41,7 @@ def lines(
                     yield from case.advance(1)
         except OutOfBudget as limit:  # the holders are still worth naming, with the votes so far
             if not all(votes):
-                case.notes.append(f"The search for the line stopped because {limit}.")
+                case.remark("line-stopped", limit=str(limit))
     # With another thread at work, the line that happens to be running is no evidence.
     threaded = tracing.other_threads()
     return [

@@ -1,12 +1,9 @@
 """Recognise a holder whose objects each refer to the one before, and find what links them."""
 
-from __future__ import annotations
-
-import re
 from dataclasses import replace
 
 from . import objects, source
-from .advice import Holder
+from .holder import Holder
 from .snapshot import Snapshot
 
 _DEPTH = 40
@@ -27,14 +24,13 @@ def recognise(holder: Holder, last: Snapshot, where: dict[int, int], depths: lis
                     owner, name = last.branches[parent], last.path(parent, edge)
                     holder = replace(holder, name=name, owner=owner, edge=edge)
                     holder.slots = [(owner, edge)]
-    # An assignment of a mere name is a constructor storing its argument, which tells nothing.
     links = (
-        re.compile(rf"^[^#]*\.{re.escape(edge.key)} = (?!\w+\s*(#|$))")
+        edge.key
         for (parent, edge), depth in zip(last.links, depths, strict=True)
         if depth >= _DEPTH
         and edge.kind == "attribute"
         and type(last.branches[parent]) is type(head)
     )
     link = next(links, None)
-    place = link and source.line_that_matches(link, type(head).__module__)
-    return replace(holder, link=type(head).__name__, place=place)
+    place = link and source.line_that_links(link, type(head).__module__)
+    return replace(holder, cause="chain", link=type(head).__name__, place=place)

@@ -1,14 +1,12 @@
 """Record torch's CUDA allocator during a diagnosis, for PyTorch's memory viewer."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from .. import text, torch_private
+from .. import torch_private
 from .case import LEAST_SHARE, Case, Place
 from .tracing import is_user_file
 
@@ -17,7 +15,7 @@ _EVENTS = 50_000  # each costs a few KB of host memory
 
 @contextlib.contextmanager
 def recorded(case: Case) -> Iterator[None]:
-    if case.device == "cpu":
+    if case.leak.device == "cpu" or case.leak.within_epoch:
         yield
         return
     users_own = torch_private.cuda_history_is_on()
@@ -25,7 +23,7 @@ def recorded(case: Case) -> Iterator[None]:
         if not users_own:
             torch_private.record_cuda_history(stacks="python", max_entries=_EVENTS)
     except RuntimeError as error:  # cudaMallocAsync keeps no history
-        case.notes.append(f"No CUDA snapshot was saved: {str(error).splitlines()[0]}")
+        case.remark("no-snapshot", error=str(error).splitlines()[0])
         yield
         return
     steps_before = case.steps_taken
@@ -40,7 +38,7 @@ def recorded(case: Case) -> Iterator[None]:
         if case.artifact:
             case.artifact.parent.mkdir(parents=True, exist_ok=True)
             case.artifact.write_bytes(pickle.dumps(snapshot))
-            case.notes.append(f"Open {case.artifact} at https://pytorch.org/memory_viz")
+            case.remark("snapshot", file=case.artifact)
 
 
 def _blame_blocks(case: Case, snapshot: dict[str, Any], steps: int) -> None:
@@ -53,11 +51,8 @@ def _blame_blocks(case: Case, snapshot: dict[str, Any], steps: int) -> None:
                 sizes[frame["filename"], frame["line"]].append(block["size"])
     for place, blocks in sorted(sizes.items(), key=lambda pair: -sum(pair[1])):
         rate = sum(blocks) / steps
-        if len(blocks) >= steps / (2 * (case.cycle or 1)) and rate >= LEAST_SHARE * case.rate:
-            case.add(
-                "cuda-allocation",
-                place,
-                f"CUDA blocks allocated here stay in use, {text.size(rate)} a step",
-                "Follow the tensors that this line makes to where they are kept.",
-                rate=rate,
-            )
+        if (
+            len(blocks) >= steps / (2 * (case.leak.cycle or 1))
+            and rate >= LEAST_SHARE * case.leak.rate
+        ):
+            case.found("cuda-allocation", place, rate)

@@ -1,16 +1,15 @@
 """With the collector off, find the line that closes a reference cycle."""
 
-from __future__ import annotations
-
 import collections
+import contextlib
 import gc
+import graphlib
 from types import FrameType
 from typing import Any
 
-from .. import text
 from . import objects, tracing
 from .case import LEAST_SHARE, Case, Place, Search
-from .tensors import Scales
+from .tensors import Weigher
 
 
 def find(case: Case) -> Search:
@@ -27,23 +26,16 @@ def find(case: Case) -> Search:
         yield from case.advance(steps)
     garbage = _collect()
     dead = {id(item) for item in garbage}
-    scales = Scales(case.device, {}, 10_000)
+    weigher = Weigher(case.leak.device, {}, 10_000)
     weights: collections.Counter[Place] = collections.Counter()
     kinds: dict[Place, str] = {}
     for item in garbage:
         if id(item) in dead and (place := closed_at.get(id(item))):
             kinds.setdefault(place, type(item).__name__)
-            weights[place] += _weigh(item, dead, scales)
+            weights[place] += _weigh(item, dead, weigher)
     for place, weight in weights.most_common(3):
-        if weight / steps >= LEAST_SHARE * case.rate:
-            case.add(
-                "garbage",
-                place,
-                f"This line closes a reference cycle through a {kinds[place]}, and the collector "
-                f"is off, so {text.size(weight / steps)} of garbage a step is never freed",
-                "Break the cycle or use weakref, or call gc.collect() every so many steps.",
-                rate=weight / steps,
-            )
+        if weight / steps >= LEAST_SHARE * case.leak.rate:
+            case.found("garbage", place, weight / steps, type=kinds[place])
 
 
 def _collect() -> list[Any]:
@@ -60,30 +52,24 @@ def _collect() -> list[Any]:
 def _in_cycles(young: list[Any]) -> set[int]:
     """What is left after taking away, again and again, objects that refer to none of the rest."""
     ids = set(map(id, young))
-    outgoing = {id(item): ids.intersection(map(id, gc.get_referents(item))) for item in young}
-    incoming = collections.defaultdict(list)
-    for start, ends in outgoing.items():
-        for end in ends:
-            incoming[end].append(start)
-    leaves = [item for item, ends in outgoing.items() if not ends]
-    while leaves:
-        leaf = leaves.pop()
-        del outgoing[leaf]
-        for start in incoming[leaf]:
-            outgoing[start].discard(leaf)
-            if not outgoing[start]:
-                leaves.append(start)
-    return set(outgoing)
+    graph = {id(item): ids.intersection(map(id, gc.get_referents(item))) for item in young}
+    order = graphlib.TopologicalSorter(graph)
+    with contextlib.suppress(graphlib.CycleError):
+        order.prepare()
+    while leaves := order.get_ready():
+        order.done(*leaves)
+        ids.difference_update(leaves)
+    return ids
 
 
-def _weigh(item: Any, dead: set[int], scales: Scales) -> int:
+def _weigh(item: Any, dead: set[int], weigher: Weigher) -> int:
     """The garbage that hangs from `item`, which is taken out of `dead`."""
     weight, pending = 0, [item]
     dead.discard(id(item))
     while pending:
         item = pending.pop()
         if objects.is_tensor(item):
-            weight += scales.tensor(item) + scales.graph(item)[0]
+            weight += weigher.tensor(item) + weigher.graph(item)[0]
         else:
             weight += max(objects.size_of(item), getattr(type(item), "nbytes", 0) and item.nbytes)
         parts = [p for p in gc.get_referents(item) if id(p) in dead or not gc.is_tracked(p)]

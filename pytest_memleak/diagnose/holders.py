@@ -1,7 +1,5 @@
 """Find what keeps the memory: compare three snapshots, then see which line changes the holder."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Sequence
@@ -9,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..torch_private import is_torch
-from . import advice, blame, chains, objects, source
-from .advice import Holder
+from . import blame, chains, objects, source
 from .case import EXPLAINS, LEAST_SHARE, Case, Search
+from .holder import Holder, report
 from .libraries import Census, name_of
 from .objects import Edge
 from .snapshot import SAMPLE, WIDE, Load, Snapshot, user_roots
-from .tensors import Scales
+from .tensors import Weigher
 
 _TRACED_HOLDERS = 6
 _WATCHED_OWNERS = 2000
@@ -63,15 +61,15 @@ def find(case: Case, gap: int, thorough: bool) -> Search:
     for round_ in range(3):
         yield from case.advance(gap * bool(round_))
         roots = [*user_roots(case), *census.generators, *(census.grown() if round_ else ())]
-        scales = Scales(case.device, graphs, 200_000 if round_ else 2000)
+        weigher = Weigher(case.leak.device, graphs, 200_000 if round_ else 2000)
         most = 1_000_000 if thorough else 200_000
-        snapshots.append(Snapshot(case, roots, sampler, scales, most, keep_values=round_ == 2))
+        snapshots.append(Snapshot(case, roots, sampler, weigher, most, keep_values=round_ == 2))
     holders = _holders(case, snapshots, gap, census)
     del snapshots, census
     graphs.clear()
     places = yield from blame.lines(case, holders, gap)
     for holder, place in zip(holders, places, strict=True):
-        advice.report(
+        report(
             case, holder, holder.place or place or source.line_that_feeds(holder.name, holder.owner)
         )
 
@@ -139,23 +137,23 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
         rate = sum(group.bytes) / (2 * gap)
         more_objects = min(group.counts) > 0
         # With no more objects than before, only even growth tells a leak from a varying size.
-        even = min(group.bytes) > 0.7 * max(group.bytes) and rate < 3 * case.rate
-        large = rate >= LEAST_SHARE * case.rate or (case.fragmented and more_objects)
+        even = min(group.bytes) > 0.7 * max(group.bytes) and rate < 3 * case.leak.rate
+        large = rate >= LEAST_SHARE * case.leak.rate or (case.leak.fragmented and more_objects)
         if min(group.bytes) > 0 and (more_objects or even) and large:
             holder = _holder(last, where, tallies[-1], group, gap)
             below = where.get(id(holder.value), 0)
             # What has grown all along is heavy by now. A light one is emptied now and then.
-            light = below and len(group.keys) == 1 and weights[below] < case.grown / 20
-            if not light or holder.nodes or case.fragmented:
+            light = below and len(group.keys) == 1 and weights[below] < case.leak.grown / 20
+            if not light or holder.nodes or case.leak.fragmented:
                 holders.append(chains.recognise(holder, last, where, depths))
             else:
                 case.buffered = True
         elif more_objects and (kept := tallies[-1][group.keys[0]].opaque) is not None:
             holder = _holder(last, where, tallies[-1], group, gap)
-            unweighed.append(replace(holder, example=kept, opaque=True))
-    if sum(holder.rate for holder in holders) < EXPLAINS * case.rate:
+            unweighed.append(replace(holder, example=kept, cause="opaque"))
+    if sum(holder.rate for holder in holders) < EXPLAINS * case.leak.rate:
         holders += unweighed
-    holders.sort(key=lambda holder: (holder.bounded, -holder.rate))
+    holders.sort(key=lambda holder: (holder.bound is not None, -holder.rate))
     for holder in holders[:_TRACED_HOLDERS]:
         if holder.name.startswith("<"):
             holder.name, holder.in_library = name_of(holder.owner), True
@@ -181,5 +179,5 @@ def _holder(
         # step() only follows suit: the cause is the line that changes the parameters.
         groups = parent.param_groups
         holder.slots = [(groups, None), *((one, Edge("item", "params")) for one in groups[:WIDE])]
-        holder.of_optimizer = True
+        holder.cause = "optimizer"
     return holder

@@ -1,34 +1,33 @@
 """The order of the searches: the likeliest and cheapest first, until the growth is explained."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from .. import text
-from ..meter.collector import collector_on
+from .. import signals as s
+from ..codec import encode
 from ..probes import heap
-from ..trend.trace import HANDLES
-from ..unpatched import time
-from . import at_rest, cuda, garbage, holders, modules, native, survivors, tracing, worker
-from .case import Case, OutOfBudget, Search
+from ..probes.collector import collector_on
+from ..probes.workers import Request, SharedPage
+from ..torch_private import loaded
+from ..unpatched import json, time
+from . import at_rest, cuda, garbage, holders, native, survivors, tracing, worker
+from .case import Case, Leak, OutOfBudget, Search
 
 _GAP = 16
 _WIDER_GAPS = (128, 512)
 _LONG_LOOK = 240
 # With fewer steps to spare than this, a search that takes none is used.
 _FEWEST_STEPS = 3
-_NATIVE_FIX = (
-    "Free it in the extension, or update that; until then, call it in a process that you restart."
-)
+_WORKER_BYTES = 500_000_000  # that a worker may leak meanwhile
 
 
 def diagnose(case: Case) -> Search:
     if case.steps_left < _FEWEST_STEPS:
-        diagnose_at_rest(case, max(int(case.grown / case.rate), 1))
+        diagnose_at_rest(case, max(int(case.leak.grown / case.leak.rate), 1))
         return
     with _guarded(case), cuda.recorded(case):
         case.thaw()
@@ -41,14 +40,20 @@ def diagnose(case: Case) -> Search:
 def diagnose_at_rest(case: Case, steps: int) -> None:
     with _guarded(case):
         at_rest.find(case, steps)
-        case.ruled_out.append("a container or graph that your code can reach")
-        if not any(finding.file for finding in case.findings):
-            case.notes.append(
-                "No steps could be traced, as they would take too much memory."
-                if case.steps_left < _FEWEST_STEPS
-                else "No steps were left to trace. With memleak(step), or watch(stop=True) on a "
-                "loop that runs longer, the line can be found."
-            )
+        case.ruled_out.append("at-rest")
+        if not any(growth.place for growth in case.growths):
+            case.remark("no-room" if case.steps_left < _FEWEST_STEPS else "no-steps")
+
+
+def in_worker(dataset: Any, request: Request, page: SharedPage) -> Iterator[None]:
+    """A DataLoader worker's side, where one fetch is a step."""
+    rate, seconds, fetches = request
+    leak, steps = Leak(s.LIVE, rate, {s.HEAP: rate}), min(_WORKER_BYTES / rate, fetches)
+    case = Case(leak, seconds, {"dataset": dataset}, steps, thaw=gc.unfreeze)
+    yield from diagnose(case)
+    for growth in case.growths:
+        growth.facts["worker"] = loaded().utils.data.get_worker_info().id
+    page.post(json.dumps(encode(case.growths[:3])).encode())
 
 
 @contextlib.contextmanager
@@ -58,103 +63,92 @@ def _guarded(case: Case) -> Iterator[None]:
     try:
         yield
     except OutOfBudget as limit:
-        case.notes.append(f"The diagnosis stopped because {limit}.")
+        case.remark("stopped", limit=str(limit))
     except Exception as error:
-        case.notes.append(f"The diagnosis itself failed: {error!r:.200}")
-    if not case.findings and case.ruled_out:
-        case.notes.insert(0, f"No cause was found. Ruled out: {'; '.join(case.ruled_out)}.")
+        case.remark("failed", error=f"{error!r:.200}")
 
 
 def _searches(case: Case) -> Iterator[Search]:
-    rates = case.rates
-    in_children = max(
-        rates.get("children", 0), rates.get(case.signal, 0) * ("children" in case.signal)
-    )
-    if in_children > case.rate / 2:
+    leak = case.leak
+    in_children = max(leak.rate_of(s.CHILDREN), leak.rate * (leak.signal == s.CHILDREN_RESIDENT))
+    if in_children > leak.rate / 2:
         yield worker.find(case, in_children)
-        if in_children > 0.8 * case.rate:
+        if in_children > 0.8 * leak.rate:
             return
-    if case.within_epoch:  # a look that spans the end of an epoch finds nothing
-        gap = min(max(int((case.cycle or 0) / 8), 1), _GAP)
+    if leak.within_epoch:  # a look that spans the end of an epoch finds nothing
+        gap = min(max(int(leak.cycle / 8), 1), _GAP)
         yield from (holders.find(case, case.fitting(gap, 4), thorough=False) for _ in range(3))
         return
-    if rates.get("ram_files", 0) > case.rate / 5:
+    if leak.rate_of(s.RAM_FILES) > leak.rate / 5:
         yield native.ram_files(case)
-    if any(rates.get(name, 0) > 0 for name in HANDLES):
+    if any(leak.rate_of(spec) > 0 for spec in s.HANDLES):
         yield _handles(case)
     if not collector_on():
         yield garbage.find(case)
-        case.ruled_out.append("uncollected garbage")
+        case.ruled_out.append("garbage")
     # Stairs show only in a gap that holds one.
-    gap = math.ceil(case.cycle) if case.cycle and case.stairs else _GAP
+    gap = math.ceil(leak.cycle) if leak.cycle and leak.stairs else _GAP
     yield holders.find(case, case.fitting(gap, 4), thorough=False)
-    case.ruled_out.append("a container, tensor or graph that grows")
-    on_heap = case.device == "cpu" and not case.fragmented
+    case.ruled_out.append("holders")
+    on_heap = leak.device == "cpu" and not leak.fragmented
     if on_heap:
         yield native.profiler(case)
     # A leak that comes every so many steps, or passes through a buffer, misleads a short look.
-    wider = {gap: holders.find(case, gap, thorough=gap == _WIDER_GAPS[0]) for gap in _WIDER_GAPS}
+    gains: list[float] = []
     if on_heap and not case.buffered:
-        yield _feel_pulse(case)
-    for width in _WIDER_GAPS:
-        if not case.even and case.affords(2 * width):
-            yield wider.pop(width)
-    if not case.even and gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
+        yield _gains_in_short_stretches(case, gains)
+    even = bool(gains) and all(0.5 < gain / leak.rate < 1.5 for gain in gains)
+    wider = {gap: holders.find(case, gap, thorough=gap == _WIDER_GAPS[0]) for gap in _WIDER_GAPS}
+    yield from (wider.pop(width) for width in _WIDER_GAPS if not even and case.affords(2 * width))
+    if not even and gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
         gap *= math.ceil(_LONG_LOOK / gap)
-    if not case.fragmented:
+    if not leak.fragmented:
         yield survivors.find(case, gap)
-        case.ruled_out.append("tensors held only by C++")
+        case.ruled_out.append("survivors")
     if on_heap:
         yield native.python_allocations(case, max(gap, 32))
-        case.ruled_out.append("Python objects held by an extension")
+        case.ruled_out.append("python")
         yield _native(case, gap)
-        case.ruled_out.append("a single line or module that leaks natively")
-    for width, search in wider.items():
-        if case.steps_left >= 3 * width:
-            yield search
+        case.ruled_out.append("native")
+    yield from (search for width, search in wider.items() if case.steps_left >= 3 * width)
 
 
-def _feel_pulse(case: Case) -> Search:
-    """See whether live bytes grow at their rate in each of three short stretches."""
+def _gains_in_short_stretches(case: Case, gains: list[float]) -> Search:
+    """Of live bytes, per step."""
     steps, readings = case.fitting(8, 12), []
     for _ in range(4):
         yield from case.advance(steps)
         if collector_on():
             gc.collect(1)
         readings.append(heap.live_bytes())
-    gains = (after - before for before, after in itertools.pairwise(readings))
-    case.even = all(0.5 < gain / steps / case.rate < 1.5 for gain in gains)
+    gains += ((after - before) / steps for before, after in itertools.pairwise(readings))
 
 
 def _handles(case: Case) -> Search:
     """Kept batches hold descriptors too, and for them the holder says more than the line."""
-    if case.rates.get("shared", 0) > case.rate / 2:
+    if case.leak.rate_of(s.SHARED) > case.leak.rate / 2:
         yield from holders.find(case, case.fitting(_GAP, 6), thorough=False)
-    if not case.findings:
+    if not case.growths:
         yield from native.handles(case)
 
 
 def _native(case: Case, gap: int) -> Search:
-    lines = yield from native.malloc_lines(case, gap)
-    leakers = yield from modules.find(case)
+    lines, leakers = (yield from native.malloc_lines(case, gap)), []
+    if loaded():
+        from . import modules
+
+        leakers = yield from modules.find(case)
     sites = yield from native.memray_sites(case, gap)
-    detail = f", in {sites[0].function}()" if sites and sites[0].function else ""
+    function = sites[0].function if sites else ""
     # Another thread's allocations are charged to whichever line is running here.
     if not lines or tracing.other_threads():
         lines = [(site.place, site.rate) for site in sites if site.place] or lines
-    if leakers:
-        name, weight, _, place = leakers[0]
-        others = "its children and siblings don't"
-        if len(leakers) > 1:
-            others = f"so do {', '.join(f'`{leaker.name}`' for leaker in leakers[1:4])}"
-        case.add(
-            "module",
+    for name, weight, _, place in leakers[:1]:
+        rate = sum(leaker.bytes_per_call * leaker.calls for leaker in leakers)
+        others, place = (
+            [leaker.name for leaker in leakers[1:4]],
             lines.pop(0)[0] if lines else place,
-            f"`{name}` leaks {text.size(weight)} a call; {others}. The memory is native{detail}",
-            _NATIVE_FIX,
-            holder=name,
-            rate=sum(leaker.bytes_per_call * leaker.calls for leaker in leakers),
         )
-    for place, rate in lines:
-        holds = f"Native memory allocated here{detail} is never freed: {text.size(rate)} a step"
-        case.add("native", place, holds, _NATIVE_FIX, rate=rate)
+        case.found("module", place, rate, name, per_call=weight, others=others, function=function)
+    for line, rate in lines:
+        case.found("native", line, rate, function=function)

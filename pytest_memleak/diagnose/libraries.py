@@ -1,7 +1,5 @@
 """Containers inside libraries, which a walk from the user's code does not reach."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import sys

@@ -1,7 +1,5 @@
 """Name the submodule that leaks natively, by replaying each alone on its recorded inputs."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import itertools
@@ -13,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ..meter.collector import collector_on
 from ..probes import heap
+from ..probes.collector import collector_on
 from .case import Case, Place
 from .tracing import user_place
 
@@ -61,7 +59,7 @@ def find(case: Case) -> Generator[None, None, list[Leaker]]:
         """The deepest modules that leak. A clean module's children need no replay."""
         call = calls.get(module)
         weight = _replay(case, module, call) if call else None
-        if weight is not None and weight * counts[module] < case.rate / 5:
+        if weight is not None and weight * counts[module] < case.leak.rate / 5:
             return []
         below = [
             leaker

@@ -1,7 +1,5 @@
 """What an object refers to, and by which name, found without running any of the user's code."""
 
-from __future__ import annotations
-
 import array
 import collections
 import contextlib

@@ -1,7 +1,5 @@
 """A walk over the objects that the user's code can reach, with the weight of each."""
 
-from __future__ import annotations
-
 import gc
 import math
 import mmap
@@ -17,7 +15,7 @@ from ..torch_private import without_torch_function
 from . import objects
 from .case import Case
 from .objects import Edge
-from .tensors import Scales
+from .tensors import Weigher
 from .tracing import is_user_module, is_user_module_name, user_frames
 
 SAMPLE = 32
@@ -50,7 +48,7 @@ class Snapshot:
         case: Case,
         roots: Iterable[Root],
         sampler: Sampler,
-        scales: Scales,
+        weigher: Weigher,
         most: int,
         keep_values: bool,
     ) -> None:
@@ -59,8 +57,8 @@ class Snapshot:
         self.loads: list[Load] = []
         self.aliases: dict[int, tuple[int, Edge]] = {}  # a second variable, by the object's id
         self._sampled: list[int] = []
-        self._on_host = case.device == "cpu"
-        self._scales, self._keep = scales, keep_values
+        self._on_host = case.leak.device == "cpu"
+        self._weigher, self._keep = weigher, keep_values
         self._seen: dict[int, Any] = {}
         self._graphs: list[tuple[int, Edge, Any, float]] = []
         for edge, root in roots:  # one after the other, so that the first has the first claim
@@ -68,10 +66,10 @@ class Snapshot:
         # Last, so that a parameter is charged to its model and not to a graph that saved it.
         for parent, edge, tensor, scale in self._graphs:
             case.check_time()
-            weight, nodes = scales.graph(tensor)
+            weight, nodes = weigher.graph(tensor)
             self._add(parent, edge, tensor, weight * scale, nodes)
-        scales.close()
-        del self._seen, self._graphs, self._scales
+        weigher.close()
+        del self._seen, self._graphs, self._weigher
 
     def path(self, branch: int, edge: Edge | None = None, wildcard: bool = False) -> str:
         """As the user would write it."""
@@ -145,7 +143,7 @@ class Snapshot:
             for part in (tensor, tensor.grad if tensor.is_leaf else None):
                 if part is not None and part.grad_fn is not None:
                     self._graphs.append((parent, edge, part, scale))
-            return self._scales.tensor(tensor)
+            return self._weigher.tensor(tensor)
 
     def _weigh_array(self, array: np.ndarray) -> int:
         weight = objects.size_of(array)
@@ -153,7 +151,7 @@ class Snapshot:
         if base is not None and id(base) not in self._seen:
             self._seen[id(base)] = base
             if objects.is_tensor(base):
-                weight += self._scales.tensor(base)
+                weight += self._weigher.tensor(base)
             else:
                 weight += objects.size_of(base)
         return weight

@@ -1,7 +1,5 @@
 """Find tensors that outlive their step although no Python object leads to them."""
 
-from __future__ import annotations
-
 import collections
 import sys
 from collections.abc import Iterator
@@ -9,7 +7,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from .. import text, torch_private
+from .. import torch_private
 from . import objects, tensors, tracing
 from .case import LEAST_SHARE, Case, Place, Search
 
@@ -17,41 +15,14 @@ from .case import LEAST_SHARE, Case, Place, Search
 _REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
 # The evidence against a line, strongest first.
 _RETURNED, _HOOKED, _CAST, _KEPT, _PASSED, _MADE = range(6)
-_SAID = {
-    _RETURNED: (
-        "This callback hands a tensor to autograd, and the two then keep each other alive in a "
-        "cycle that only C++ holds",
-        "Return `tensor.detach()` instead.",
-    ),
-    _HOOKED: (
-        "This line hooks a tensor that then never dies, as when the hook refers to the tensor",
-        "Do not use the tensor inside its own hook, or remove the hook after backward.",
-    ),
-    _CAST: (
-        "autocast takes this line's input for a weight, and caches its cast until the block ends",
-        "Enter autocast once a step, not around the loop, or pass it cache_enabled=False.",
-    ),
-    _KEPT: (
-        "This line takes a reference to a tensor that is then held out of Python's reach, as in "
-        "a cycle through `ctx` or by an extension",
-        "Use ctx.save_for_backward(...), store a `.detach()`, or release the reference.",
-    ),
-    _PASSED: (
-        "This line hands a tensor to compiled code, and the tensor then never dies",
-        "Do this once, outside the step, or release what it makes or caches.",
-    ),
-    _MADE: (
-        "A tensor allocated here is never freed, though no Python object was found to keep it",
-        "Look at the extension, hook or autograd Function that it is passed to.",
-    ),
-}
+_CAUSES = ("returned", "hooked", "cast", "kept", "passed", "made")
 
 
 @dataclass
 class _Seen:
     reference: Any
     bytes: int
-    description: str
+    specimen: dict[str, Any]
     step: int
     suspects: dict[int, Place] = field(default_factory=dict)
     # By frame: references beyond that frame's variables, and hooks.
@@ -76,7 +47,7 @@ class Storages:
             from torch.multiprocessing.reductions import StorageWeakRef
 
             entry = _Seen(
-                StorageWeakRef(storage), storage.nbytes(), tensors.describe(tensor), self.step
+                StorageWeakRef(storage), storage.nbytes(), tensors.specimen(tensor), self.step
             )
             self.seen[address] = entry
             if place:
@@ -99,7 +70,7 @@ def _tensors_among(values: list[Any]) -> Iterator[Any]:
 
 
 def find(case: Case, gap: int) -> Search:
-    storages = Storages(case.device)
+    storages = Storages(case.leak.device)
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
         found = {id(tensor): tensor for tensor in local_tensors(frame, None)}
@@ -135,22 +106,15 @@ def find(case: Case, gap: int) -> Search:
             key = min(seen.suspects.items())
             weights[key] += seen.bytes
             born[key].add(seen.step)
-            examples[key] = seen.description
+            examples[key] = seen.specimen
     for key in sorted(weights, key=lambda key: (key[0], -weights[key])):
         rate = weights[key] / steps
         # Old data that the steps merely come across weighs nothing like the growth, or has no
         # evidence against it beyond where it was first seen.
-        plausible = key[0] < _PASSED or rate <= 1.3 * case.rate
-        repeated = min(born[key]) <= steps / 2 < max(born[key]) or case.stairs
-        if rate >= LEAST_SHARE * case.rate and repeated and plausible:
-            holds, fix = _SAID[key[0]]
-            case.add(
-                "unreachable",
-                key[1],
-                f"{holds}: {text.size(rate)} a step ({examples[key]})",
-                fix,
-                rate=rate,
-            )
+        plausible = key[0] < _PASSED or rate <= 1.3 * case.leak.rate
+        repeated = min(born[key]) <= steps / 2 < max(born[key]) or case.leak.stairs
+        if rate >= LEAST_SHARE * case.leak.rate and repeated and plausible:
+            case.found(_CAUSES[key[0]], key[1], rate, example=examples[key])
 
 
 def _cached_cast(tensor: Any) -> bool:

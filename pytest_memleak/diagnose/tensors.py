@@ -1,11 +1,8 @@
 """Weigh tensors and the autograd graphs behind them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
-from .. import text
 from ..torch_private import local_part, saved_for_backward
 from .objects import is_tensor
 
@@ -23,25 +20,22 @@ def storage_of(tensor: Any) -> Any:
         return None
 
 
-def describe(tensor: Any) -> str:
-    shape = "nested" if tensor.is_nested else list(tensor.shape)
-    said = f"{shape}, {str(tensor.dtype).removeprefix('torch.')}, {tensor.device}"
-    if tensor.is_sparse:
-        said += ", sparse"
-    elif pinned := pinned_by_view(tensor):
-        said += f", a view that pins {text.size(pinned)}"
-    elif tensor.device.type == "cpu" and storage_of(tensor) is not None and tensor.is_shared():
-        said += ", in shared memory"
-    return said + ", with its autograd graph" * (tensor.grad_fn is not None)
-
-
-def pinned_by_view(tensor: Any) -> int:
+def specimen(tensor: Any) -> dict[str, Any]:
     storage = None if tensor.is_sparse else storage_of(tensor)
     whole = 0 if storage is None else int(storage.nbytes())
-    return whole if whole > 2 * tensor.numel() * tensor.element_size() else 0
+    return {
+        "type": "tensor",
+        "shape": "nested" if tensor.is_nested else list(tensor.shape),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "device": str(tensor.device),
+        "sparse": tensor.is_sparse,
+        "pins": whole * (whole > 2 * tensor.numel() * tensor.element_size()),  # as a view of it
+        "shared": storage is not None and tensor.is_cpu and tensor.is_shared(),
+        "graph": tensor.grad_fn is not None,
+    }
 
 
-class Scales:
+class Weigher:
     """Weighs for one snapshot, each storage and node once.
 
     `earlier` maps the nodes that earlier snapshots met to the weight of the walk that met them.

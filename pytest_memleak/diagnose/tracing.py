@@ -1,7 +1,5 @@
 """Follow the user's code line by line."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util

@@ -1,1 +1,1 @@
-"""Count steps, sample, and turn the samples into a result. Every way of stepping drives a `Run`."""
+"""Count steps, and fill a recording with samples until it is decided."""

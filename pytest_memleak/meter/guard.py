@@ -1,92 +1,55 @@
 """Notice when growth endangers the process, before the system kills it."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..probes import limits
-from ..probes.cuda import CudaProbe
-from ..trend.plan import Plan
-from ..trend.trace import HANDLES, LIVE_PARTS
+from .. import signals as s
+from ..verdict.plan import Plan
+from ..verdict.rules import HANDLES_PROOF
 
-CAP_BYTES = 10**9
-_HANDLE_CAPS = {"descriptors": 2000, "threads": 1000, "processes": 64}
+_CAP_BYTES = 10**9
+_CAPS = {s.DESCRIPTORS: 2000, s.THREADS: 1000, s.PROCESSES: 64}
+_WATCHED = {s.LIVE, s.RESIDENT, s.CHILDREN_RESIDENT, s.SHARED, s.RAM_FILES, *s.HANDLES}
+# Where the system states no limit, or one that it could not bear.
+_MOST_ROOM = {s.SHARED: 4e9, s.RAM_FILES: 4e9, s.THREADS: 4000, s.PROCESSES: 4000}
 _WORTH_A_LOOK = 8_000_000
-# Resident memory climbs for a few steps in any large model, while malloc finds its size.
-_RESIDENT_SETTLES = 16
+# Steps. Resident memory climbs for a few more in any large model, while malloc finds its size.
+_EXACT_SETTLES, _RESIDENT_SETTLES = 4, 16
 
 
 class Pressure(NamedTuple):
-    capped: tuple[str, ...] = ()  # signals that have grown enough to settle the verdict
+    capped: tuple[s.SignalSpec, ...] = ()  # signals that have grown enough to settle the verdict
     urgent: bool = False  # one of them has taken half of the room it had
     hurry: bool = False  # the usual stride is too long for this pace
 
 
 class Guard:
-    def __init__(self, cuda: CudaProbe, sharers: int, plan: Plan) -> None:
-        self._cuda = cuda
-        self._sharers = sharers  # ranks on this machine
-        self._plan = plan
-        self._lowest: dict[str, float] = {}
-        self._previous: dict[str, float] = {}
+    def __init__(self, plan: Plan, room: Callable[[s.SignalSpec, float], float]) -> None:
+        self._plan, self._room = plan, room
+        self._lowest: s.Sample = {}
+        self._previous: s.Sample = {}
         self._previous_step = 0
 
-    def check(self, step: int, sample: Mapping[str, float], stride: int) -> Pressure:
+    def check(self, step: int, sample: s.Sample) -> Pressure:
+        plan, sample = self._plan, s.with_derived(sample)
         if not step:  # the first step builds gradients, optimizer state and caches
             return Pressure()
-        if step == self._plan.warmup:  # what grew until now was expected
+        if step == plan.warmup:  # what grew until now was expected
             self._lowest.clear()
         capped, urgent, hurry = [], False, False
-        for name, (value, find_room) in self._watched(sample).items():
-            lowest = self._lowest[name] = min(self._lowest.get(name, value), value)
-            pace = (value - self._previous.get(name, value)) / (step - self._previous_step)
-            self._previous[name] = value
-            gain = value - lowest
-            if gain < (8 if name in HANDLES else _WORTH_A_LOOK):
+        for spec in (*_WATCHED, *map(s.LIVE.on, s.devices(sample))):
+            value = sample.get(spec, 0)
+            lowest = self._lowest[spec] = min(self._lowest.get(spec, value), value)
+            if (gain := value - lowest) < (HANDLES_PROOF if spec in _CAPS else _WORTH_A_LOOK):
                 continue
-            room = find_room()
-            early = step - self._plan.warmup < (_RESIDENT_SETTLES if "resident" in name else 4)
-            cap: float = _HANDLE_CAPS.get(name, CAP_BYTES)
-            if early or not self._plan.adaptive:
-                cap = math.inf
-            if gain >= min(cap, room):
-                capped.append(name)
+            room = min(self._room(spec, value), _MOST_ROOM.get(spec, math.inf))
+            early = step - plan.warmup < (_EXACT_SETTLES if spec.exact else _RESIDENT_SETTLES)
+            cap = room if early or not plan.adaptive else min(_CAPS.get(spec, _CAP_BYTES), room)
+            if gain >= cap:
+                capped.append(spec)
             urgent |= gain >= room
-            hurry |= pace * stride > min(cap, room) / 4
-        self._previous_step = step
+            pace = (value - self._previous.get(spec, 0)) / (step - self._previous_step)
+            hurry |= pace * (plan.sample_after(step) - step) > cap / 4
+        self._previous, self._previous_step = sample, step
         return Pressure(tuple(capped), urgent, hurry)
-
-    def host_room(self) -> float:
-        return limits.host_room().free / self._sharers
-
-    def _watched(self, sample: Mapping[str, float]) -> dict[str, tuple[float, Callable[[], float]]]:
-        get = sample.get
-        watched: dict[str, tuple[float, Callable[[], float]]] = {
-            "live": (sum(get(part, 0) for part in LIVE_PARTS), self.host_room),
-            "resident": (sample["resident"], self.host_room),
-            "children_resident": (get("children_resident", 0), self.host_room),
-            "shared": (get("shared", 0), self._shared_room),
-            "ram_files": (get("ram_files", 0), self._shared_room),
-            "descriptors": (
-                sample["descriptors"],
-                lambda: limits.descriptor_limit() - sample["descriptors"],
-            ),
-            "threads": (sample["threads"], self._task_room),
-            "processes": (get("processes", 0), self._task_room),
-        }
-        for device in self._cuda.devices.values():
-            reserved = get(f"{device.name} reserved", 0)
-            held = get(f"{device.name} driver", reserved)
-            live = held - reserved + get(f"{device.name} allocated", 0)
-            # The whole card, not what is free on it: a neighbour must not move a verdict.
-            watched[f"{device.name} live"] = live, partial(float, device.total - live)
-        return watched
-
-    def _shared_room(self) -> float:
-        return min(limits.shared_room() / self._sharers, CAP_BYTES * 4)
-
-    def _task_room(self) -> float:
-        return min(limits.task_room() / self._sharers, 4 * _HANDLE_CAPS["threads"])

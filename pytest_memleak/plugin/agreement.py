@@ -1,7 +1,5 @@
 """Give every rank the same outcome for each phase of a test, with the root cause first."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

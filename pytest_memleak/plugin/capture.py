@@ -4,8 +4,6 @@ Captured log records (and the tensors in their arguments), warnings and in-memor
 look like a leak. After each step they are moved to a file, and at the end they are put back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import logging

@@ -1,7 +1,5 @@
 """Show health checks as warnings, and make the one that concerns markers."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Sequence

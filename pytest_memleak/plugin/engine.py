@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import inspect
-import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,24 +13,23 @@ from typing import Any
 import pytest
 
 from .. import pytest_private, text
-from ..diagnose.worker import inquire
+from ..diagnose.inquiry import in_worker
 from ..errors import MemleakError
-from ..lazy import as_step
-from ..meter.collector import collector_on
-from ..meter.run import Run, Surroundings, Work
 from ..probes import workers
-from ..ranks import batches
+from ..probes.collector import collector_on
 from ..ranks.devices import check_cuda
-from ..ranks.merge import RankReport, gather
 from ..ranks.peers import Peers
 from ..report import baseline
 from ..result import RankResult, Result
+from ..run.run import Run, Surroundings, Work
 from ..settings import Settings
+from ..verdict.health import RankReport
+from ..verdict.merge import merge
 from ..watch import StopWatching
-from . import agreement, capture, options, outcome, records
+from . import agreement, batches, capture, options, outcome, records
 from .fixture import Memleak
 from .groups import Groups
-from .progress import ProgressLine, terminal_blocks
+from .progress import ProgressLine
 
 _PROPERTIES = (
     *("verdict", "steps", "host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb"),
@@ -67,9 +65,7 @@ class Attempt:
         if rank and self._peers:
             self._peers.on_wait = rank.status.waiting
         location = str(item.path), (item.location[1] or 0) + 1
-        blocks = rank.job.blocks if rank else terminal_blocks()
-        self.fixture = Memleak(settings, around, location, blocks)
-        self._result: Result | None = None  # for a rank that never measured
+        self.fixture = Memleak(settings, around, location)
         self._ended_phase: str | None = None
         self._errors: list[pytest.ExceptionInfo[BaseException]] = []
         self._joined = not settings.ranks
@@ -94,7 +90,7 @@ class Attempt:
 
     def before_fixtures(self) -> None:
         check_cuda(self._settings)
-        self._hooks.enter_context(workers.hooked(inquire))
+        self._hooks.enter_context(workers.hooked(in_worker))
         if self.fixture.world_size > 1:
             self._hooks.enter_context(batches.digested(self._link))
 
@@ -117,7 +113,7 @@ class Attempt:
         """Around the test's body: repeat it if it has no fixture, and see that it measured."""
         __tracebackhide__ = True
         if standing := outcome.standing(self._item):
-            self._result = standing
+            self.fixture.result = standing
             records.fail(standing.message)
         try:
             with self._concluded(), self._repeated():
@@ -157,7 +153,7 @@ class Attempt:
                 self._failed_subtests.append(text.printable(records.summary_line(report)[:300]))
             return report
         self._ended_phase = None
-        result = self.fixture.result or self._result
+        result = self.fixture.result
         if self._peers:
             told = call.excinfo and result and str(call.excinfo.value) == result.message
             derived = bool(told and result and result.verdict == "error")
@@ -208,7 +204,9 @@ class Attempt:
             return
         reading = RankResult(peers.rank, message=f"Rank {peers.rank} measured nothing: {why}")
         mine = RankReport(reading, fault=None if peers.stranded else peers.ticket)
-        self._result = gather(peers, Result(self._nodeid, "error"), mine, self._settings.ignore)
+        self.fixture.result = peers.gather(
+            mine, lambda given: merge(Result(self._nodeid, "error"), given, ())
+        )
 
     @contextlib.contextmanager
     def _repeated(self) -> Iterator[None]:
@@ -216,7 +214,7 @@ class Attempt:
         if not isinstance(item, pytest.Function) or "memleak" in item.fixturenames:
             yield
             return
-        body = as_step(item.obj)
+        body = item.obj
 
         @functools.wraps(body)
         def repeat(*arguments: Any, **fixtures: Any) -> None:
@@ -238,8 +236,7 @@ class Attempt:
 
             def after_step(run: Run) -> None:
                 drain()
-                rate = run.meter.rate
-                tell(run.calls, math.nan if rate is None else rate, run.diagnosing)
+                tell(run.calls, run.meter.rate, run.judged)
 
             try:
                 yield after_step

@@ -1,21 +1,19 @@
 """The `memleak` fixture."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import lazy, text, workloads
+from .. import lazy, workloads
 from ..errors import MemleakError
-from ..meter.run import A_CALL, Run, Surroundings, Work
 from ..ranks.devices import choose_device
+from ..recording import Loop
 from ..result import Result
+from ..run.run import A_CALL, Run, Surroundings, Work
 from ..settings import Settings
 from ..watch import StopWatching, Watcher
 from . import checks, records
@@ -24,15 +22,12 @@ from . import checks, records
 class Memleak:
     """Measures one step, once per test. Each call returns a `Result` or fails the test."""
 
-    def __init__(
-        self, settings: Settings, around: Surroundings, location: tuple[str, int], blocks: str
-    ) -> None:
+    def __init__(self, settings: Settings, around: Surroundings, location: tuple[str, int]) -> None:
         link = around.link
         self.rank = link.rank if settings.ranks else 0
         self.world_size = link.world_size if settings.ranks else 1
         self.result: Result | None = None
         self._settings, self._around, self._location = settings, around, location
-        self._drawable = str.maketrans(text.BLOCKS, blocks)
         self._run: Run | None = None
         self._watcher: Watcher | None = None
         self._used = False
@@ -53,8 +48,7 @@ class Memleak:
         """One step is a forward pass in eval mode without grad. The mode is restored."""
         __tracebackhide__ = True
         with workloads.forward(model, batch, data, self.device) as load:
-            work = Work("a forward pass", load.roots, load.epoch, load.parts, communicates=False)
-            return self._drive(load.step, work)
+            return self._drive(*load)
 
     def train(
         self,
@@ -71,10 +65,7 @@ class Memleak:
         with workloads.train(
             model, batch, data, self.device, loss_fn, optimizer, distribute
         ) as load:
-            work = Work(
-                "one batch, from forward to the optimizer", load.roots, load.epoch, load.parts
-            )
-            return self._drive(load.step, work)
+            return self._drive(*load)
 
     def steps(self) -> Iterator[int]:
         """One step is a pass of your own loop: `for i in memleak.steps(): ...`."""
@@ -118,10 +109,10 @@ class Memleak:
 
     def _watch(self, target: object, stop: bool) -> Watcher:
         roots: dict[str, object] = {"model": target} if isinstance(target, nn.Module) else {}
-        work = Work(roots=roots, watched=True)
+        work = Work(roots=roots, loop=Loop.SHARED if stop else Loop.USERS)
 
         def begin() -> Run:
-            self._run = Run(self._settings, self._around, replace(work, observed=not stop))
+            self._run = Run(self._settings, self._around, work)
             return self._run
 
         watcher = Watcher(target, stop, begin)
@@ -145,12 +136,11 @@ class Memleak:
         __tracebackhide__ = True
         run = self._begin(work)
         try:
-            run.drive(step)
+            late_error = run.drive(step)
         except BaseException as error:
             self._conclude(error)
-            if not (run.judged and isinstance(error, Exception)):
-                raise
-        self._conclude(None)
+            raise
+        self._conclude(late_error)
         assert self.result
         return self.result
 
@@ -165,7 +155,7 @@ class Memleak:
             run.abandon()
             return
         if watcher:
-            run.work.step_is, run.nothing_counted = watcher.step_is, watcher.advice()
+            run.work.step_is, run.work.nothing_counted = watcher.step_is, watcher.advice()
         result = self.result = run.end(error)
         if self._around.link.rank == 0:
             for check in result.checks:
@@ -173,4 +163,4 @@ class Memleak:
         # An exception in a step that only the diagnosis asked for must not change the verdict.
         stands = error is not None and not (run.judged and isinstance(error, Exception))
         if not stands and not result.passed:
-            records.fail(result.message.translate(self._drawable))
+            records.fail(result.message)

@@ -1,7 +1,5 @@
 """Give a rank its process group and its link to the others, under our launcher or torchrun."""
 
-from __future__ import annotations
-
 import collections
 import datetime
 from typing import Any

@@ -1,7 +1,5 @@
 """Run a test in fresh processes, and replay its outcome as if it had run here."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import shutil
@@ -22,7 +20,7 @@ from ..settings import Settings
 from ..unpatched import os, time
 from . import options, records, replay
 from .job import Job, events, names_of, parameters_of
-from .progress import ProgressLine, terminal_blocks
+from .progress import ProgressLine
 from .supervisor import Ending, Supervisor, tail
 
 # pytest-randomly and pytest-random-order print these, and a rank would draw its own.
@@ -127,7 +125,6 @@ class Isolation:
                 sys_path=tuple(map(str, sys.path)),
                 environment=environment,
                 basetemp=str(kept / f"rank{rank}" if kept else folder / "tmp"),
-                blocks=terminal_blocks(),
                 options={name: option[name] for name in _DRAWN_OPTIONS if name in option},
                 attempt=attempt,
             ).save(folder)

@@ -17,6 +17,8 @@ from ..unpatched import io, json
 
 # Makes a rank write the stacks of all its threads.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))
+# What a rank prints between two of these is the test's, and not pytest's.
+OUTPUT_MARK = b"--- memleak ---\n"
 _CHUNK = 2**20
 
 
@@ -34,7 +36,6 @@ class Job:
     sys_path: tuple[str, ...]
     environment: dict[str, str]
     basetemp: str
-    blocks: str  # for sparklines on the launcher's terminal
     options: dict[str, Any]  # what plugins drew at random in the launcher
     attempt: int  # from 1
 

@@ -24,18 +24,13 @@ def enforce(
     call: pytest.CallInfo[None], result: Result | None, refusal: str | None, subtests: list[str]
 ) -> None:
     """Give a body that returned the failure that it is due, before xfail and others look."""
-    if call.excinfo is None and (why := _objection(result, refusal, subtests)):
+    why = refusal
+    if result is None or not result.passed:
+        why = (result and result.message) or UNUSED
+    elif subtests:
+        why = f"contains {text.plural(len(subtests), 'failed subtest')}: {subtests[0]}"
+    if why and call.excinfo is None:
         call.excinfo = pytest.CallInfo.from_call(lambda: records.fail(why), "call").excinfo
-
-
-def _objection(result: Result | None, refusal: str | None, subtests: list[str]) -> str | None:
-    if result is None:
-        return UNUSED
-    if not result.passed:
-        return result.message or f"the verdict is {result.verdict}"
-    if subtests:
-        return f"contains {text.plural(len(subtests), 'failed subtest')}: {subtests[0]}"
-    return refusal
 
 
 def remember(item: pytest.Item, result: Result | None) -> None:

@@ -1,10 +1,7 @@
 """Show a long measurement's progress on a terminal, and nowhere else."""
 
-from __future__ import annotations
-
 import contextlib
 import math
-import sys
 
 import pytest
 
@@ -13,11 +10,6 @@ from ..unpatched import os, time
 
 _QUIET_SECONDS = 2.0
 _EVERY_SECONDS = 0.5
-
-
-def terminal_blocks() -> str:
-    """The characters that this process's terminal can draw a sparkline with."""
-    return text.blocks_for(getattr(sys.__stdout__, "encoding", None))
 
 
 class ProgressLine:

@@ -15,12 +15,12 @@ from typing import Any
 import pytest
 import torch
 
-from .. import pytest_private
+from .. import pytest_private, unpatched
 from ..probes import process
 from ..ranks.status import Status
 from ..unpatched import os
 from . import options, records
-from .job import STACK_SIGNAL, Job, Outbox, events, names_of, parameters_of
+from .job import OUTPUT_MARK, STACK_SIGNAL, Job, Outbox, events, names_of, parameters_of
 
 _OPTIONS_OFF = {
     # Distribution and debuggers
@@ -48,9 +48,8 @@ def main(folder: Path) -> int:
     os.chdir(job.directory)
     sys.path[:] = job.sys_path
     sys.argv[:] = ["pytest", *job.arguments]
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     # Forked ranks would all draw the same numbers. Python's own `random` reseeds itself.
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
@@ -74,7 +73,7 @@ class Rank:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.folder = job, folder
         self.status = Status(folder / "status")
-        self.start_bytes = process.resident_total()
+        self.start_bytes = process.glance()[1]
         self.alone = False  # it gave up waiting for the other ranks
         self.superseded = False  # pytest-rerunfailures wants another attempt
         self._rerun = self._torn_down = False
@@ -137,16 +136,23 @@ class Rank:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        for name in _REPLAYED_HOOKS:
-            hook = getattr(session.config.hook, name, None)
-            for other in hook.get_hookimpls() if hook else ():
+        for hook in filter(None, (getattr(session.config.hook, n, None) for n in _REPLAYED_HOOKS)):
+            for other in hook.get_hookimpls():
                 if other.plugin is not self and other.plugin_name != "logging-plugin":
                     pytest_private.remove_from_hook(hook, other.plugin)
-        self._mark_output("begin")
+        self._outbox.post("begin")
+        self._mark_output()
         try:
             return (yield)
         finally:
-            self._mark_output("end")
+            self._mark_output()
+
+    def _mark_output(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        for name in ("stdout", "stderr"):
+            with unpatched.io.open(self.folder / name, "ab") as file:
+                file.write(OUTPUT_MARK)
 
     def pytest_runtest_logstart(self) -> None:
         self.superseded = self._rerun
@@ -178,9 +184,3 @@ class Rank:
     def pytest_sessionfinish(self) -> None:
         if self._torn_down:
             self._outbox.post("alone" if self.alone else "done")
-
-    def _mark_output(self, kind: str) -> None:
-        """What is printed between the two marks is the test's, not pytest's."""
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-        self._outbox.post(kind, [os.stat(self.folder / n).st_size for n in ("stdout", "stderr")])

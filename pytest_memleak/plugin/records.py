@@ -1,12 +1,12 @@
 """Carry results on pytest's reports, as plain data that crosses any process boundary."""
 
-from __future__ import annotations
-
+import sys
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import pytest
 
+from .. import text
 from ..codec import decode, encode
 from ..result import Result
 from ..unpatched import json
@@ -16,7 +16,8 @@ _ATTRIBUTE = "memleak"
 
 def fail(message: str) -> NoReturn:
     """Fail with just this text. This frame is not hidden, or pytest would add that all are."""
-    raise pytest.fail.Exception(message, pytrace=False) from None
+    encoding = getattr(sys.__stdout__, "encoding", None)
+    raise pytest.fail.Exception(text.encodable(message, encoding), pytrace=False) from None
 
 
 def attach(report: pytest.TestReport, result: Result | None, nodeid: str) -> None:

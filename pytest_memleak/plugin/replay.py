@@ -1,7 +1,5 @@
 """Make pytest's reports from what a test's ranks have posted."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Wait for a test's ranks, and say what happened if one of them dies or hangs."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import signal
@@ -16,7 +14,7 @@ from ..ranks.launcher import Launcher
 from ..ranks.status import Progress, Status
 from ..settings import Settings
 from ..unpatched import io, os, time
-from .job import STACK_SIGNAL, events
+from .job import OUTPUT_MARK, STACK_SIGNAL, events
 from .progress import ProgressLine
 
 _EXIT_SECONDS = 30.0  # from the end of the test to the end of its process
@@ -37,13 +35,20 @@ class Supervisor:
     def __init__(self, folders: Sequence[Path], settings: Settings, line: ProgressLine) -> None:
         self._folders, self._settings, self._line = folders, settings, line
         self._statuses = [Status(folder / "status") for folder in folders]
-        self._passed_on = [[-1, -1] for _ in folders]
+        self._outputs = [
+            (rank, io.open(folder / name, "rb"), getattr(sys, name))
+            for rank, folder in enumerate(folders)
+            for name in ("stdout", "stderr")
+        ]
+        self._in_the_test: set[object] = set()  # the outputs that are between their marks
         self._oom_kills = limits.oom_kills()
 
     def close(self) -> None:
         self._line.clear()
         for status in self._statuses:
             status.close()
+        for _, file, _ in self._outputs:
+            file.close()
 
     def wait(self, launcher: Launcher, pids: Sequence[int]) -> Ending:
         self._line.start()
@@ -145,25 +150,16 @@ class Supervisor:
 
     def _pass_on_output(self, final: bool) -> None:
         """Show what the ranks print past pytest's capture, as with -s, while they run."""
-        for rank, folder in enumerate(self._folders):
-            for index, (name, stream) in enumerate(
-                (("stdout", sys.stdout), ("stderr", sys.stderr))
-            ):
-                size = (folder / name).stat().st_size
-                if size == self._passed_on[rank][index] or not (begin := events(folder, "begin")):
-                    continue
-                start = max(self._passed_on[rank][index], begin[0][index])
-                end = min([size, *(marks[index] for marks in events(folder, "end"))])
-                with io.open(folder / name, "rb") as file:
-                    file.seek(start)
-                    new = file.read(max(end - start, 0))
-                if not final and end == size:
-                    new = new[: new.rfind(b"\n") + 1]
-                self._passed_on[rank][index] = start + len(new)
-                label = f"[rank {rank}] " * (len(self._folders) > 1)
-                for line in new.decode(errors="replace").splitlines(keepends=True):
-                    stream.write(text.encodable(label + line, stream.encoding or "utf-8"))
-                stream.flush()
+        for rank, file, stream in self._outputs:
+            lines, label = file.readlines(), b"[rank %d] " % rank * (len(self._folders) > 1)
+            if lines and not final and not lines[-1].endswith(b"\n"):
+                file.seek(-len(lines.pop()), io.SEEK_CUR)
+            for line in lines:
+                if file in self._in_the_test and (said := line.removesuffix(OUTPUT_MARK)):
+                    stream.flush()
+                    stream.buffer.write(label + said)
+                self._in_the_test ^= {file} if line.endswith(OUTPUT_MARK) else set()
+            stream.flush()
 
 
 def tail(path: Path, size: int = sys.maxsize) -> str:

@@ -1,7 +1,5 @@
 """Make SIGTERM end a run as Ctrl-C does, so that the finished tests are still reported."""
 
-from __future__ import annotations
-
 import atexit
 import signal
 import sys

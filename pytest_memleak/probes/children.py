@@ -4,38 +4,28 @@ A child counts by what it has gained since it was first seen. What it shares wit
 from the fork is so never counted twice, and a worker that restarts begins again from nothing.
 """
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..recording import Copying
 from ..torch_private import COMPILE_POOL
 from ..unpatched import os, read_bytes, time
 from .process import GONE, PROC, TELLS_PRIVATE, Process, Status, command, lineage, pids
-from .workers import Board
+from .workers import SharedPage
 
 _START_UP_STEPS = 16
 _COPY_THRESHOLD = 2_000_000
 _COPY_TIME_SHARE = 0.01
 
 
-class Totals(NamedTuple):
+class Gains(NamedTuple):
     live: int
     resident: int
     descriptors: int  # of the child that has gained most
     threads: int
     processes: int
     segments: dict[tuple[bytes, bytes], int]
-
-
-class Copying(NamedTuple):
-    """Copy-on-write in the workers, scaled up from the one that was read."""
-
-    bytes_per_step: float
-    copied: int
-    bound: int
-    workers: int
 
 
 class _Mark(NamedTuple):
@@ -86,9 +76,9 @@ class Children:
         self._rest_until = 0.0
         self._newest_pid = b""
 
-    def read(self, step: int) -> Totals:
+    def read(self, step: int) -> Gains:
         self._discover(step)
-        board = Board.current
+        page = SharedPage.current
         descriptors = threads = 0
         segments: dict[tuple[bytes, bytes], int] = {}
         for pid, child in list(self._children.items()):
@@ -104,16 +94,16 @@ class Children:
                 continue
             threads = max(threads, status.threads - child.first.threads)
             child.live = child.resident = status.resident - child.first.resident
-            if board and (reading := board.reading(pid)):
+            if page and (reading := page.reading(pid)):
                 child.worker, child.live = reading
-        if board and self._children:
-            board.request()
+        if page and self._children:
+            page.request()
         self._follow_copying(step, last=False)
         children = self._children.values()
         live, resident = sum(c.live for c in children), sum(c.resident for c in children)
         self._unreaped = set(filter(self._is_ours, self._unreaped))
         processes = len(children) + len(self._unreaped)
-        return Totals(live, resident, descriptors, threads, processes, segments)
+        return Gains(live, resident, descriptors, threads, processes, segments)
 
     def family(self) -> set[int]:
         return {os.getpid(), *self._children, *self._unreaped}

@@ -3,17 +3,14 @@
 Nothing here makes a context or synchronizes: the allocator's counters live on the host.
 """
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from .. import signals as s
+from ..recording import Gpu
 from ..torch_private import cuda_has_context, loaded
 from .driver import Driver, Unavailable
-
-# The driver hands out memory in pieces of this size, so a smaller leak shows only now and then.
-DRIVER_GRAIN = 2 * 2**20
 
 
 @dataclass
@@ -47,33 +44,31 @@ class CudaProbe:
         for device in self.devices.values():
             loaded().cuda.reset_peak_memory_stats(device.index)
 
-    def read(self) -> dict[str, float]:
+    def read(self) -> s.Sample:
         if not _initialized():
             return {}
         self._discover()
-        sample: dict[str, float] = {}
+        sample: s.Sample = {}
         for device in self.devices.values():
             if device.counters:
                 stats = _stats(device.index)
-                sample[f"{device.name} allocated"] = _bytes(stats, "allocated_bytes")
-                sample[f"{device.name} reserved"] = _bytes(stats, "reserved_bytes")
+                sample[s.ALLOCATED.on(device.index)] = _bytes(stats, "allocated_bytes")
+                sample[s.RESERVED.on(device.index)] = _bytes(stats, "reserved_bytes")
             self._read_driver(device)
             if device.driver:
-                sample[f"{device.name} driver"] = device.driver_bytes
+                sample[s.DRIVER.on(device.index)] = device.driver_bytes
         if hasattr(loaded().cuda, "host_memory_stats_as_nested_dict"):
             pinned = loaded().cuda.host_memory_stats_as_nested_dict()
             live = pinned.get("active_bytes") or pinned.get("allocated_bytes") or {}
-            sample["pinned"] = live.get("current", 0)
+            sample[s.PINNED] = live.get("current", 0)
         return sample
 
-    def peaks(self) -> dict[str, int]:
-        return {
-            d.name: _bytes(_stats(d.index), "allocated_bytes", "peak")
-            if d.counters
-            else d.driver_peak
-            for d in self.devices.values()
-            if d.counters or d.driver
-        }
+    def gpus(self) -> tuple[Gpu, ...]:
+        found = []
+        for d in self.devices.values():
+            peak = self.holdings(d)[0] if d.counters else d.driver_peak if d.driver else None
+            found.append(Gpu(d.index, d.uuid or d.name, d.total, peak))
+        return tuple(sorted(found, key=lambda gpu: -(gpu.peak or 0)))
 
     def holdings(self, device: Device) -> tuple[int, int]:
         """Bytes allocated at the peak, and reserved now."""

@@ -1,7 +1,5 @@
 """A process's GPU memory as the NVIDIA driver sees it, through NVML."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Bytes in use in malloc, checked before being trusted."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys
@@ -69,14 +67,6 @@ _MALLINFO_FIELDS = (
 )
 
 
-class _Mallinfo2(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO_FIELDS)
-
-
-class _Mallinfo(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint) for name in _MALLINFO_FIELDS)
-
-
 def _candidates() -> Iterator[tuple[str, Reader]]:
     c = libc()
     if hasattr(c, "mallctl"):
@@ -84,15 +74,16 @@ def _candidates() -> Iterator[tuple[str, Reader]]:
     if hasattr(c, "MallocExtension_GetNumericProperty"):
         yield "tcmalloc", _tcmalloc(c.MallocExtension_GetNumericProperty)
     if hasattr(c, "mallinfo2"):
-        yield "glibc", _glibc(c.mallinfo2, _Mallinfo2)
+        yield "glibc", _glibc(c.mallinfo2, ctypes.c_size_t)
     elif hasattr(c, "mallinfo"):
-        yield OLD_GLIBC, _unwrapped(_glibc(c.mallinfo, _Mallinfo))
+        yield OLD_GLIBC, _unwrapped(_glibc(c.mallinfo, ctypes.c_uint))
     elif hasattr(psutil, "heap_info"):
         yield "system", _system
 
 
-def _glibc(mallinfo: Any, layout: type[ctypes.Structure]) -> Reader:
-    mallinfo.restype = layout
+def _glibc(mallinfo: Any, counter: Any) -> Reader:
+    fields = [(name, counter) for name in _MALLINFO_FIELDS]
+    mallinfo.restype = type("Mallinfo", (ctypes.Structure,), {"_fields_": fields})
 
     def read() -> Usage:
         info = mallinfo()

@@ -1,9 +1,8 @@
 """Read all host memory of a rank at once."""
 
-from __future__ import annotations
-
 import gc
 
+from .. import signals as s
 from .. import text
 from ..torch_private import loaded
 from ..unpatched import os
@@ -34,11 +33,12 @@ class HostProbe:
     @property
     def notes(self) -> list[str]:
         unclaimed = self._files.unclaimed() if self._files else 0
+        mimalloc = self._objects.mimalloc
         notes = {
             "No allocator statistics see tensors here, so the signals used are resident memory "
             "and a count of the tensors that Python holds.": not self._sees_tensors,
-            "Python's objects are in mimalloc, whose statistics cover one thread only, so "
-            "resident memory is judged too.": self._objects.mimalloc,
+            "Python's objects are in mimalloc, where those of any size count as small ones. Its "
+            "statistics cover one thread only, so resident memory is judged too.": mimalloc,
             f"Small Python objects are counted at {GUESSED_BLOCK_BYTES} bytes each.": (
                 self._objects.guessed
             ),
@@ -57,31 +57,31 @@ class HostProbe:
     def own_descriptors(self) -> int:
         return self._process.descriptors()
 
-    def read(self, step: int) -> dict[str, float]:
+    def read(self, step: int) -> s.Sample:
         objects = self._objects.read()
         usage = self.heap.read() if self.heap else None
         status, descriptors = self._process.status(), self.own_descriptors()
-        sample: dict[str, float] = {"objects": objects.used}
+        sample: s.Sample = {s.OBJECTS: objects.used}
         children = self.children.read(step)
         if self._files:
             segments = children.segments | self._process.shared_segments(status)
-            sample["shared"] = sum(segments.values())
-            sample["ram_files"] = self._files.read(descriptors, {int(i) for i, _ in segments})
+            sample[s.SHARED] = sum(segments.values())
+            sample[s.RAM_FILES] = self._files.read(descriptors, {int(i) for i, _ in segments})
         if self.heap and usage:
-            sample["heap"] = usage.used
+            sample[s.HEAP] = usage.used
             if self.heap.knows_reserved and not (self._objects.guessed or self._objects.mimalloc):
-                sample["free_heap"] = usage.reserved - usage.used
-                sample["mapped"] = status.address - usage.reserved - objects.reserved
+                sample[s.FREE_HEAP] = usage.reserved - usage.used
+                sample[s.MAPPED] = status.address - usage.reserved - objects.reserved
         if not self._sees_tensors:
-            sample["tensors"] = _young_tensor_bytes()
+            sample[s.TENSORS] = _young_tensor_bytes()
         if children.processes:
-            sample["children"] = children.live
-            sample["children_resident"] = children.resident
-            sample["processes"] = children.processes
-        sample["resident"] = status.resident
-        sample["address"] = status.address
-        sample["descriptors"] = descriptors + children.descriptors
-        sample["threads"] = status.threads + children.threads
+            sample[s.CHILDREN] = children.live
+            sample[s.CHILDREN_RESIDENT] = children.resident
+            sample[s.PROCESSES] = children.processes
+        sample[s.RESIDENT] = status.resident
+        sample[s.ADDRESS] = status.address
+        sample[s.DESCRIPTORS] = descriptors + children.descriptors
+        sample[s.THREADS] = status.threads + children.threads
         return sample
 
 

@@ -1,27 +1,19 @@
 """How much memory and how many handles the process may still take."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import psutil
 
+from ..recording import UNLIMITED, Room
 from ..unpatched import os, read_bytes
 from .process import PROC, kilobytes
 
 # The limit, the usage, and the page cache in it, all of which the kernel can take back.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", rb"total_(?:in)?active_file")
 _CGROUP_V2 = ("memory.max", "memory.current", rb"(?:in)?active_file")
-_UNLIMITED = 2**60
-
-
-class Room(NamedTuple):
-    free: int
-    limit: int
 
 
 def host_room() -> Room:
@@ -49,22 +41,22 @@ def shared_room() -> int:
     try:
         space = os.statvfs("/dev/shm")
     except (OSError, AttributeError):
-        return _UNLIMITED
+        return UNLIMITED
     return space.f_bavail * space.f_frsize
 
 
 def descriptor_limit() -> int:
     if sys.platform == "win32":
-        return _UNLIMITED
+        return UNLIMITED
     import resource
 
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return soft if soft > 0 else _UNLIMITED
+    return soft if soft > 0 else UNLIMITED
 
 
 def task_room(root: str = "/") -> int:
     """How many more threads and processes the cgroups allow."""
-    room = _UNLIMITED
+    room = UNLIMITED
     for folder in _cgroups(root, "pids"):
         with contextlib.suppress(OSError, ValueError):
             room = min(room, _integer(f"{folder}/pids.max") - _integer(f"{folder}/pids.current"))
@@ -76,7 +68,7 @@ def cgroup_rooms(root: str = "/") -> Iterator[Room]:
         for limit_file, usage_file, cache_key in (_CGROUP_V2, _CGROUP_V1):
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
                 limit = _integer(f"{folder}/{limit_file}")
-                if limit < _UNLIMITED:
+                if limit < UNLIMITED:
                     cache = sum(_figures(f"{folder}/memory.stat", cache_key))
                     used = _integer(f"{folder}/{usage_file}") - cache
                     yield Room(max(limit - used, 0), limit)

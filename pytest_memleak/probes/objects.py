@@ -1,7 +1,5 @@
 """Bytes in use in Python's own allocator, where malloc cannot see."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import re

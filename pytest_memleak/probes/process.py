@@ -3,8 +3,6 @@
 On Linux psutil is not asked, since it reads /proc through an `open` that tests may have mocked.
 """
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import re
@@ -114,11 +112,6 @@ def command(pid: int) -> list[str]:
     return os.fsdecode(read_bytes(f"/proc/{pid}/cmdline")).split("\0")
 
 
-def resident_total() -> int:
-    with contextlib.closing(Glance()) as glance:
-        return glance.read()[1]
-
-
 def peak_resident() -> int:
     """The highest resident memory of this process, as the kernel recorded it."""
     if PROC and (peak := kilobytes("/proc/self/status", b"VmHWM")):
@@ -137,20 +130,10 @@ def reset_peak_resident() -> bool:
     return False
 
 
-class Glance:
-    """Address space and resident memory in a few microseconds: cheap enough for every step."""
-
-    def __init__(self) -> None:
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY) if PROC else None
-
-    def read(self) -> tuple[int, int]:
-        if self._statm is None:
-            info = psutil.Process().memory_info()
-            return info.vms, info.rss
-        address, resident, _ = os.pread(self._statm, 64, 0).split(maxsplit=2)
-        return int(address) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE
-
-    def close(self) -> None:
-        if self._statm is not None:
-            os.close(self._statm)
-            self._statm = None
+def glance() -> tuple[int, int]:
+    """Address space and resident memory, in microseconds."""
+    if not PROC:
+        info = psutil.Process().memory_info()
+        return info.vms, info.rss
+    address, resident, _ = read_bytes("/proc/self/statm").split(maxsplit=2)
+    return int(address) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE

@@ -3,8 +3,6 @@
 All processes share those places, so a file counts only if this rank is shown to have written it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import mmap

@@ -37,16 +37,14 @@ class Request(NamedTuple):
 
 
 # Run inside a worker, one `next` per fetch, on its dataset.
-Inquiry = Callable[[Any, Request, "Board"], Iterator[None]]
+Inquiry = Callable[[Any, Request, "SharedPage"], Iterator[None]]
 
 
-class Board:
-    """The shared page."""
-
-    current: Board | None = None
+class SharedPage:
+    current: SharedPage | None = None
 
     def __init__(self, inquiry: Inquiry, descriptor: int) -> None:
-        self._page = mmap.mmap(descriptor, _TOKEN_AT)
+        self._memory = mmap.mmap(descriptor, _TOKEN_AT)
         self._inquiry = inquiry
         # The rest is each worker's own copy.
         self._baseline: int | None = None
@@ -55,32 +53,32 @@ class Board:
 
     def request(self, diagnosis: Request | None = None) -> None:
         """Ask for a reading, or for a diagnosis, at each worker's next fetch."""
-        counter = _HEADER.unpack_from(self._page)[0]
-        _HEADER.pack_into(self._page, 0, counter + 1, *(diagnosis or Request()))
+        counter = _HEADER.unpack_from(self._memory)[0]
+        _HEADER.pack_into(self._memory, 0, counter + 1, *(diagnosis or Request()))
 
     def reading(self, pid: int) -> tuple[int, int] | None:
         """A worker's id and the live bytes it has gained, if it is one of ours and has answered."""
-        owner, number, grown = _SLOT.unpack_from(self._page, self._slot(pid))
+        owner, number, grown = _SLOT.unpack_from(self._memory, self._slot(pid))
         return (number, grown) if owner == pid else None
 
     def workers(self) -> int:
         """How many a loader has, going by the highest id that has answered."""
-        slots = _SLOT.iter_unpack(self._page[_HEADER.size : _MAIL_AT])
+        slots = _SLOT.iter_unpack(self._memory[_HEADER.size : _MAIL_AT])
         return max((number + 1 for pid, number, _ in slots if pid), default=0)
 
     def post(self, message: bytes) -> None:
         if not self.mail() and len(message) < _MAIL_BYTES:
-            self._page[_MAIL_AT + 1 : _MAIL_AT + len(message)] = message[1:]
-            self._page[_MAIL_AT] = message[0]  # last, so that a reader never sees half
+            self._memory[_MAIL_AT + 1 : _MAIL_AT + len(message)] = message[1:]
+            self._memory[_MAIL_AT] = message[0]  # last, so that a reader never sees half
 
     def mail(self) -> bytes:
-        return self._page[_MAIL_AT : self._page.find(b"\0", _MAIL_AT)]
+        return self._memory[_MAIL_AT : self._memory.find(b"\0", _MAIL_AT)]
 
     def before_fetch(self, dataset: Any) -> None:
         info = loaded().utils.data.get_worker_info()
         if info is None:
             return
-        counter, *fields = _HEADER.unpack_from(self._page)
+        counter, *fields = _HEADER.unpack_from(self._memory)
         if (request := Request(*fields)).rate:
             self._diagnosis = self._diagnosis or self._inquiry(dataset, request, self)
             next(self._diagnosis, None)
@@ -93,7 +91,7 @@ class Board:
             live = heap.live_bytes()
             self._baseline = live if self._baseline is None else self._baseline
             pid = os.getpid()
-            _SLOT.pack_into(self._page, self._slot(pid), pid, info.id, live - self._baseline)
+            _SLOT.pack_into(self._memory, self._slot(pid), pid, info.id, live - self._baseline)
 
     @staticmethod
     def _slot(pid: int) -> int:
@@ -104,14 +102,17 @@ class Board:
 def hooked(inquiry: Inquiry) -> Iterator[None]:
     """Workers that start inside this block carry the hook. Spawned ones do on Linux only."""
     found = heap.find_heap()
-    if Board.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
+    if SharedPage.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
         yield
         return
     token = os.urandom(16)
     with tempfile.TemporaryFile() as file:  # it has no name, so nothing is ever left behind
         os.pwrite(file.fileno(), token, _TOKEN_AT)
         loop = _Loop(inquiry, f"/proc/{os.getpid()}/fd/{file.fileno()}", token)
-        with patched_loader("worker", loop.replacing), _fetching(Board(inquiry, file.fileno())):
+        with (
+            patched_loader("worker", loop.replacing),
+            _fetching(SharedPage(inquiry, file.fileno())),
+        ):
             yield
 
 
@@ -129,29 +130,29 @@ class _Loop:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         with contextlib.ExitStack() as stack:
-            if Board.current is None:
+            if SharedPage.current is None:
                 with contextlib.suppress(OSError), io.open(self._path, "r+b") as file:
                     # By now the descriptor's number may stand for another file.
                     if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
-                        stack.enter_context(_fetching(Board(self._inquiry, file.fileno())))
+                        stack.enter_context(_fetching(SharedPage(self._inquiry, file.fileno())))
             (_Loop._original or getattr(*loader_parts()["worker"][0]))(*arguments, **keywords)
 
 
 @contextlib.contextmanager
-def _fetching(board: Board) -> Iterator[None]:
+def _fetching(page: SharedPage) -> Iterator[None]:
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def hooked_fetch(self: Any, index: Any) -> Any:
             __tracebackhide__ = True
-            board.before_fetch(self.dataset)
+            page.before_fetch(self.dataset)
             return original(self, index)
 
         return hooked_fetch
 
     python_objects()
-    Board.current = board
+    SharedPage.current = page
     try:
         with patched_loader("fetch", wrap):
             yield
     finally:
-        Board.current = None
+        SharedPage.current = None

@@ -1,1 +1,1 @@
-"""Start ranks, let them agree on when to stop, and merge what they measured."""
+"""Start ranks, and let them agree on when to stop and on their result."""

@@ -1,7 +1,5 @@
 """Choose each rank's device and the group's backend."""
 
-from __future__ import annotations
-
 import torch
 
 from .. import text

@@ -1,7 +1,5 @@
 """pytest's end of the warm server."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import sys
@@ -59,7 +57,6 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                bufsize=0,
                 env=defaults | self._environment,
                 start_new_session=True,  # Ctrl-C goes to pytest, which ends the ranks in order
             )
@@ -109,11 +106,9 @@ class Launcher:
         self._in_step = False  # until the answer is read: Ctrl-C may come in between
         answer = b""
         with contextlib.suppress(OSError, ValueError):
-            unsent = memoryview(json.dumps(request).encode() + b"\n")
-            while unsent:
-                unsent = unsent[self._process.stdin.write(unsent) :]
-            while not answer.endswith(b"\n") and (part := self._process.stdout.read(65536)):
-                answer += part
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+            answer = self._process.stdout.readline()
         if not answer.endswith(b"\n"):
             log = self.folder / "log"
             raise ServerDied(log.read_text(errors="replace")[-2000:] if log.exists() else "")

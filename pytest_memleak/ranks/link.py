@@ -1,9 +1,11 @@
 """What a measurement needs from the other ranks. This base class is a rank that has none."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from ..codec import decode, encode
+from ..result import Result
+from ..verdict.health import RankReport
 
 
 class Ballot(NamedTuple):
@@ -39,3 +41,13 @@ class Link:
 
     def fault(self) -> None:
         """Say that this rank has raised or skipped."""
+
+    def gather(
+        self, mine: RankReport, merge: Callable[[list[RankReport | None]], Result]
+    ) -> Result:
+        """Hand in this rank's report, and get the result that all ranks share."""
+
+        def reduce(payloads: list[Any]) -> Any:
+            return encode(merge([payload and decode(RankReport, payload) for payload in payloads]))
+
+        return decode(Result, self.exchange("result", encode(mine), reduce))

@@ -1,7 +1,5 @@
 """The link between real ranks: votes over gloo, everything else through the store."""
 
-from __future__ import annotations
-
 import contextlib
 import socket
 import threading

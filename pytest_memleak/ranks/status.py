@@ -1,7 +1,5 @@
 """A rank's progress, in a small mapped file that its launcher reads. It survives a crash."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import struct

@@ -1,7 +1,5 @@
 """Compare results with those of an earlier run."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -44,12 +42,9 @@ def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> 
     return replace(now, verdict="regression", message="\n  ".join(lines), outcome=outcome)
 
 
-def changes(report: Report, earlier: Report | None) -> tuple[list[str], list[str]]:
-    """The ids of new tests and of removed ones."""
-    if earlier is None:
-        return [], []
-    now, then = ({test.nodeid for test in r.tests} for r in (report, earlier))
-    return sorted(now - then), sorted(then - now)
+def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
+    now, then = ({test.nodeid for test in r.tests} for r in (report, earlier or report))
+    return {"New": sorted(now - then), "Removed or not run": sorted(then - now)}
 
 
 def _differences(before: Result, now: Result) -> Iterator[str]:
@@ -97,9 +92,8 @@ def _peaks(old: RankResult, new: RankResult, isolated: bool) -> Iterator[str]:
         ("Host", old.peak_host_mb, new.peak_host_mb, max(imported, 0)),
         ("CUDA", old.peak_cuda_mb, new.peak_cuda_mb, 0),
     ):
-        comparable = isolated and was is not None and now is not None
         if (
-            comparable
+            isolated
             and was
             and now
             and now - discount - was > max(WORSE_PEAK_MB, WORSE_SHARE * was)

@@ -1,7 +1,5 @@
 """Read reports from disk and write them to it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -135,13 +133,13 @@ def write_json(report: Report, path: Path) -> None:
 
 
 def write_folder(report: Report, earlier: Report | None, folder: Path) -> None:
-    from . import frames, html, markdown
+    from . import html, markdown, samples
 
     write(
         {
             folder / "report.json": _json(report),
             folder / "summary.md": markdown.render(report, earlier),
-            folder / "samples.csv": frames.samples_csv(report.tests),
+            folder / "samples.csv": samples.render(report.tests),
             folder / "index.html": html.render(report, earlier),
         }
     )

@@ -1,17 +1,12 @@
-"""Results as pandas frames and as CSV."""
+"""Results as pandas frames."""
 
 from __future__ import annotations
 
-import csv
-import functools
-import io
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import result
-from ..result import Result
 from . import files
 
 if TYPE_CHECKING:
@@ -35,18 +30,3 @@ def load_report(path: str | os.PathLike[str], *, samples: bool = False) -> panda
     rows = [[getattr(test, name) for name in _TEST_COLUMNS] for test in tests]
     frame = pandas.DataFrame(rows, columns=list(_TEST_COLUMNS))
     return frame.astype({name: float for name in _TEST_COLUMNS if "_mb" in name})
-
-
-def samples_csv(tests: Iterable[Result]) -> str:
-    out = io.StringIO()
-    writer, inert = csv.writer(out), functools.cache(_inert)
-    writer.writerow(result.SAMPLE_COLUMNS)
-    for test, rank, name, unit, step, value in result.samples(tests):
-        writer.writerow((inert(test), rank, inert(name), inert(unit), step, value))
-    return out.getvalue()
-
-
-def _inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if formula else cell

@@ -1,7 +1,5 @@
 """GitHub Actions: the step summary, and an annotation on each guilty line."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path

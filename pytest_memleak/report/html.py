@@ -1,7 +1,5 @@
 """index.html: one file that works offline. Plotly draws a test's charts when it is opened."""
 
-from __future__ import annotations
-
 import base64
 import gzip
 import json
@@ -31,14 +29,12 @@ def render(report: Report, earlier: Report | None) -> str:
     packed = gzip.compress(json.dumps(charts, separators=(",", ":")).encode(), 3, mtime=0)
     assets = resources.files(__package__)
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    new, removed = changes(report, earlier)
     return templates.from_string((assets / "page.html").read_text("utf-8")).render(
         report=report,
         earlier=earlier,
         rows=found,
         failed=sum(fails(row.test) for row in found),
-        new=new,
-        removed=removed,
+        changes=changes(report, earlier),
         fails=fails,
         cell=cell,
         open_at_first=_OPEN_AT_FIRST,
@@ -94,7 +90,7 @@ def _points(signal: Signal, most: int) -> tuple[list[int], list[int]]:
     if len(signal.steps) > most:
         import numpy as np
 
-        from ..trend.fit import thin
+        from ..trend.line import thin
 
         kept = thin(np.array(signal.values, dtype=float), most)
     scale = 1 if signal.unit == "count" else 1000

@@ -1,7 +1,5 @@
 """A summary for a pull request comment or a CI job's page."""
 
-from __future__ import annotations
-
 import re
 
 from .baseline import changes
@@ -28,7 +26,7 @@ def render(report: Report, earlier: Report | None) -> str:
             f"- {_code(test.nodeid)}: {_code(f'{check.name}: {check.message}'[:600])}"
             for test, check in warned[:_DETAILED]
         )
-    for label, names in zip(("New", "Removed or not run"), changes(report, earlier), strict=True):
+    for label, names in changes(report, earlier).items():
         if names:
             more = f" and {len(names) - _DETAILED:,} more" * (len(names) > _DETAILED)
             tail += ["", f"{label}: {', '.join(map(_code, names[:_DETAILED]))}{more}"]

@@ -1,7 +1,5 @@
 """The cells of a test's row, the same in the terminal, in Markdown and on the page."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -31,9 +29,9 @@ class Row(NamedTuple):
         return ", ".join(f"{name} {cell(v)}" for name, v in figures.items() if v is not None)
 
 
-def rows(report: Report, earlier: Report | None, blocks: str = text.BLOCKS) -> list[Row]:
+def rows(report: Report, earlier: Report | None) -> list[Row]:
     before = {test.nodeid: test for test in earlier.tests} if earlier else {}
-    return [_row(test, before.get(test.nodeid), blocks) for test in report.worst_first()]
+    return [_row(test, before.get(test.nodeid)) for test in report.worst_first()]
 
 
 def cell(value: float | None) -> str:
@@ -46,13 +44,13 @@ def _peak(test: Result) -> float | None:
     return test.peak_host_mb if test.peak_cuda_mb is None else test.peak_cuda_mb
 
 
-def _row(test: Result, before: Result | None, blocks: str) -> Row:
+def _row(test: Result, before: Result | None) -> Row:
     budgets = [budget(test, "host")] + [budget(test, "cuda")] * (test.cuda_mb_per_1k is not None)
     trend = ""
     if (signal := main_signal(test)) and len(signal.steps) > 1:
         # Drawn against the budget, so that a clean test's jitter does not look like growth.
         allowed = min(budgets[-1] or 0, 100) * 1000 * test.steps
-        trend = text.sparkline(signal.steps, signal.values, allowed, blocks)
+        trend = text.sparkline(signal.steps, signal.values, allowed)
     return Row(
         test,
         before,

@@ -1,7 +1,5 @@
 """The terminal table."""
 
-from __future__ import annotations
-
 import collections
 import textwrap
 
@@ -20,8 +18,8 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
     def printable(name: str) -> str:
         return text.encodable(text.printable(name), encoding)
 
-    found = rows(report, earlier, text.blocks_for(encoding))
-    table = [_HEADER, *((printable(row.test.nodeid), *row[2:]) for row in found)]
+    found = rows(report, earlier)
+    table = [_HEADER, *((*map(printable, (row.test.nodeid, *row[2:])),) for row in found)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     gap = "  " if sum(widths) + 2 * 7 <= width else " "
     widths[0] = min(widths[0], width - sum(widths[1:]) - 7 * len(gap))
@@ -54,7 +52,7 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
     )
     if usual:
         lines += wrapped(text.step_sentence(usual + ", unless said otherwise" * (len(kinds) > 1)))
-    for label, names in zip(("New", "Removed or not run"), changes(report, earlier), strict=True):
+    for label, names in changes(report, earlier).items():
         for name in names[:_LISTED]:
             lines.append(f"{label}: {_shortened(printable(name), width - len(label) - 2)}")
         if len(names) > _LISTED:

@@ -1,1 +1,1 @@
-"""Fit a trace and judge it. Pure functions of arrays: no torch, no pytest, no clock."""
+"""The model of a trace: a drift with its interval, and jumps. Pure functions of arrays."""

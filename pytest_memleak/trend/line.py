@@ -1,17 +1,16 @@
 """Fit a line, with a 99% interval, to the floor of a memory trace."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+from ..recording import Array
 
-BINS = 8
-PHASES = 4
+BINS = 8  # enough for an interval, and few enough to hold a quiet sample each
+PHASES = 4  # bins to a period, where there are fewer periods than bins
+_REFITS = 3  # which sample is lowest depends on the slope, and the slope on them
 # The window opens before the middle of the run, so a staircase always has a stair inside it.
 WINDOW_OPENS = 0.4
 # Student's t, two-sided 99%, for 1 to 15 degrees of freedom.
@@ -21,8 +20,7 @@ T99 = (63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11, 3.05, 
 CORRELATION_ALLOWANCE = 1.45
 
 
-@dataclass(frozen=True)
-class Fit:
+class Line(NamedTuple):
     rate: float  # per step
     margin: float  # half the interval
     level: float  # the line at the last sample
@@ -46,32 +44,24 @@ def window_start(x: Array, period: int | None = None) -> float:
     return float(min(start, x[max(len(x) - 3, 0)]))
 
 
-def fit(x: Array, y: Array, start: float, period: int | None = None) -> Fit:
-    """The tighter of two lines: through the window's floor, or through its stairs or teeth."""
-    inside = x >= start
-    floor = fit_floor(x[inside], y[inside], period)
-    cyclic = _fit_landings(x, y)
-    return cyclic if cyclic and cyclic.margin < floor.margin else floor
-
-
-def fit_floor(x: Array, y: Array, period: int | None = None) -> Fit:
+def fit_floor(x: Array, y: Array, period: int | None = None) -> Line:
     """Regress on the lowest sample of each bin.
 
     Temporaries only ever add to memory, so the floor is what is kept. Bins lie far apart, which
     leaves their errors nearly independent even where those of single samples are not.
     """
     if len(x) < 3:
-        return Fit(0.0, math.inf, float(y[-1]))
+        return Line(0.0, math.inf, float(y[-1]))
     if not np.ptp(y):
-        return Fit(0.0, 0.0, float(y[-1]))
+        return Line(0.0, 0.0, float(y[-1]))
     bins, phases = _bins(x, period)
     x, y, bins = x[bins >= 0], y[bins >= 0], bins[bins >= 0]
     leaders = np.flatnonzero(np.diff(np.sort(bins), prepend=-1))
     rate = 0.0
-    for _ in range(3):  # which sample is lowest depends on the slope, and the slope on them
+    for _ in range(_REFITS):
         lowest = np.lexsort((y - rate * x, bins))[leaders]
         rate, margin = _regress(x[lowest], y[lowest], bins[lowest] % phases)
-    return Fit(rate, margin, float(np.mean(y[lowest] + rate * (x[-1] - x[lowest]))))
+    return Line(rate, margin, float(np.mean(y[lowest] + rate * (x[-1] - x[lowest]))))
 
 
 def _bins(x: Array, period: int | None) -> tuple[NDArray[np.int64], int]:
@@ -103,35 +93,6 @@ def _regress(x: Array, y: Array, phase: NDArray[np.int64]) -> tuple[float, float
     rate = float((dx * dy).sum()) / spread
     error = math.sqrt(float(((dy - rate * dx) ** 2).sum()) / freedom / spread)
     return rate, CORRELATION_ALLOWANCE * T99[min(freedom, len(T99)) - 1] * error
-
-
-def _fit_landings(x: Array, y: Array) -> Fit | None:
-    """The line through the samples just after each drop of a sawtooth or rise of a staircase."""
-    span = x[-1] - x[0]
-    recent = x >= x[0] + span / 5
-    x, y = x[recent], y[recent]
-    if len(x) < 2 * BINS:
-        return None
-    gaps = np.diff(x)
-    drift = float(np.median(np.diff(y) / gaps))
-    moves = np.diff(y) - drift * gaps
-    noise = float(np.median(np.abs(moves)))
-    sudden = np.abs(moves) > max(10 * noise, np.abs(moves).max() / 3)
-    drops = sudden & (moves < 0)
-    at = np.flatnonzero(drops if drops.any() else sudden) + 1
-    at = at[np.diff(at, append=len(x) + 2) > 1]  # a move over two samples lands once
-    if len(at) < 2:
-        return None
-    covered, spacing = x[at[-1]] - x[at[0]], np.diff(x[at])
-    if covered < 0.3 * span or x[-1] - x[at[-1]] > 1.25 * spacing.max():
-        return None  # a burst, or a pattern that has ended
-    rate = float((y[at[-1]] - y[at[0]]) / covered)
-    scatter = np.ptp(y[at] - rate * x[at])
-    # A landing is seen up to one gap late, which is also what scatters regular ones.
-    lateness = max(abs(rate), abs(drift)) * gaps[at - 1].max()
-    margin = float((max(lateness, scatter) + 10 * noise) / covered)
-    level = float(y[at[-1]] + rate * (x[-1] - x[at[-1]]))
-    return Fit(rate, margin, level, float(spacing.mean()))
 
 
 def thin(y: Array, most: int) -> NDArray[np.int64]:

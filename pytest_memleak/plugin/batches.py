@@ -1,7 +1,5 @@
 """A digest of the first batches that a rank reads from a DataLoader, to compare across ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -12,8 +10,8 @@ import torch
 from torch.utils.data import RandomSampler, TensorDataset
 
 from .. import torch_private
+from ..ranks.link import Link
 from ..workloads import tensors_in
-from .link import Link
 
 _BATCHES = 4
 _VALUES = 256

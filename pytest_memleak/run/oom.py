@@ -1,19 +1,17 @@
 """Say why a step ran out of memory. Many such errors are no leak at all."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 
-import torch
-
 from .. import text
-from ..probes import limits
+from ..probes.cuda import CudaProbe
 from ..result import RankResult
 from ..settings import MB
+from ..signals import LIVE, RESIDENT
+from ..torch_private import is_torch
 from ..unpatched import os
-from . import messages
-from .meter import Meter
+from ..verdict import messages
+from ..verdict.decide import FEWEST_SAMPLES, Shapes
 
 _HOST_TEXTS = ("can't allocate memory", "not enough memory", "Cannot allocate memory", "bad_alloc")
 _CUDA_TEXTS = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -28,47 +26,52 @@ def side(error: BaseException) -> str | None:
     said = str(error) if isinstance(error, RuntimeError | OSError) else ""
     if isinstance(error, MemoryError) or any(part in said for part in _HOST_TEXTS):
         return "host"
-    if isinstance(error, torch.cuda.OutOfMemoryError) or any(part in said for part in _CUDA_TEXTS):
+    if is_torch(type(error), "cuda.OutOfMemoryError") or any(part in said for part in _CUDA_TEXTS):
         return "cuda"
     return None
 
 
 def explain(
-    error: BaseException, meter: Meter, result: RankResult, peers: Collection[int], world_size: int
+    error: BaseException,
+    shapes: Shapes,
+    result: RankResult,
+    cuda: CudaProbe,
+    peers: Collection[int],
+    world_size: int,
 ) -> tuple[bool, str]:
     """Whether growth was the cause, and the message. `peers` are the pids of the local ranks."""
     request = _size_in(error, _REQUEST)
     asked = f"A request for {text.size(request)}" if request else "A request"
     on_cuda = side(error) == "cuda"
-    meter.cuda.read()  # a device first used in the step that failed
+    cuda.read()  # a device first used in the step that failed
     named = re.search(r"(?:GPU|device) (\d+)", str(error))
-    devices = meter.cuda.devices if on_cuda else {}
+    devices = cuda.devices if on_cuda else {}
     device = devices.get(int(named[1]) if named else -1) or next(iter(devices.values()), None)
     place = (
         f"CUDA memory ({device.name})" if device else "CUDA memory" if on_cuda else "host memory"
     )
-    head = f"Rank {result.rank} ran out of {place} in step {meter.steps + 1:,}"
+    head = f"Rank {result.rank} ran out of {place} in step {result.steps + 1:,}"
 
     # Not what is allocated now: the step's temporaries were freed as the error unwound it.
-    peak, reserved = meter.cuda.holdings(device) if device else (0, 0)
+    peak, reserved = cuda.holdings(device) if device else (0, 0)
     allocated = _size_in(error, _ALLOCATED) or peak
-    names = [f"{device.name} live"] if device else [] if on_cuda else ["live", "resident"]
-    trends = meter.trends()
-    for trend in (trends[name] for name in names if name in trends and meter.steps >= 3):
-        grown = trend.y[-1] - trend.y[1]
+    specs = [LIVE.on(device.index)] if device else [] if on_cuda else [LIVE, RESIDENT]
+    for spec in (spec for spec in specs if spec in shapes and result.steps >= FEWEST_SAMPLES):
+        shape = shapes[spec]
+        grown = shape.y[-1] - shape.y[1]
         # Growth is the cause only if the request would have fitted without it.
-        over = trend.fit.low > messages.budget_of(meter, names[0]) or grown > trend.y[-1] / 2
-        if trend.steady and over and grown >= max(request or 0, MB) / 2:
+        over = shape.drift.low > shapes.budget(spec) or grown > shape.y[-1] / 2
+        if shape.steady and over and grown >= max(request or 0, MB) / 2:
             return True, _lines(
                 f"{head}, because of growth.",
-                f"It grows {text.number(trend.fit.rate * 1000 / MB)} MB per 1,000 steps, "
-                f"{text.size(grown)} so far. {asked} failed.",
+                f"It grows {text.rate(shape.drift.rate)}, {text.size(grown)} so far. "
+                f"{asked} failed.",
                 "Look for what each step keeps: a list of outputs, or a loss with its graph.",
             )
 
     if device:
-        free = meter.cuda.free_bytes(device)
-        processes = meter.cuda.processes(device)
+        free = cuda.free_bytes(device)
+        processes = cuda.processes(device)
         own = processes.pop(os.getpid(), 0)
         # Without NVML, this process's own context is taken to hold up to a gigabyte.
         others = device.total - free - (own or reserved + 10**9)
@@ -92,9 +95,13 @@ def explain(
 
     held = f"{text.size(allocated)} was allocated, of {text.size(device.total)}" if device else ""
     if not on_cuda:
-        room = limits.host_room()
+        room = shapes.recording.totals.host_room
         held = f"{text.size(room.free)} was free, of {text.size(room.limit)}"
-    flat = "Memory was not growing" if meter.steps >= 3 else "It happened in the first steps"
+    flat = (
+        "Memory was not growing"
+        if result.steps >= FEWEST_SAMPLES
+        else "It happened in the first steps"
+    )
     return False, _lines(
         f"{head}, because it doesn't fit. This is no leak.",
         f"{flat}. {asked} failed" + (f" while {held}." if held else "."),

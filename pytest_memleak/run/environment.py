@@ -1,15 +1,12 @@
 """What someone who cannot reproduce a result needs to compare."""
 
-from __future__ import annotations
-
 import platform
 import sys
 from typing import Any
 
-import torch
-
+from ..probes.rank import Probes
+from ..torch_private import loaded
 from ..unpatched import os
-from .meter import Meter
 
 # No other variable is ever recorded: reports get published, and environments hold secrets.
 VARIABLES = (
@@ -27,8 +24,8 @@ VARIABLES = (
 _LIBRARIES = ("torch", "numpy", "pytest", "transformers", "lightning", "accelerate")
 
 
-def describe(meter: Meter) -> dict[str, Any]:
-    heap = meter.host.heap
+def describe(probes: Probes) -> dict[str, Any]:
+    heap, torch = probes.host.heap, loaded()
     return {
         "python": platform.python_version(),
         "platform": f"{sys.platform} {platform.machine()}",
@@ -37,9 +34,9 @@ def describe(meter: Meter) -> dict[str, Any]:
             for name in _LIBRARIES
             if name in sys.modules
         },
-        "cuda": torch.version.cuda,
+        "cuda": torch and torch.version.cuda,
         "allocator": heap.name if heap and heap.sees_tensors else "unknown",
-        "threads": torch.get_num_threads(),
-        "devices": [torch.cuda.get_device_name(index) for index in meter.cuda.devices],
+        "threads": torch and torch.get_num_threads(),
+        "devices": [torch.cuda.get_device_name(index) for index in probes.cuda.devices],
         **{name: os.environ[name] for name in VARIABLES if name in os.environ},
     }

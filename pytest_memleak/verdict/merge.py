@@ -1,58 +1,17 @@
 """Merge what each rank measured into one result."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from .. import health, text
-from ..codec import decode, encode
-from ..result import Check, Finding, RankResult, Result, severity
-from .link import Link
+from .. import text
+from ..result import Finding, RankResult, Result, severity
+from . import health
+from .health import RankReport
 
 # In a large job only the worst ranks, and rank 0, keep their samples.
 RANKS_WITH_SAMPLES = 8
 FINDINGS = 3
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What the health checks compare across ranks."""
-
-    host: str = ""
-    used_group: bool = True
-    batches: str = ""  # a digest of the first ones
-    gpus: tuple[str, ...] = ()
-    gpu_names: tuple[str, ...] = ()
-    visible_gpus: int = 0
-
-
-@dataclass(frozen=True)
-class RankReport:
-    result: RankResult
-    findings: tuple[Finding, ...] = ()
-    checks: tuple[Check, ...] = ()
-    facts: Facts = field(default_factory=Facts)
-    diagnosis: tuple[str, ...] = ()  # what was ruled out or went wrong
-    fault: int | None = None  # if it raised of its own accord: its place among those that did
-
-
-def gather(
-    link: Link,
-    base: Result,
-    mine: RankReport,
-    ignore: Collection[str],
-    review: Callable[[Result], Result] = lambda result: result,
-) -> Result:
-    """Hand in this rank's report, and get the result that all ranks share."""
-
-    def reduce(payloads: list[Any]) -> Any:
-        reports = [payload and decode(RankReport, payload) for payload in payloads]
-        return encode(review(merge(base, reports, ignore)))
-
-    return decode(Result, link.exchange("result", encode(mine), reduce))
 
 
 def merge(base: Result, given: Sequence[RankReport | None], ignore: Collection[str]) -> Result:

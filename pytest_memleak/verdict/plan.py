@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..recording import Loop, Setup
 from ..settings import DEFAULT_MAX_STEPS, DEFAULT_MIN_STEPS, MOST_STEPS, PERIODS_COVERED, Settings
 
-DENSE_STEPS = 8
+DENSE_STEPS = 8  # sampled closely, to catch a runaway
+_SAMPLES = 32  # in a run of the least length: a few to a bin
+_STRIDE = 8  # steps, unless that gives far more or fewer
+_DOUBLES_AT_BITS = 7  # 64 samples each time that a long run doubles
 # A loop that the user ends may be shorter than an adaptive run, but not by just any amount.
 FEWEST_WATCHED_STEPS = 32
 
@@ -25,9 +29,9 @@ class Plan:
     open_ended: bool  # the user's loop decides
 
     @classmethod
-    def of(cls, settings: Settings, epoch: int | None = None, observe: bool = False) -> Plan:
-        """`epoch` is the length of the data: the period, if none is set and it can be covered."""
-        s = settings
+    def of(cls, s: Settings, setup: Setup) -> Plan:
+        """The length of the data is the period, if none is set and it can be covered."""
+        epoch, observe = setup.epoch, setup.loop is Loop.USERS
         covered = PERIODS_COVERED * (s.period or 0)
         most = s.steps or s.max_steps or max(DEFAULT_MAX_STEPS, s.min_steps or 0, 2 * covered)
         most = min(most, MOST_STEPS)
@@ -47,30 +51,30 @@ class Plan:
             open_ended=open_ended,
         )
 
-    def next_sample(self, done: int) -> int:
-        """The first measured step after `done` to sample at. The same on every rank.
+    def sample_after(self, step: int) -> int:
+        """The next step to sample at. The same on every rank."""
+        if step < self.warmup:
+            return min(self._after(step), self.warmup)
+        done = min(step - self.warmup, self.most - 1)
+        return self.warmup + min(self._after(done), self.most)
 
-        The stride doubles with the run, so 10^8 steps take fewer than 2,000 samples.
-        """
+    def _after(self, done: int) -> int:
+        """The stride doubles with the run, so 10^8 steps take fewer than 2,000 samples."""
         if done < DENSE_STEPS:
             return done + 1 + (done in (4, 6) and self.least > 64 and not self.open_ended)
-        usual = 1 << (done.bit_length() - 4) if self.open_ended else self.least // 32
-        stride = max(
-            min(usual, max(8, min(self.least // 64, 16))), 1 << max(done.bit_length() - 7, 0)
-        )
-        if not self.period:
-            stride *= 1 + (self.adaptive and done < self.least * 3 // 8)  # never fitted
+        usual = 1 << (done.bit_length() - 4) if self.open_ended else self.least // _SAMPLES
+        widest = max(_STRIDE, min(self.least // (2 * _SAMPLES), 2 * _STRIDE))
+        stride = max(min(usual, widest), 1 << max(done.bit_length() - _DOUBLES_AT_BITS, 0))
+        period, skips_warm_up = self.period, not self.fit_all
+        if not period:
+            stride *= 1 + (self.adaptive and done < self.least * 3 // 8)  # which is never fitted
             step = (done // stride + 1) * stride
-        elif (
-            self.period <= 3 * stride
-            and done < 2 * self.period <= self.least // 5
-            and not self.fit_all
-        ):
-            step = done + 1 + self.period // 12  # never fitted: to see what one short epoch keeps
-        elif self.period <= 1.5 * stride:  # always the same phase
-            stride = self.period * round(stride / self.period)
+        elif period <= 3 * stride and done < 2 * period <= self.least // 5 and skips_warm_up:
+            step = done + 1 + period // 12  # to see what a short epoch keeps, before any fit
+        elif period <= 1.5 * stride:  # always the same phase
+            stride = period * round(stride / period)
             step = (done // stride + 1) * stride
         else:  # the same phases in every period
-            phase = done % self.period
-            step = done - phase + min((phase // stride + 1) * stride, self.period)
-        return min(end for end in (step, self.least, self.most) if end > done)
+            phase = done % period
+            step = done - phase + min((phase // stride + 1) * stride, period)
+        return min(step, self.least) if done < self.least else step

@@ -1,0 +1,75 @@
+"""An object that keeps the growth, and what kind of keeping that is."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import objects, source, tensors
+from .case import Case, Place
+from .objects import Edge
+
+_STATE_ITEMS = 8  # a few tensors in a tuple or dict are a state, not a history
+
+
+@dataclass
+class Holder:
+    name: str
+    owner: Any
+    edge: Edge | None  # the owner's variable or attribute; None for the owner itself
+    rate: float  # bytes a step
+    nodes: float  # graph nodes a step
+    example: Any  # the heaviest of its new objects
+    slots: list[tuple[Any, Edge | None]] = field(default_factory=list)
+    in_library: bool = False
+    cause: str = ""  # if it is known already. "opaque": `rate` is only what Python can see
+    link: str = ""  # the type of the objects, if they form a chain
+    place: Place | None = None  # the guilty line, if it is known without tracing
+
+    @property
+    def value(self) -> Any:
+        return objects.follow(self.owner, self.edge) if self.edge else self.owner
+
+    @property
+    def bound(self) -> int | None:
+        return self.owner.maxlen if type(self.owner) is collections.deque else None
+
+
+def report(case: Case, holder: Holder, place: Place | None) -> None:
+    value, example = holder.value, holder.example
+    count = objects.length(value) if objects.container_base(type(value)) else None
+    added = source.added_name(place) if objects.is_tensor(example) and not example.dim() else None
+    case.found(
+        holder.cause or _cause(holder, count, added),
+        place,
+        None if holder.cause == "opaque" else holder.rate,
+        holder.name,
+        count=count,
+        value=_specimen(value),
+        example=None if example is None or example is value else _specimen(example),
+        nodes=holder.nodes,
+        link=holder.link,
+        added=added,
+        bound=holder.bound,
+        in_library=holder.in_library,
+        is_dict=isinstance(value, dict),
+    )
+
+
+def _cause(holder: Holder, count: int | None, added: str | None) -> str:
+    value = holder.value
+    is_state = count is None or (count <= _STATE_ITEMS and holder.nodes * 4 > count)
+    if holder.nodes and is_state and objects.is_tensor(holder.example):
+        return "grad" if objects.is_tensor(value) and value.is_leaf else "sum" if added else "graph"
+    if objects.is_tensor(value) or isinstance(value, np.ndarray):
+        return "growing-tensor"
+    if type(value) in objects.BUFFERS:
+        return "buffer"
+    return "hooks" if count is not None and holder.name.endswith("_hooks") else "container"
+
+
+def _specimen(value: Any) -> dict[str, Any]:
+    if isinstance(value, np.ndarray):
+        return {"type": "numpy array", "shape": list(value.shape), "dtype": str(value.dtype)}
+    return tensors.specimen(value) if objects.is_tensor(value) else {"type": type(value).__name__}

@@ -1,0 +1,252 @@
+"""The one place where what the searches found becomes sentences."""
+
+import linecache
+from pathlib import Path
+from typing import Any
+
+from .. import text
+from ..result import Finding
+from .case import Case, Growth
+
+_GAINS = ", and gains {rate} a step"
+_GRAPH = "{holder} holds an autograd graph that gains {nodes} nodes a step"
+_KEPT = ": {rate} a step ({example})"
+_NATIVE_FIX = (
+    "Free it in the extension, or update that; until then, call it in a process that you restart."
+)
+# For each cause: what it holds, and the fix.
+_CAUSES = {
+    "container": ("{holder} {contents}" + _GAINS, "{remedy}"),
+    "opaque": (
+        "{holder} keeps gaining {noun}s, whose native memory Python cannot weigh",
+        "Let each go once it has been used.",
+    ),
+    "chain": (
+        "{holder} leads to a chain in which each {link} keeps the one before" + _GAINS,
+        "Cut the link to objects that you are done with.",
+    ),
+    "optimizer": (
+        "{holder} has state for {count:,} parameters, as this line brings ever new ones" + _GAINS,
+        "Update the parameter in place, or delete the old one from the optimizer's `state`.",
+    ),
+    "graph": (
+        _GRAPH,
+        "Detach it as you store it, or run under torch.no_grad() if nothing is trained.",
+    ),
+    "sum": (_GRAPH, "Add `{added}.item()` or `{added}.detach()` instead."),
+    "grad": (
+        _GRAPH,
+        "It hangs from `.grad`: set that to None each step, or use torch.autograd.grad.",
+    ),
+    "growing-tensor": (
+        "{holder} is one {itself} that gets longer and gains {rate} a step",
+        "Keep a running total or a window of fixed length, or reset it each epoch.",
+    ),
+    "buffer": (
+        "{holder} is a {value[type]} that gains {rate} a step",
+        "Empty it before you write again, or write to a file.",
+    ),
+    "hooks": (
+        "{holder} holds {count:,} hooks, with all that they refer to" + _GAINS,
+        "Register the hook once, or call `.remove()` on the handle that you get.",
+    ),
+    "garbage": (
+        "This line closes a reference cycle through a {type}, and the collector is off, so {rate} "
+        "of garbage a step is never freed",
+        "Break the cycle or use weakref, or call gc.collect() every so many steps.",
+    ),
+    "returned": (
+        "This callback hands a tensor to autograd, and the two then keep each other alive in a "
+        "cycle that only C++ holds" + _KEPT,
+        "Return `tensor.detach()` instead.",
+    ),
+    "hooked": (
+        "This line hooks a tensor that then never dies, as when the hook refers to the tensor"
+        + _KEPT,
+        "Do not use the tensor inside its own hook, or remove the hook after backward.",
+    ),
+    "cast": (
+        "autocast takes this line's input for a weight, and caches its cast until the block ends"
+        + _KEPT,
+        "Enter autocast once a step, not around the loop, or pass it cache_enabled=False.",
+    ),
+    "kept": (
+        "This line takes a reference to a tensor that is then held out of Python's reach, as in "
+        "a cycle through `ctx` or by an extension" + _KEPT,
+        "Use ctx.save_for_backward(...), store a `.detach()`, or release the reference.",
+    ),
+    "passed": (
+        "This line hands a tensor to compiled code, and the tensor then never dies" + _KEPT,
+        "Do this once, outside the step, or release what it makes or caches.",
+    ),
+    "made": (
+        "A tensor allocated here is never freed, though no Python object was found to keep it"
+        + _KEPT,
+        "Look at the extension, hook or autograd Function that it is passed to.",
+    ),
+    "handles": ("This line leaves {handles} behind per 1,000 steps", "{remedy}"),
+    "process-group": (
+        "This line makes process groups and destroys none: {handles} per 1,000 steps",
+        "Make the group once and reuse it, or call dist.destroy_process_group(group).",
+    ),
+    "ram-file": (
+        "This line leaves {rate} a step in shared memory or /dev/shm, which is RAM",
+        "Unlink each segment or file once it has been read, as closing it frees nothing.",
+    ),
+    "profiler": (
+        "torch's profiler records at every step, and keeps all its events in native memory",
+        "Stop it after a few steps, or give it a `schedule`.",
+    ),
+    "python-allocation": (
+        "Python objects allocated here stay alive, {rate} a step, though nothing was found to "
+        "keep them",
+        "Look at what they are passed to: an extension may be missing a Py_DECREF.",
+    ),
+    "cuda-allocation": (
+        "CUDA blocks allocated here stay in use, {rate} a step",
+        "Follow the tensors that this line makes to where they are kept.",
+    ),
+    "module": (
+        "{holder} leaks {per_call} a call; {others}. The memory is native{function}",
+        _NATIVE_FIX,
+    ),
+    "native": (
+        "Native memory allocated here{function} is never freed: {rate} a step",
+        _NATIVE_FIX,
+    ),
+}
+# A finding's kind is its cause, but for these.
+_KINDS = {"opaque": "container", "sum": "graph", "grad": "graph"}
+_KINDS |= dict.fromkeys(("returned", "hooked", "cast", "kept", "passed", "made"), "unreachable")
+_HANDLE_FIXES = {
+    "descriptors": "Close each one, or open it once outside the step.",
+    "threads": "Join them or shut their pool down, or start them once outside the step.",
+    "processes": "Join them, or start them once outside the step.",
+}
+_RULED_OUT = {
+    "at-rest": "a container or graph that your code can reach",
+    "worker": "a holder or a native leak in the DataLoader workers",
+    "garbage": "uncollected garbage",
+    "holders": "a container, tensor or graph that grows",
+    "survivors": "tensors held only by C++",
+    "python": "Python objects held by an extension",
+    "native": "a single line or module that leaks natively",
+}
+_REMARKS = {
+    "stopped": "The diagnosis stopped because {limit}.",
+    "line-stopped": "The search for the line stopped because {limit}.",
+    "failed": "The diagnosis itself failed: {error}",
+    "step-raised": "The diagnosis ended early, as a further step raised {error}.",
+    "no-room": "No steps could be traced, as they would take too much memory.",
+    "no-steps": "No steps were left to trace. With memleak(step), or watch(stop=True) on a loop "
+    "that runs longer, the line can be found.",
+    "other-child": "The growth is in a child process that cannot be looked into: only DataLoader "
+    "workers started during the test can. With num_workers=0 the line would be named.",
+    "no-snapshot": "No CUDA snapshot was saved: {error}",
+    "snapshot": "Open {file} at https://pytorch.org/memory_viz",
+}
+
+
+def remarks(case: Case) -> tuple[str, ...]:
+    limits = {
+        "time": f"its time ran out (diagnose_seconds={case.seconds:g})",
+        "memory": "further steps would take too much memory",
+    }
+    ruled_out = "; ".join(_RULED_OUT[search] for search in case.ruled_out if not case.growths)
+    said = [f"No cause was found. Ruled out: {ruled_out}."] * bool(ruled_out)
+    for about, facts in case.remarks:
+        said.append(
+            _REMARKS[about].format_map(facts | {"limit": limits.get(facts.get("limit", ""))})
+        )
+    return tuple(said)
+
+
+def findings(case: Case, root: Path, rank: int) -> tuple[Finding, ...]:
+    """Files under `root` are named relative to it."""
+    made, doubt = [], ""
+    for growth in case.growths:
+        source = linecache.getline(*growth.place).strip()[:200] if growth.place else ""
+        words = _words(growth, source)
+        kind = _KINDS.get(growth.cause, growth.cause)
+        holds, fix = (part.format_map(words) for part in _CAUSES[growth.cause])
+        if "worker" in words:
+            holds = f"In DataLoader worker {words['worker']}: {holds}"
+        if case.leak.fragmented and "value" in words:
+            kind = "fragmentation"
+            holds += ": small allocations, each of which pins the free space around it"
+            fix = "Write them into one tensor allocated beforehand, or keep plain Python numbers."
+        fix = fix if growth.path else doubt + fix
+        if growth.cause == "opaque":
+            doubt = f"{words['holder']} may be what keeps it. If not: "
+        file, line = (Path(growth.place[0]), growth.place[1]) if growth.place else (None, None)
+        name = (
+            (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()
+            if file
+            else None
+        )
+        known = growth.rate is not None and not case.leak.fragmented
+        share = round(min((growth.rate or 0) / case.leak.rate, 1.0), 2) if known else None
+        path, holds, fix = (text.printable(part) for part in (growth.path or "", holds, fix))
+        made.append(Finding(kind, name, line, source, path or None, holds, fix, share, rank))
+    return tuple(made)
+
+
+def _words(growth: Growth, source: str) -> dict[str, Any]:
+    facts, path = growth.facts, growth.path or ""
+    example, count, others = facts.get("example"), facts.get("count"), facts.get("others")
+    handles = facts.get("handles", {})
+    words = {
+        "holder": path[0].upper() + path[1:]
+        if " " in path and facts.get("in_library")
+        else f"`{path}`",
+        "rate": text.size(growth.rate or 0),
+        "per_call": text.size(facts.get("per_call", 0)),
+        "nodes": text.number(facts.get("nodes", 0)),
+        "function": f", in {facts['function']}()" if facts.get("function") else "",
+        "others": f"so do `{'`, `'.join(others)}`" if others else "its children and siblings don't",
+        "handles": " and ".join(f"{text.number(1000 * r)} {name}" for name, r in handles.items()),
+        "remedy": _HANDLE_FIXES[next(iter(handles))] if handles else _remedy(growth, source),
+        "example": example and _details(example),
+    }
+    if value := facts.get("value"):
+        noun = _noun(example or value)
+        contents = (
+            f"is a {value['type']}" if count is None else f"holds {text.plural(count, 'item')}"
+        )
+        if example:
+            contents += " that holds" if count is None else ", such as"
+            contents += f" {'an' if noun[0].lower() in 'aeio' else 'a'} {noun}"
+        words |= {"noun": noun, "itself": _noun(value), "contents": contents}
+    return facts | words
+
+
+def _remedy(growth: Growth, source: str) -> str:
+    """For a container."""
+    facts = growth.facts | (growth.facts.get("example") or {})
+    facts["is_cache"] = facts.get("is_dict") or "cache" in f"{growth.path}{source}".lower()
+    remedies = {
+        "graph": "Store `.item()` or `.detach()`, or run under torch.no_grad(); and clear it.",
+        "pins": "Store a `.clone()`, which lets go of the storage behind the view.",
+        "shared": "A worker's batch holds shared memory and a descriptor: keep a small `.clone()`.",
+        "bound": "It is bounded: raise `max_steps` past its `maxlen`, or make that smaller.",
+        "in_library": "This line feeds it: do it once, outside the step, or release its result.",
+        "is_cache": "Bound the cache, as with functools.lru_cache(maxsize=...), or evict entries.",
+    }
+    usual = "Clear it each epoch, bound it with deque(maxlen=...), or keep a running figure."
+    return next((remedy for fact, remedy in remedies.items() if facts.get(fact)), usual)
+
+
+def _noun(specimen: dict[str, Any]) -> str:
+    details = _details(specimen)
+    return f"{specimen['type']} ({details})" if details else f"{specimen['type']} object"
+
+
+def _details(specimen: dict[str, Any]) -> str:
+    said = [str(specimen[name]) for name in ("shape", "dtype", "device") if name in specimen]
+    marks = {
+        "sparse": "sparse",
+        "pins": f"a view that pins {text.size(specimen.get('pins', 0))}",
+        "shared": "in shared memory",
+        "graph": "with its autograd graph",
+    }
+    return ", ".join(said + [mark for fact, mark in marks.items() if specimen.get(fact)])

@@ -1,0 +1,89 @@
+"""All the probes of one rank."""
+
+import gc
+import mmap
+import socket
+
+from .. import signals as s
+from .. import text
+from ..errors import MemleakError
+from ..recording import Totals
+from ..torch_private import loaded
+from . import heap, limits, process
+from .collector import collector_on, may_freeze
+from .cuda import CudaProbe
+from .host import HostProbe
+
+# Untouched address space, given back when the run ends, so that running out can still be reported.
+_RESERVE_BYTES = 64_000_000
+
+
+class Probes:
+    def __init__(self, fresh: bool, sharers: int, exact_peak: bool) -> None:
+        """`sharers` are the ranks on this machine. `exact_peak` is worth losing the process's."""
+        self.host, self.cuda = HostProbe(), CudaProbe()
+        self.glance, self.descriptors = process.glance, self.host.own_descriptors
+        self._fresh, self._sharers, self._exact_peak = fresh, sharers, exact_peak
+        self._own_peak, self._freezes = fresh, fresh or may_freeze()
+        self.reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
+
+    def prepare(self) -> None:
+        self.collect(freeze=True)
+        heap.trim()  # only now: trimming between samples would hide fragmentation
+        if not self._fresh:
+            self.cuda.reset_peaks()
+            self._own_peak = self._exact_peak and process.reset_peak_resident()
+
+    def close(self) -> None:
+        for part in (self.reserve, self.host, self.cuda):
+            part.close()
+        if not self._fresh:  # a fresh process ends with its test, and ends sooner frozen
+            self.thaw()
+
+    def collect(self, freeze: bool) -> None:
+        if collector_on():  # if the user turned it off, garbage piles up in production too
+            gc.collect()
+        if freeze and self._freezes:
+            gc.freeze()
+
+    def thaw(self) -> None:
+        if self._freezes:
+            gc.unfreeze()
+
+    def read(self, step: int) -> s.Sample:
+        try:
+            return self.host.read(step) | self.cuda.read()
+        except (OSError, TypeError, ValueError, AttributeError) as error:
+            raise MemleakError(
+                f"memory could not be read, so nothing was measured ({text.exception(error)}); "
+                "if the test patches the standard library, keep the patch inside the step"
+            ) from error
+
+    def room(self, spec: s.SignalSpec, value: float) -> float:
+        """How much a signal that reads `value` could still gain."""
+        if spec.device is not None:  # the whole card: a neighbour must not move a verdict
+            return self.cuda.devices[spec.device].total - value
+        if spec == s.DESCRIPTORS:
+            return limits.descriptor_limit() - value
+        if spec in s.HANDLES:
+            return limits.task_room() / self._sharers
+        shared = spec in (s.SHARED, s.RAM_FILES)
+        return (limits.shared_room() if shared else limits.host_room().free) / self._sharers
+
+    def totals(self, step: int) -> Totals:
+        blunt = "This system cannot reset its record of the peak, so one inside a step is not seen."
+        return Totals(
+            peak_resident=process.peak_resident() if self._own_peak else None,
+            host_room=limits.host_room(),
+            descriptor_limit=limits.descriptor_limit(),
+            gpus=self.cuda.gpus(),
+            visible_gpus=loaded().cuda.device_count() if self.cuda.devices else 0,
+            growing_children=tuple(self.host.children.growing()),
+            copying=self.host.children.copying(step),
+            notes=(
+                *self.host.notes,
+                *self.cuda.notes,
+                *[blunt] * (self._exact_peak > self._own_peak),
+            ),
+            host=socket.gethostname(),
+        )

@@ -1,0 +1,113 @@
+"""One rank's measurement as a plain value, to be saved and judged without torch or a process."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import codec
+from .signals import SignalSpec, with_derived
+
+Array = NDArray[np.float64]
+UNLIMITED = 2**60
+
+
+class Loop(enum.Enum):
+    """Who ends it."""
+
+    OURS = "ours"
+    SHARED = "shared"  # we do, unless the user's loop runs out first
+    USERS = "users"
+
+
+class Ending(enum.Enum):
+    NONE = "none"  # the run could go on
+    LENGTH = "length"  # it has had all its steps
+    CLOCK = "clock"
+    CAP = "cap"  # going on would endanger the process
+
+
+class Room(NamedTuple):
+    free: int
+    limit: int
+
+
+class Gpu(NamedTuple):
+    number: int
+    uuid: str
+    total: int
+    peak: int | None  # None if nothing sees its memory
+
+
+class Copying(NamedTuple):
+    """Copy-on-write in the workers, scaled up from the one that was read."""
+
+    bytes_per_step: float
+    copied: int
+    bound: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known before the first step."""
+
+    rank: int = 0
+    loop: Loop = Loop.OURS
+    epoch: int | None = None  # the length of the data
+    fresh: bool = True  # no earlier test has used this process's heap
+    blind: bool = False  # the allocators' statistics miss some live bytes
+    start_bytes: int = 0
+    sharers: int = 1  # ranks on this machine
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What is read once, when a verdict is wanted."""
+
+    peak_resident: int | None = None  # the kernel's record, if it is this run's
+    host_room: Room = Room(UNLIMITED, UNLIMITED)  # noqa: RUF009 - a tuple
+    descriptor_limit: int = UNLIMITED
+    gpus: tuple[Gpu, ...] = ()  # those in use, the fullest first
+    visible_gpus: int = 0
+    growing_children: tuple[str, ...] = ()
+    copying: Copying | None = None
+    notes: tuple[str, ...] = ()  # what could not be measured
+    parts: dict[str, int] = field(default_factory=dict)  # known pieces of the peak
+    host: str = ""
+    used_group: bool = True
+    batches: str = ""  # a digest of the first ones from a loader
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    setup: Setup
+    specs: tuple[SignalSpec, ...]
+    table: Any  # an array: the sampled steps, then a row for each spec, NaN where it was not read
+    steps: int  # finished
+    ending: Ending = Ending.NONE
+    passed: bool = False  # at an earlier look; it went on for the sake of other ranks
+    runaway_from: float | None = None  # the step from which growth ran into a cap
+    totals: Totals = field(default_factory=Totals)
+
+    def series(self, since: int = 0) -> tuple[Array, dict[SignalSpec, Array]]:
+        """Steps from `since` on, and each signal that was read, the derived ones included."""
+        x, *rows = self.table[:, int(np.searchsorted(self.table[0], since)) :]
+        series = {}
+        for spec, values in zip(self.specs, rows, strict=True):
+            missing = np.isnan(values)
+            lost = spec.device is not None and missing[-1:].any()  # NVML failed midway
+            if not missing.all() and not lost:
+                series[spec] = np.nan_to_num(values) if missing.any() else values
+        return x, with_derived(series) if series else {}
+
+    def to_json(self) -> Any:
+        table = [[None if np.isnan(cell) else int(cell) for cell in row] for row in self.table]
+        return codec.encode(vars(self) | {"table": table})
+
+    @staticmethod
+    def from_json(data: Any) -> "Recording":
+        table = codec.decode(list[list[float | None]], data["table"])
+        return codec.decode(Recording, data | {"table": np.array(table, dtype=float)})

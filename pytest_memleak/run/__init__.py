@@ -1,0 +1,1 @@
+"""The phases of one measurement. Every way of stepping drives a `Run`."""

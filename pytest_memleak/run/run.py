@@ -1,0 +1,227 @@
+"""One measurement from its first step to its result: measure, decide, diagnose, merge."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from .. import text
+from ..diagnose import wording
+from ..diagnose.case import Case
+from ..diagnose.inquiry import diagnose, diagnose_at_rest
+from ..lazy import refuse_unrun
+from ..meter.meter import Meter
+from ..probes import process
+from ..probes.rank import Probes
+from ..ranks import collectives
+from ..ranks.link import Ballot, Link, PeerLeft
+from ..recording import Ending, Loop, Setup
+from ..result import RankResult, Result
+from ..settings import Settings
+from ..unpatched import os, time
+from ..verdict import health, summary
+from ..verdict.decide import Decision, decide
+from ..verdict.health import RankReport
+from ..verdict.merge import merge
+from ..verdict.rules import Call
+from . import environment, oom
+
+A_CALL = "a call of the given function"
+
+
+@dataclass
+class Surroundings:
+    """Where a measurement runs, and what the harness around it wants."""
+
+    name: str
+    link: Link = field(default_factory=Link)
+    fresh: bool = False
+    start_bytes: int = field(default_factory=lambda: process.glance()[1])
+    root: Path = field(default_factory=Path.cwd)  # findings name files relative to this
+    artifacts: Path | None = None  # a folder for what a diagnosis saves
+    # Entered for the length of the run. What it yields is called after each step.
+    harness: Callable[[], contextlib.AbstractContextManager[Callable[[Run], None]]] = lambda: (
+        contextlib.nullcontext(lambda run: None)
+    )
+    review: Callable[[Result], Result] = lambda result: result  # applied once, on rank 0
+
+
+@dataclass
+class Work:
+    """What is known about the step beyond how to call it."""
+
+    step_is: str = ""  # completes "A step is ..."
+    roots: dict[str, object] = field(default_factory=dict)  # where to look for holders, by name
+    epoch: int | None = None
+    parts: Callable[[], dict[str, int]] = dict  # known pieces of the peak
+    communicates: bool = True  # whether ranks are expected to use their group
+    loop: Loop = Loop.OURS
+    nothing_counted: str = "the loop never finished a step."
+
+
+class Run:
+    """Iterate over `steps`, doing one step each time round, then call `end`."""
+
+    def __init__(self, settings: Settings, around: Surroundings, work: Work) -> None:
+        self.work = work
+        self.calls = 0  # steps finished, those of a diagnosis included
+        self.judged = False  # the meter itself ended the run, so nothing can change the verdict
+        self.decision: Decision | None = None
+        self._settings, self._around, self._link = settings, around, around.link
+        link, self._began = around.link, time.monotonic()
+        # Ranks that only observe may take different numbers of steps, so they do not vote.
+        self._vote = (Link() if work.loop is Loop.USERS else link).vote
+        self._probes = Probes(around.fresh, link.local_size, settings.max_peak_host_mb is not None)
+        blind, alone = self._probes.host.blind, link.world_size == 1 and work.loop is Loop.OURS
+        setup = Setup(
+            link.rank,
+            work.loop,
+            work.epoch,
+            around.fresh,
+            blind,
+            around.start_bytes,
+            link.local_size,
+        )
+        self.meter = Meter(settings, setup, self._probes, self._vote, may_skip=alone)
+        self._case: Case | None = None
+        self._may_diagnose = settings.diagnose_seconds > 0
+        self.steps = self._steps()
+
+    def drive(self, step: Callable[[], object]) -> Exception | None:
+        """Call `step` until the run is over. An error after the verdict is returned, not raised."""
+        __tracebackhide__ = True
+        try:
+            for _ in self.steps:
+                refuse_unrun(step())
+        except Exception as error:
+            if not self.judged:
+                raise
+            return error
+        return None
+
+    def _steps(self) -> Generator[int, None, None]:
+        with self._around.harness() as after_step:
+            collectives.fill_flight_recorder()
+            before = collectives.started()
+            self.meter.start()
+            try:
+                while True:
+                    yield self.calls
+                    self.calls += 1
+                    after_step(self)
+                    if self.meter.tick():
+                        break
+            except GeneratorExit:  # the user's loop ended, or its body raised
+                self._probes.reserve.close()
+                self.meter.end(Ending.LENGTH, together=False)
+                self._decide(before)
+                raise
+            self._decide(before)
+            self.judged = True
+            after_step(self)
+            with contextlib.closing(self._diagnosis()) as diagnosis:
+                for _ in diagnosis:
+                    yield self.calls
+                    self.calls += 1
+                    after_step(self)
+
+    def _decide(self, collectives_before: int) -> None:
+        settings, steps, goes_on = self._settings, self.meter.steps, self.meter.together
+        expected = self.work.communicates and settings.ranks
+        totals = replace(
+            self._probes.totals(steps),
+            parts=self.work.parts(),
+            used_group=not expected or collectives.started() > collectives_before,
+            batches=self._link.batches,
+        )
+        self.decision = decide(replace(self.meter.recording(), totals=totals), settings)
+        # A run of a fixed length takes no further steps unless it has failed.
+        teeth = goes_on and settings.steps is None and "grows-within-epoch" not in settings.ignore
+        if self._may_diagnose and (self.decision.leaks or teeth):
+            step_seconds = (time.monotonic() - self._began) / max(steps, 1)
+            self._case = Case.of(self.decision, self._probes, self.work.roots, step_seconds)
+        if self._case and self._around.artifacts:
+            stem = "".join(c if c.isalnum() else "-" for c in self._around.name)[-120:]
+            self._case.artifact = self._around.artifacts / f"{stem}-rank{self._link.rank}.pickle"
+        if self._case and not goes_on:
+            diagnose_at_rest(self._case, steps)
+
+    def _diagnosis(self) -> Generator[None, None, None]:
+        """Further steps, for as long as any rank wants them."""
+        mine = diagnose(self._case) if self._case else (None for _ in ())
+        with contextlib.closing(mine), contextlib.suppress(PeerLeft):
+            while self.meter.together and self._vote(Ballot(more=next(mine, False) is None)).more:
+                yield
+
+    def abandon(self) -> None:
+        """Put everything back, with no result."""
+        self._may_diagnose = False
+        self.steps.close()
+        self._release()
+
+    def _release(self) -> None:
+        self._probes.close()
+        self.work, self._case = Work(), None  # a failed test's leak must not live on through us
+
+    def end(self, error: BaseException | None = None) -> Result:
+        """Put everything back and merge the ranks' results. Notes the step on an `error`."""
+        around, failed = self._around, error is not None and not self.judged
+        if failed:
+            self._link.fault()
+            self._may_diagnose = False
+        try:
+            self.steps.close()
+            report = self._failure(error) if error is not None and failed else self._report(error)
+            base = Result(
+                around.name,
+                "error",
+                isolated=around.fresh,
+                seconds=round(time.monotonic() - self._began, 3),
+                settings=self._settings.to_json(),
+                environment=environment.describe(self._probes),
+                step_is=self.work.step_is,
+            )
+        finally:
+            self._release()
+        ignore = self._settings.ignore
+        return self._link.gather(report, lambda given: around.review(merge(base, given, ignore)))
+
+    def _reading(self) -> RankResult:
+        reading = summary.conclude(self.decision) if self.decision else RankResult(self._link.rank)
+        nothing = f"Nothing was measured on rank {reading.rank}: {self.work.nothing_counted}"
+        return reading if self.calls else replace(reading, message=nothing)
+
+    def _report(self, error: BaseException | None) -> RankReport:
+        reading, case = self._reading(), self._case
+        if self.decision is None:
+            return RankReport(reading)
+        shapes = self.decision.shapes
+        checks, totals = tuple(health.of_rank(shapes)), shapes.recording.totals
+        if case and error is not None:
+            case.remark("step-raised", error=f"{error!r:.200}")
+        findings = wording.findings(case, self._around.root, reading.rank) if case else ()
+        if self.decision.call is Call.UNDER:
+            checks += tuple(health.within_epoch(shapes, self.work.step_is, findings))
+            return RankReport(reading, (), checks, totals)
+        return RankReport(reading, findings, checks, totals, wording.remarks(case) if case else ())
+
+    def _failure(self, error: BaseException) -> RankReport:
+        link, reading, leaks = self._link, self._reading(), False
+        step, where = f"step {self.calls + 1:,}", f" on rank {link.rank}" * (link.world_size > 1)
+        note = f"Raised in {step} of the memory test{where}."
+        message = text.printable(f"{type(error).__name__} in {step}{where}: {error!s:.300}")
+        if self.decision and oom.side(error):
+            peers = set(link.pids) - {os.getpid()}
+            leaks, message = oom.explain(
+                error, self.decision.shapes, reading, self._probes.cuda, peers, link.world_size
+            )
+            note = f"{message}\n  {text.step_sentence(self.work.step_is)}"
+        elif link.stranded:
+            note = message = link.stranded
+        # Python 3.10 has no add_note, but pytest shows the attribute there too.
+        vars(error).setdefault("__notes__", []).append(note)
+        verdict = "leak" if leaks else "error"
+        reading = replace(reading, verdict=verdict, confirmed=leaks, message=message)
+        return RankReport(reading, fault=None if link.stranded else link.ticket)

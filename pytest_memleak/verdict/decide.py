@@ -1,0 +1,210 @@
+"""Combine the signals of one recording into a decision: go on, or a verdict with its reason."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import signals as s
+from ..recording import UNLIMITED, Ending, Recording, Room, Setup
+from ..settings import MB, Settings
+from ..signals import SignalSpec
+from ..trend.line import WINDOW_OPENS, window_start
+from ..trend.shape import Shape, Teeth
+from .plan import Plan
+from .rules import (
+    NOISY_SUSPECT_BYTES,
+    Call,
+    judge_exact,
+    judge_handles,
+    judge_noisy,
+    reaches_new_high,
+)
+
+FEWEST_SAMPLES = 3  # for a line with an interval
+_COARSE_STEPS = 1024  # the least length where the best signal is coarse
+_DRIVER_GRAIN = 1.1 * 2 * 2**20  # the driver hands out 2 MiB at a time; a window must hold more
+_KEEPS = 4  # bytes a step, from which something is kept that could pin holes in the heap
+_LEAST_TOOTH = 1_000_000  # lower ones would not matter even at a thousand times their length
+_A_QUARTER = 0.25  # of some growth: less does not account for it
+
+
+class Shapes(dict[SignalSpec, Shape]):
+    """The signals of a recording, each with the window that the settings give it."""
+
+    def __init__(self, recording: Recording, settings: Settings, start: float | None = None):
+        self.recording, self.settings = recording, settings
+        self.plan = plan = Plan.of(settings, recording.setup)
+        self.measured = recording.steps - plan.warmup
+        self.x, series = recording.series(plan.warmup if self.measured >= FEWEST_SAMPLES else 0)
+        start = recording.runaway_from if start is None else start
+        self.period = plan.period if start is None else None
+        self.start = self._window_start() if start is None else start
+        self.update({spec: Shape(self.x, y, self.start, self.period) for spec, y in series.items()})
+
+    @property
+    def lives(self) -> list[SignalSpec]:
+        return [s.LIVE.on(device) for device in (None, *s.devices(self))]
+
+    def budget(self, spec: SignalSpec) -> float:
+        """In bytes a step."""
+        settings = self.settings
+        return (settings.host_budget if spec.device is None else settings.cuda_budget) * MB / 1000
+
+    def rate(self, spec: SignalSpec) -> float:
+        return self[spec].drift.rate if spec in self else 0.0
+
+    def room(self, spec: SignalSpec) -> Room:
+        totals = self.recording.totals
+        limits = {
+            s.THREADS: UNLIMITED,
+            s.PROCESSES: UNLIMITED,
+            s.DESCRIPTORS: totals.descriptor_limit,
+        }
+        limit = next(
+            (gpu.total for gpu in totals.gpus if gpu.number == spec.device), limits.get(spec)
+        )
+        return totals.host_room if limit is None else Room(int(limit - self[spec].y[-1]), limit)
+
+    def teeth(self, spec: SignalSpec) -> Teeth | None:
+        """Short ones show only at the start of a run, where samples lie closest."""
+        period, last = self.plan.period or 0, self.x[-1]
+        for until in sorted({last, last * _A_QUARTER, min(2 * period + 1, last)}, reverse=True):
+            if (found := self[spec].teeth(_LEAST_TOOTH, until)) and found.rate > self.budget(spec):
+                return found._replace(cycle=period) if round(period / found.cycle) == 1 else found
+        return None
+
+    @property
+    def fragmented(self) -> bool:
+        """Whether growing resident memory is free space inside malloc's heap."""
+        return s.FREE_HEAP in self and (
+            self[s.FREE_HEAP].growth > self[s.RESIDENT].growth / 2
+            or not (reaches_new_high(self[s.MAPPED], 0) or self[s.ADDRESS].growth <= 0)
+        )
+
+    def _window_start(self) -> float:
+        x = self.x
+        start = float(x[0]) if self.plan.fit_all else window_start(x, self.plan.period)
+        # Where samples were left out it opens before them, or a stair in there would be lost.
+        before, after = x[x <= start][-1], x[x >= start][0]
+        return float(before) if self.plan.sample_after(int(before)) < after else start
+
+
+class Decision(NamedTuple):
+    call: Call
+    signal: SignalSpec  # the one that decided it
+    shapes: Shapes
+
+    @property
+    def leaks(self) -> bool:
+        return self.call in (Call.OVER, Call.LIKELY)
+
+
+def decide(recording: Recording, settings: Settings) -> Decision:
+    """For a run that could go on, OPEN says that it should."""
+    shapes, ending = Shapes(recording, settings), recording.ending
+    needed = {Ending.NONE: _least(shapes), Ending.CAP: -math.inf}.get(ending, shapes.plan.fewest)
+    if shapes.measured < needed or len(shapes.x) < FEWEST_SAMPLES:
+        return Decision(Call.TOO_FEW, s.LIVE, shapes)
+    worst = _worst(shapes, ending)
+    if recording.passed and not worst.leaks:
+        return Decision(Call.UNDER, s.LIVE, shapes)
+    if ending is Ending.CLOCK and worst.call is Call.UNDER:
+        return Decision(Call.OPEN, s.LIVE, shapes)  # the clock never yields a pass
+    return worst
+
+
+def runaway_from(
+    recording: Recording, settings: Settings, capped: Iterable[SignalSpec], urgent: bool
+) -> float | None:
+    """Since when a signal at its cap is still growing: over the window, or in the last steps."""
+    if recording.steps < FEWEST_SAMPLES:
+        return None
+    x = Shapes(recording, settings).x
+    for start in (window_start(x), float(x[max(len(x) - FEWEST_SAMPLES - 1, 1)])):
+        shapes = Shapes(recording, settings, start)
+        growing = (shapes[spec] for spec in capped if spec in shapes)
+        if any(
+            g.steady and g.growth > _A_QUARTER * (g.y[-1] - g.y[1:].min()) for g in growing
+        ) and (urgent or _worst(shapes, Ending.CAP).leaks):
+            return start
+    return None
+
+
+@functools.cache
+def rehearse() -> None:
+    """numpy imports modules and fills caches on first use, which must not fall inside a run."""
+    x = np.arange(0.0, 512, 8)
+    for y, period in ((x * x, None), (x % 100, None), (x // 64, 64)):
+        specs = s.HEAP, s.RESIDENT, s.THREADS
+        recording = Recording(Setup(fresh=False, blind=True), specs, np.array([x, y, y, y]), 504)
+        for ending in (Ending.NONE, Ending.LENGTH):
+            decide(replace(recording, ending=ending), Settings(0, period=period, min_steps=4))
+
+
+def _least(shapes: Shapes) -> int:
+    """A coarse signal needs a longer run to show a leak of the budget's size."""
+    needed = _COARSE_STEPS * float(shapes.recording.setup.blind)
+    for device in s.devices(shapes):
+        if (driver := s.DRIVER.on(device)) in shapes:
+            needed = max(needed, _DRIVER_GRAIN / max(shapes.budget(driver), 1) / (1 - WINDOW_OPENS))
+    chosen = shapes.settings.min_steps is not None
+    return max(shapes.plan.least, 0 if chosen else int(min(needed, _COARSE_STEPS)))
+
+
+def _worst(shapes: Shapes, ending: Ending) -> Decision:
+    """Of equal calls the first wins, so live bytes come first."""
+    order = [Call.OVER, Call.LIKELY, Call.OPEN, Call.UNDER]
+    calls = _calls(shapes, ending)
+    spec, call = min(calls, key=lambda pair: order.index(pair[1]), default=(s.LIVE, Call.UNDER))
+    return Decision(call, spec, shapes)
+
+
+def _calls(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Call]]:
+    host, *cuda = shapes.lives
+    reserved = (s.RESERVED.on(live.device) for live in cuda)
+    for spec in (*cuda, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *reserved):
+        if spec not in shapes or (budget := shapes.budget(spec)) == math.inf:
+            continue
+        if spec in s.HANDLES:
+            yield spec, judge_handles(shapes[spec], ending)
+        elif spec == s.RESIDENT:
+            yield spec, _judge_resident(shapes, budget, ending)
+        elif spec != s.MAPPED:
+            yield spec, (judge_exact if spec.exact else judge_noisy)(shapes[spec], budget, ending)
+        # New mappings fail nothing until they are resident, but they are exact where resident
+        # memory is noisy, so they keep the run going until that can tell.
+        elif ending in (Ending.NONE, Ending.CLOCK) and reaches_new_high(shapes[spec], budget):
+            yield spec, Call.OPEN
+
+
+def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Call:
+    resident, blind = shapes[s.RESIDENT], shapes.recording.setup.blind
+    call = judge_noisy(resident, budget, ending)
+    if call is not Call.UNDER:
+        return Call.UNDER if not blind and _old_memory(shapes, budget, ending) else call
+    if blind and ending in (Ending.NONE, Ending.CLOCK):
+        # It stands in for the exact signal, so it has to be shown to be under.
+        return judge_exact(resident, max(budget, NOISY_SUSPECT_BYTES / resident.span), Ending.NONE)
+    return Call.UNDER
+
+
+def _old_memory(shapes: Shapes, budget: float, ending: Ending) -> bool:
+    """Whether growing resident memory is only old memory being touched, which has to end."""
+    resident, live = shapes[s.RESIDENT], shapes[s.LIVE].drift
+    if shapes[s.ADDRESS].growth < _A_QUARTER * resident.growth:
+        allocated = shapes[s.HEAP].y[-1] + shapes[s.OBJECTS].y[-1]
+        # Fragmentation, too, begins in heap that is already there. More steps tell them apart.
+        free = shapes[s.FREE_HEAP].y[-1] if s.FREE_HEAP in shapes else 0
+        early = ending is Ending.NONE and resident.y[-1] - resident.y[0] < free
+        if not shapes.recording.setup.fresh or (resident.y[-1] < allocated and not early):
+            return True  # heap that earlier tests freed, or the first pass over a fixed buffer
+    if s.MAPPED not in shapes or reaches_new_high(shapes[s.MAPPED], budget):
+        return False
+    # With nothing new kept, no hole is pinned: malloc is finding its size for varying requests.
+    # Doubt about that prolongs a run, and fails none.
+    kept = live.rate if ending is Ending.NONE else live.low
+    return kept < _KEEPS and bool(resident.growth <= shapes[s.FREE_HEAP].y.max())

@@ -1,0 +1,134 @@
+"""Health checks: each says what was seen, what follows from it, and the fix."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .. import signals, text
+from ..recording import Totals
+from ..result import Check, Finding, RankResult
+from ..settings import MB, PERIODS_COVERED
+from .decide import Shapes
+from .messages import subject
+
+_IMBALANCE_MB = 100
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """What one rank hands in."""
+
+    result: RankResult
+    findings: tuple[Finding, ...] = ()
+    checks: tuple[Check, ...] = ()
+    totals: Totals = field(default_factory=Totals)
+    diagnosis: tuple[str, ...] = ()  # what was ruled out or went wrong
+    fault: int | None = None  # if it raised of its own accord: its place among those that did
+
+
+def of_rank(shapes: Shapes) -> Iterator[Check]:
+    recording = shapes.recording
+    if (epoch := recording.setup.epoch or 0) > 1 and not shapes.plan.period:
+        yield Check(
+            "epoch-not-covered",
+            f"An epoch is {epoch:,} steps and the run took {recording.steps:,}, so a leak that "
+            f"comes once per epoch would be missed. Use less data, or allow "
+            f"{PERIODS_COVERED * epoch:,} steps with `max_steps` or `steps`.",
+        )
+    if copying := recording.totals.copying:
+        yield Check(
+            "copy-on-write",
+            f"Copy-on-write in {text.plural(copying.workers, 'worker')} takes "
+            f"{text.rate(copying.bytes_per_step)}: reading a "
+            "Python object writes its reference count, which copies its page. It is bounded by "
+            f"what the workers share with their parent, at most {text.size(copying.bound)}, so it "
+            "fails no test, yet with a large dataset it fills the machine. Keep the dataset in "
+            "numpy arrays, tensors or Arrow, not in lists or dicts.",
+        )
+
+
+def within_epoch(shapes: Shapes, step_is: str, findings: Sequence[Finding]) -> Iterator[Check]:
+    """For a run that passed. `findings` are those of a search for what its teeth hold."""
+    for spec, teeth in [(spec, teeth) for spec in shapes.lives if (teeth := shapes.teeth(spec))][
+        :1
+    ]:
+        free = shapes.room(spec).free / (
+            shapes.recording.setup.sharers if spec == signals.LIVE else 1
+        )
+        cause = "What holds it is not known: look for what each step adds to a list or a cache."
+        for found in findings[:1]:
+            place = f"{found.file}:{found.line} ({found.source}): " * bool(found.file)
+            cause = f"{place}{found.holds}. Keep a running figure instead, or bound it."
+        message = (
+            f"{subject(spec)} climbs {text.rate(teeth.rate)}, and is freed about every "
+            f"{teeth.cycle:,.0f} steps, so it fails no test. If that is the end of an epoch, a "
+            f"real dataset takes more: the longest epoch that fits into the {text.size(free)} free "
+            f"is about {text.about(free / teeth.rate)} steps. {text.step_sentence(step_is)} {cause}"
+        )
+        yield Check("grows-within-epoch", text.printable(message))
+
+
+def of_group(reports: Sequence[RankReport]) -> Iterator[Check]:
+    if len(reports) < 2 or any(report.result.verdict == "error" for report in reports):
+        return
+    if not any(report.totals.used_group for report in reports):
+        yield Check(
+            "group-unused",
+            f"No rank used the process group, so the {len(reports):,} ranks trained alone and "
+            "nothing distributed was tested. Wrap the model in DistributedDataParallel, or give "
+            "your trainer its DDP strategy and the number of devices.",
+        )
+    if len(batches := {report.totals.batches for report in reports}) == 1 and any(batches):
+        yield Check(
+            "same-batches",
+            "Every rank reads the same batches from its loader, so more ranks add no new data. "
+            "Give the DataLoader a DistributedSampler, or shard the dataset by rank.",
+        )
+    yield from _imbalance(reports)
+    yield from _placement(reports)
+
+
+def _imbalance(reports: Sequence[RankReport]) -> Iterator[Check]:
+    for side, peak_of in (("host", "peak_host_mb"), ("CUDA", "peak_cuda_mb")):
+        *rest, (most, rank) = sorted(
+            (getattr(r.result, peak_of) or 0, r.result.rank) for r in reports
+        )
+        usual = statistics.median(peak for peak, _ in rest)
+        if most - usual > max(_IMBALANCE_MB, usual / 2):
+            yield Check(
+                "rank-imbalance",
+                f"Rank {rank} peaks at {text.size(most * MB)} of {side} memory and the others at "
+                f"about {text.size(usual * MB)}, so it runs out first and limits the whole job. "
+                "Spread or stream what it alone gathers, loads or logs.",
+            )
+
+
+def _placement(reports: Sequence[RankReport]) -> Iterator[Check]:
+    homes: dict[tuple[str, str], list[RankReport]] = defaultdict(list)
+    for report in reports:
+        if report.totals.gpus:
+            homes[report.totals.host, report.totals.gpus[0].uuid].append(report)
+    for (host, _), sharers in homes.items():
+        totals = sharers[0].totals
+        idle = len(sharers) > 1 and totals.visible_gpus - sum(other == host for other, _ in homes)
+        if idle > 0:
+            ranks = text.rank_list([report.result.rank for report in sharers]).capitalize()
+            yield Check(
+                "shared-gpu",
+                f"{ranks} share cuda:{totals.gpus[0].number} while "
+                f"{text.plural(idle, 'other GPU')} stood idle, so that one fills up first. Put the "
+                "model and the batches on `memleak.device`; under torchrun, on cuda:LOCAL_RANK.",
+            )
+            break
+    for report in reports:
+        totals = report.totals
+        for gpu in totals.gpus[1:]:
+            if owners := homes.get((totals.host, gpu.uuid)):
+                yield Check(
+                    "foreign-gpu",
+                    f"Rank {report.result.rank} holds memory on cuda:{gpu.number}, the GPU of "
+                    f"rank {owners[0].result.rank}, which has that much less for itself. Call "
+                    "torch.cuda.set_device first, and pass map_location to torch.load.",
+                )
+                return

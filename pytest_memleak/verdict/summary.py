@@ -1,0 +1,131 @@
+"""Turn a finished recording into one rank's result."""
+
+import math
+from dataclasses import replace
+
+from .. import signals as s
+from .. import text
+from ..recording import UNLIMITED, Array, Ending
+from ..result import RankResult, Signal
+from ..settings import MB
+from ..signals import SignalSpec
+from ..trend.line import BINS, thin
+from . import messages
+from .decide import FEWEST_SAMPLES, Decision, Shapes
+from .rules import Call, bounded_growth
+
+STORED_SAMPLES = 120
+_LEVEL_BYTES = 32_000  # what the allocators' own caches gain in a process that keeps nothing
+
+
+def conclude(decision: Decision) -> RankResult:
+    shapes, result = decision.shapes, figures(decision.shapes)
+    if decision.call is Call.TOO_FEW:
+        message = messages.too_few(shapes)
+        return replace(result, host_mb_per_1k=None, cuda_mb_per_1k=None, message=message)
+    if decision.leaks:
+        return _leak(decision, result)
+    if unmeasured := messages.unmeasured_cuda(shapes):
+        return replace(result, message=unmeasured)
+    if over := messages.over_peak(result, shapes.settings):
+        return replace(result, verdict="over_peak", confirmed=True, message=over)
+    if decision.call is Call.OPEN:
+        return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
+    return _pass(shapes, result)
+
+
+def figures(shapes: Shapes) -> RankResult:
+    """Rates, peaks and samples, without a verdict."""
+    recording = shapes.recording
+    setup, totals, (x, series) = recording.setup, recording.totals, recording.series()
+    resident, children = series[s.RESIDENT], series.get(s.CHILDREN_RESIDENT, 0 * x)
+    peak_host = setup.start_bytes + float((resident + children).max() - resident[0])
+    if totals.peak_resident is not None:
+        peak_host = totals.peak_resident + max(float(children.max()), 0)
+    peak_cuda = max((gpu.peak for gpu in totals.gpus if gpu.peak is not None), default=None)
+    parts: dict[str, float] = dict(totals.parts)
+    if parts:
+        parts |= {"Python and libraries": setup.start_bytes} if peak_cuda is None else {}
+        rest = (peak_host if peak_cuda is None else peak_cuda) - sum(parts.values())
+        parts["activations and the rest"] = max(rest, 0)
+    stored = sorted(series.keys() - {s.LIVE, s.ADDRESS, s.FREE_HEAP}, key=lambda spec: spec.name)
+    signals = {
+        spec: _signal(spec, x, series[spec], shapes)
+        for spec in (s.LIVE, *stored)
+        if series[spec].any() or spec == s.LIVE
+    }
+    cuda = [signals.get(spec) or Signal(spec.name) for spec in shapes.lives[1:]]
+    worst = max(cuda, key=lambda signal: signal.rate or 0, default=None)
+    return RankResult(
+        rank=setup.rank,
+        steps=recording.steps,
+        warmup=int(shapes.start),
+        host_mb_per_1k=signals[s.LIVE].rate,
+        cuda_mb_per_1k=worst.rate if worst else None,
+        host_signal=s.LIVE.name,
+        cuda_signal=worst.name if worst else None,
+        start_host_mb=_mb(setup.start_bytes),
+        peak_host_mb=_mb(peak_host),
+        peak_cuda_mb=None if peak_cuda is None else _mb(peak_cuda),
+        breakdown_mb={name: _mb(count) for name, count in parts.items()},
+        notes=totals.notes,
+        signals=tuple(signals.values()),
+    )
+
+
+def _leak(decision: Decision, result: RankResult) -> RankResult:
+    spec, shapes = decision.signal, decision.shapes
+    rate, room = shapes.rate(spec), shapes.room(spec)
+    if spec.device is not None:
+        result = replace(result, cuda_mb_per_1k=_per_1k(spec, rate), cuda_signal=spec.name)
+    elif spec not in s.HANDLES:
+        result = replace(result, host_mb_per_1k=_per_1k(spec, rate), host_signal=spec.name)
+    reached = room.limit < UNLIMITED and rate > 0
+    steps_left = int(result.steps + max(room.free, 0) / rate) if reached else None
+    return replace(
+        result,
+        verdict="leak",
+        confirmed=decision.call is Call.OVER,
+        limit_mb=None if spec in s.HANDLES else _mb(room.limit),
+        steps_to_limit=steps_left,
+        message=messages.leak(decision, room.limit, steps_left),
+    )
+
+
+def _pass(shapes: Shapes, result: RankResult) -> RankResult:
+    """Growth that came to an end is told apart, and the rates are those after it."""
+    notes, level_from = list(result.notes), shapes.start
+    for spec in shapes.lives:
+        if (bounded := bounded_growth(shapes[spec], shapes.budget(spec))) and not shapes.teeth(
+            spec
+        ):
+            grown, until = bounded
+            level_from, after = max(level_from, until), shapes[spec].drift_since(until + 1)
+            flat = after.rate * (shapes.x[-1] - until) < _LEVEL_BYTES or after.low <= 0
+            notes.append(
+                f"{messages.subject(spec)} grew {text.size(grown)} until step {until:,}, then "
+                f"{'levelled off' if flat else f'by {text.rate(after.rate)}'}."
+            )
+    if level_from > shapes.start and not shapes.period and (shapes.x >= level_from).sum() >= BINS:
+        result = figures(Shapes(shapes.recording, shapes.settings, level_from))
+    if shapes.recording.ending is Ending.CAP:
+        notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
+    return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+
+
+def _signal(spec: SignalSpec, x: Array, y: Array, shapes: Shapes) -> Signal:
+    kept = thin(y, STORED_SAMPLES)
+    signal = Signal(spec.name, spec.unit, steps=(*map(int, x[kept]),), values=(*map(int, y[kept]),))
+    fitted = len(shapes.x) >= FEWEST_SAMPLES and spec in shapes
+    if not fitted or not math.isfinite((line := shapes[spec].drift).margin):
+        return signal
+    rate, low, high = (_per_1k(spec, value) for value in (line.rate, line.low, line.high))
+    return replace(signal, rate=rate, low=low, high=high, level=float(round(line.level)))
+
+
+def _per_1k(spec: SignalSpec, rate: float) -> float:
+    return round(rate * 1000 / (1 if spec in s.HANDLES else MB), 4) + 0.0
+
+
+def _mb(count: float) -> float:
+    return round(count / MB, 3)

@@ -1,0 +1,66 @@
+"""`python tests/record.py` records real steps into tests/data/recordings, which tests then judge.
+
+Each is made in a process of its own. The old files remain valid: record again only to add one.
+"""
+
+import collections
+import json
+import mmap
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from suites.support import libc, spent_blocks, train_step
+
+from pytest_memleak.run.run import Run, Surroundings, Work
+from pytest_memleak.settings import Settings
+
+FOLDER = Path(__file__).parent / "data/recordings"
+kept, ring, blocks = [], collections.deque(maxlen=700), spent_blocks()
+
+
+def keep(size, when=True):
+    return when and kept.append(torch.ones(size, dtype=torch.uint8))
+
+
+def map_in(when):
+    if when:
+        kept.append(mmap.mmap(-1, 81_920, mmap.MAP_PRIVATE))
+        kept[-1].write(bytes(81_920))
+
+
+# Beside a train step: the number of steps, and what else the step with an index does.
+CASES = {
+    "clean": (256, lambda i: None),
+    "varying": (256, lambda i: (kept.clear(), keep(100_000 + i * 7919 % 50_000))),
+    "just_under": (1000, lambda i: libc.malloc(3992)),
+    "just_over": (1000, lambda i: libc.malloc(5992)),
+    "stairs": (400, lambda i: keep(1_000_000, i % 130 == 129)),
+    "teeth": (1000, lambda i: kept.clear() if i % 300 == 299 else keep(40_000)),
+    "one_jump": (400, lambda i: keep(30_000_000, i == 350)),
+    "levels_off": (1000, lambda i: ring.append(torch.ones(10_000))),
+    "first_stair": (256, lambda i: keep(3_000_000, i == 250)),
+    "takes_off": (256, lambda i: map_in(i > 222)),
+    "fragmentation": (1000, lambda i: libc.realloc(next(blocks), 16)),
+}
+
+
+def record(name):
+    steps, extra = CASES[name]
+    run = Run(Settings(steps=steps, diagnose_seconds=0), Surroundings(name, fresh=True), Work())
+    step = train_step()
+    for index in run.steps:
+        step()
+        extra(index)
+    recording = run.decision.shapes.recording.to_json()
+    recording["totals"]["host"] = ""
+    (FOLDER / f"{name}.json").write_text(json.dumps(recording, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        record(name)
+    for name in () if sys.argv[1:] else CASES:
+        if not (FOLDER / f"{name}.json").exists():
+            subprocess.run([sys.executable, __file__, name], check=True)
