@@ -23,6 +23,8 @@ _OVERDUE = 1.25  # times the longest wait between jumps, after which they have c
 # Noise rises between half of its samples at most, and never at one pace.
 _CLIMBING_SHARE = 0.55
 _PACE_TOLERANCE = 1.6
+_RISES_TO_A_TOOTH = 5  # in a row, which noise all but never has
+_FLAT = 0.25  # of a tooth's pace or height
 
 
 class Moves(NamedTuple):
@@ -114,19 +116,27 @@ class Shape:
     def teeth(self, least_height: float, until: float) -> Teeth | None:
         """Whether it climbs at one pace and is freed at once, again and again."""
         inside = (self.x > 0) & (self.x <= until)
-        x, _, pace, sizes = moves = Moves.of(self.x[inside], self.y[inside])
-        drops = np.flatnonzero(moves.jumps(least_height) < 0)
-        if len(x) <= BINS or pace <= 0 or not len(drops):
+        x, y = self.x[inside], self.y[inside]
+        slopes = np.diff(y) / np.diff(x)
+        if len(x) <= BINS or slopes.max() <= 0:
             return None
-        relative = 1 + sizes / (pace * np.diff(x))
-        climbing = (relative > 1 / _PACE_TOLERANCE) & (relative < _PACE_TOLERANCE)
+        pace = float(np.median(slopes[slopes > slopes.max() * _FLAT / 10]))
+        sizes = np.diff(y) - pace * np.diff(x)
+        drops = np.flatnonzero((Moves(x, y, pace, sizes).jumps(least_height) < 0) & (slopes < 0))
+        rising = slopes > pace / _PACE_TOLERANCE
         # It must climb again after a drop, and most of what it gained must be freed.
-        if climbing.mean() < _CLIMBING_SHARE or climbing[drops[0] :].sum() < 2:
+        if not len(drops) or rising[drops[0] :].sum() < 2:
             return None
         if -sizes[drops].sum() < pace * (x[drops[-1] + 1] - x[0]) / 2:
             return None
+        even = (rising & (slopes < pace * _PACE_TOLERANCE)).mean() >= _CLIMBING_SHARE
+        # A worker fetches ahead, so its short teeth are rounded. Yet they fall only to the ground.
+        grounded = (
+            (slopes < -pace * _FLAT).sum() == len(drops) <= rising.sum() / _RISES_TO_A_TOOTH
+            and np.ptp(y[[0, *(drops + 1)]]) < np.ptp(y) * _FLAT
+        )
         spacing = np.diff(x[drops]).mean() if len(drops) > 1 else -sizes[drops[0]] / pace
-        return Teeth(pace, float(spacing))
+        return Teeth(pace, float(spacing)) if even or grounded else None
 
     def _through_jumps(self) -> Line | None:
         """The line through the samples just after each drop of a sawtooth or rise of a stair."""

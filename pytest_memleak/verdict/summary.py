@@ -15,7 +15,7 @@ from .decide import FEWEST_SAMPLES, Decision, Shapes
 from .rules import Call, bounded_growth
 
 STORED_SAMPLES = 120
-_LEVEL_BYTES = 32_000  # what the allocators' own caches gain in a process that keeps nothing
+_LEVEL_RATE = 150  # bytes a step that the allocators' own caches gain, for a while, in any process
 
 
 def conclude(decision: Decision) -> RankResult:
@@ -101,7 +101,7 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
         ):
             grown, until = bounded
             level_from, after = max(level_from, until), shapes[spec].drift_since(until + 1)
-            flat = after.rate * (shapes.x[-1] - until) < _LEVEL_BYTES or after.low <= 0
+            flat = after.low <= min(_LEVEL_RATE, shapes.budget(spec) / 2)
             notes.append(
                 f"{messages.subject(spec)} grew {text.size(grown)} until step {until:,}, then "
                 f"{'levelled off' if flat else f'by {text.rate(after.rate)}'}."
