@@ -1,73 +1,113 @@
-"""`python -m pytest_memleak report`: merge and render JSON reports, without torch."""
+"""The command `pytest-memleak`. Neither of its verbs imports torch."""
 
 import argparse
+import collections
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import text
+from .command import cli
+from .command.assemble import join_nodes
+from .command.instrument import script_name
+from .command.watching import Command, refuse_launch_keywords
 from .errors import MemleakError
-from .keywords import REPORT_FOLDER
-from .report import baseline, files, github, table
+from .keywords import REPORT_FOLDER, pairs
+from .report import baseline, console, files, github
 from .report.model import Report, fails
 from .result import Result
+from .settings import merge, parse
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m pytest_memleak")
-    command = parser.add_subparsers(required=True, metavar="report").add_parser(
+    parser = argparse.ArgumentParser(prog="pytest-memleak")
+    verbs = parser.add_subparsers(required=True, metavar="{run,report}")
+    run = verbs.add_parser(
+        "run",
+        help="watch an unmodified command",
+        usage="%(prog)s [options] -- COMMAND ...",
+        description="Run a command, and judge the memory of each Python process in it that steps. "
+        "Exits with the command's own status if that is not 0, else with 1 unless it passed, and "
+        "with 2 on bad input.",
+        allow_abbrev=False,
+    )
+    add = run.add_argument
+    add("--stop", action="store_true", help="end the command once the verdict is in")
+    add(
+        "--step",
+        metavar="MODULE:FUNCTION|FILE.py:LINE",
+        help="default: an optimizer step, or else a call of a module",
+    )
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the marker")
+    add("--json", type=_path, metavar="FILE", help="write the JSON report to FILE")
+    add("--dir", type=_path, help=f"the report folder; without --json, {REPORT_FOLDER} by default")
+    add("--name", help="the result's name; default: the script's")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    report = verbs.add_parser(
         "report",
         help="merge JSON reports and render them",
         description="Merge JSON reports, print the table and write the report folder. "
         "Exits with 1 if a test failed, and with 2 on bad input.",
     )
-    command.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
-    command.add_argument("--baseline", type=Path, metavar="FILE", help="also fail what got worse")
-    command.add_argument(
-        "--dir", type=Path, default=Path(REPORT_FOLDER), help="default: %(default)s"
-    )
+    report.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+    report.add_argument("--dir", type=_path, default=REPORT_FOLDER, help="default: %(default)s")
+    for verb, action in ((run, _run), (report, _report)):
+        verb.add_argument("--baseline", type=_path, metavar="FILE", help="also fail what got worse")
+        verb.set_defaults(action=action)
     options = parser.parse_args(arguments)
     try:
-        return _report(options.reports, options.baseline, options.dir)
+        return int(options.action(options))
     except MemleakError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
 
 
-def _report(paths: Sequence[Path], baseline_path: Path | None, folder: Path) -> int:
-    shards = [files.read(path) for path in paths]
-    earlier = files.read(baseline_path, "baseline") if baseline_path else None
+def _path(said: str) -> Path:
+    return Path(os.path.expanduser(said))
+
+
+def _run(options: argparse.Namespace) -> int:
+    words = options.command[options.command[:1] == ["--"] :]
+    if not words:
+        raise MemleakError("give the command to watch: pytest-memleak run -- bash train.sh")
+    keywords = parse(pairs(options.set, "--set"))
+    refuse_launch_keywords(keywords)
+    name = options.name or script_name(words)
+    command = Command(words, name, merge(keywords), Path.cwd(), options.stop, options.step)
+    folder = options.dir or (None if options.json else Path(REPORT_FOLDER))
+    return cli.run(command, options.json, folder, options.baseline)
+
+
+def _report(options: argparse.Namespace) -> int:
+    shards, folder = [files.read(path) for path in options.reports], options.dir
+    earlier = files.read(options.baseline, "baseline") if options.baseline else None
     for name in files.FOLDER:
         files.check_writable(folder.absolute() / name)
     before = {test.nodeid: test for test in earlier.tests} if earlier else {}
-    merged: dict[str, Result] = {}
+    runs: dict[str, list[Result]] = collections.defaultdict(list)
     for test in (test for shard in shards for test in shard.tests):
-        test = baseline.review(before.get(test.nodeid), test, test.settings.get("ignore") or ())
-        # Of two runs of one test the worse stands, and any run stands over a skip.
-        merged[test.nodeid] = Report((test, merged.get(test.nodeid, test))).worst_first()[0]
-    report = Report.of(merged.values(), shards[0].environment.get("commit"))
+        runs[test.nodeid].append(test)
+    merged = (_one_of(tests, before.get(nodeid)) for nodeid, tests in runs.items())
+    report = Report.of(merged, shards[0].environment.get("commit"))
     files.write_folder(report, earlier, folder)
     for warning in github.write_summary(report, earlier):
         print(warning, file=sys.stderr)
-
     encoding = sys.stdout.encoding
-    lines = table.render(report, earlier, shutil.get_terminal_size().columns, encoding)
-    for test in report.worst_first():
-        remarks = [test.message] * fails(test) + [f"[{c.name}] {c.message}" for c in test.checks]
-        if remarks:
-            # The bar keeps a CI runner from reading a line of a message as a command.
-            lines += [
-                "",
-                *(f"| {line}" for line in "\n".join([test.nodeid, *remarks]).splitlines()),
-            ]
-    lines += [*github.commands(report, Path.cwd()), f"Report: {folder / 'index.html'}"]
+    lines = [*console.render(report, earlier, encoding), f"Report: {folder / 'index.html'}"]
     try:
         print(text.encodable("\n".join(lines), encoding), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would meet it again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return int(any(map(fails, report.tests)))
+
+
+def _one_of(runs: Sequence[Result], before: Result | None) -> Result:
+    """The nodes of a job are one run. Of two runs the worse stands, and any over a skip."""
+    nodes = [run for run in runs if run.world_size]
+    whole = [run for run in runs if not run.world_size] + [join_nodes(nodes)] if nodes else runs
+    reviewed = (baseline.review(before, run, run.settings.get("ignore") or ()) for run in whole)
+    return Report(tuple(reviewed)[::-1]).worst_first()[0]
 
 
 if __name__ == "__main__":

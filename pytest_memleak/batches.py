@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import RandomSampler, TensorDataset
 
-from .. import torch_private
-from ..ranks.link import Link
-from ..workloads import tensors_in
+from . import torch_private
+from .ranks.link import Link
+from .workloads import tensors_in
 
 _BATCHES = 4
 _VALUES = 256

@@ -1,5 +1,9 @@
 """The names that a start of pytest needs, kept apart from their validation, which it does not."""
 
+from collections.abc import Iterable
+
+from .errors import MemleakError
+
 REPORT_FOLDER = "memleak-report"
 
 KEYWORDS = {
@@ -22,3 +26,13 @@ KEYWORDS = {
     "diagnose_seconds": "time for naming the culprit after a failure",
     "ignore": "names of health checks to silence",
 }
+
+
+def pairs(given: Iterable[str], option: str) -> dict[str, str]:
+    keywords = {}
+    for pair in given:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise MemleakError(f"{option} takes KEY=VALUE, not {pair!r}")
+        keywords[name.strip()] = value
+    return keywords

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
 from .errors import MemleakError
@@ -49,7 +49,7 @@ def _unrun(value: Any) -> tuple[str, str] | None:
     if issubclass(kind, Coroutine) and (
         kind is not types.CoroutineType or inspect.getcoroutinestate(value) == inspect.CORO_CREATED
     ):
-        return "a coroutine", "asyncio.run(...)"
+        return "a coroutine", "asyncio.run(...), or loop with `async for _ in memleak.steps()`"
     if kind is types.AsyncGeneratorType and value.ag_frame is not None:
         return "an async generator", "`async for`"
     if issubclass(kind, contextlib.ContextDecorator) and _unrun(vars(value).get("gen")):
@@ -57,10 +57,35 @@ def _unrun(value: Any) -> tuple[str, str] | None:
     return None
 
 
-def refusing_to_be_drained(steps: Iterator[int]) -> Iterator[int]:
+class Steps:
+    """The numbers of a run's steps, for `for` and for `async for`."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self._numbers = _refusing_to_be_drained(numbers)
+        self.close = self._numbers.close
+
+    def __iter__(self) -> Iterator[int]:
+        return self._numbers
+
+    def __next__(self) -> int:
+        __tracebackhide__ = True
+        return next(self._numbers)
+
+    def __aiter__(self) -> "Steps":
+        return self
+
+    async def __anext__(self) -> int:
+        __tracebackhide__ = True
+        for number in self._numbers:
+            return number
+        raise StopAsyncIteration
+
+
+def _refusing_to_be_drained(steps: Iterator[int]) -> Generator[int, None, None]:
     """The same steps, unless they are merely being collected, as by `list()`."""
     __tracebackhide__ = True
     consumer = sys._getframe(1)
+    consumer = consumer.f_back or consumer if consumer.f_globals is globals() else consumer
     ahead = (i.opname for i in dis.get_instructions(consumer.f_code) if i.offset > consumer.f_lasti)
     body = next(itertools.dropwhile(lambda name: name.startswith(_MOVES_A_VALUE), ahead), "")
     *_, at = (

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.runner import runtestprotocol
 from _pytest.skipping import evaluate_skip_marks
 
 
@@ -15,6 +16,10 @@ def marked_to_skip(item: pytest.Item) -> bool:
         return evaluate_skip_marks(item) is not None
     except pytest.fail.Exception:  # a bad condition, which pytest's own set-up reports
         return True
+
+
+def run_unreported(item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+    return runtestprotocol(item, log=False, nextitem=nextitem)
 
 
 def skip_at_the_test(reason: str) -> BaseException:

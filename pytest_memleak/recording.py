@@ -76,6 +76,7 @@ class Totals:
     copying: Copying | None = None
     notes: tuple[str, ...] = ()  # what could not be measured
     parts: dict[str, int] = field(default_factory=dict)  # known pieces of the peak
+    step_seconds: float | None = None  # of a watched job
     host: str = ""
     used_group: bool = True
     batches: str = ""  # a digest of the first ones from a loader

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
 
 from .codec import Count, Figure
 
@@ -75,6 +77,7 @@ class RankResult:
     message: str = ""
     notes: tuple[str, ...] = ()
     signals: tuple[Signal, ...] = ()
+    placement: dict[str, Any] = field(default_factory=dict)  # for checks across a job's nodes
 
     def signal(self, name: str | None) -> Signal | None:
         return next((signal for signal in self.signals if signal.name == name), None)
@@ -103,6 +106,9 @@ class Result:
     environment: dict[str, Any] = field(default_factory=dict)
     step_is: str = ""  # completes "A step is ..."
     root: str | None = None  # the folder that findings are relative to, within the repository
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=10**6)] | None = (
+        None  # set if `ranks` are only some of a job's
+    )
 
     @property
     def passed(self) -> bool:

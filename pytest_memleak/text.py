@@ -38,6 +38,12 @@ def about(count: float) -> str:
     return f"{float(f'{count:.2g}'):,.0f}"
 
 
+def duration(seconds: float) -> str:
+    units = (("day", 86_400), ("hour", 3600), ("minute", 60))
+    unit, scale = next((pair for pair in units if seconds >= 2 * pair[1]), ("second", 1))
+    return plural(max(round(float(f"{seconds / scale:.2g}")), 1), unit)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -21,6 +21,7 @@ from .errors import MemleakError
 from .recording import Ending
 from .run.run import Run
 
+BY_OPTIMIZER = "an optimizer step, with all the batches accumulated for it"
 # Steps that another optimizer takes while the counted one takes none. A GAN's critic takes about 5.
 _RETIRED_AFTER = 32
 
@@ -29,7 +30,7 @@ class StopWatching(BaseException):
     """Ends the watched block. Not an Exception, which a framework might catch and go on."""
 
 
-class _OptimizerSteps:
+class OptimizerSteps:
     """Tells which calls of `step` are training steps."""
 
     def __init__(self, target: object) -> None:
@@ -80,7 +81,7 @@ class Watcher:
         self._modules = _with_compiled_wrappers(target) if isinstance(target, nn.Module) else []
         self._stop = stop
         self._begin = begin
-        self._optimizers = _OptimizerSteps(target)
+        self._optimizers = OptimizerSteps(target)
         self._by_hand = False
 
     def start(self) -> None:
@@ -104,7 +105,7 @@ class Watcher:
             return "a call of memleak.tick()"
         if isinstance(self._target, nn.Module):
             return "a call of the watched module"
-        return "an optimizer step, with all the batches accumulated for it"
+        return BY_OPTIMIZER
 
     def advice(self) -> str:
         if isinstance(self._target, nn.Module):
@@ -136,7 +137,7 @@ class Watcher:
 
     def _returned(self, stepper: Any) -> None:
         __tracebackhide__ = True
-        if self._by_hand or _inside_a_call_of(self._modules or [stepper], sys._getframe(2)):
+        if self._by_hand or inside_a_call_of(self._modules or [stepper], sys._getframe(2)):
             return
         if self._modules or self._optimizers.begins_a_step(stepper):
             self._count()
@@ -148,7 +149,7 @@ class Watcher:
             raise StopWatching
 
 
-def _inside_a_call_of(steppers: Sequence[object], hook_caller: FrameType) -> bool:
+def inside_a_call_of(steppers: Sequence[object], hook_caller: FrameType) -> bool:
     """Read off the stack, since a count of entries and exits goes wrong at the first exception."""
     frame = hook_caller.f_back
     while frame:

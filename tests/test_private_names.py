@@ -171,6 +171,16 @@ def test_pytest(pytester):
             helper()
         """
     )
+    pytester.makeconftest(
+        """
+        from pytest_memleak import pytest_private
+
+        def pytest_runtest_protocol(item, nextitem):
+            if item.name == "test_skip":
+                reports = pytest_private.run_unreported(item, nextitem)
+                assert [report.outcome for report in reports] == ["passed", "skipped", "passed"]
+        """
+    )
     result = pytester.runpytest_subprocess("--cov=.", "--junitxml=out.xml", "-rs", "-pno:randomly")
     result.assert_outcomes(passed=3, skipped=1)
     result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:36: why"])

@@ -76,6 +76,8 @@ class Case:
     artifact: Path | None = None  # where a CUDA snapshot goes
     deadline: float = math.inf
     steps_taken: int = 0
+    gentle: bool = False  # it may change neither the job's numbers nor when it collects garbage
+    paused: bool = False  # the growth was not there when it was looked for
     buffered: bool = False  # something grew like the leak, but is emptied now and then
     growths: list[Growth] = field(default_factory=list)
     remarks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)

@@ -39,8 +39,9 @@ def diagnose(case: Case) -> Search:
 
 def diagnose_at_rest(case: Case, steps: int) -> None:
     with _guarded(case):
-        at_rest.find(case, steps)
-        case.ruled_out.append("at-rest")
+        if not case.gentle:  # it tells new objects from old by a freeze
+            at_rest.find(case, steps)
+            case.ruled_out.append("at-rest")
         if not any(growth.place for growth in case.growths):
             case.remark("no-room" if case.steps_left < _FEWEST_STEPS else "no-steps")
 
@@ -49,7 +50,8 @@ def in_worker(dataset: Any, request: Request, page: SharedPage) -> Iterator[None
     """A DataLoader worker's side, where one fetch is a step."""
     rate, seconds, fetches = request
     leak, steps = Leak(s.LIVE, rate, {s.HEAP: rate}), min(_WORKER_BYTES / rate, fetches)
-    case = Case(leak, seconds, {"dataset": dataset}, steps, thaw=gc.unfreeze)
+    case = Case(leak, seconds, {"dataset": dataset}, steps, gentle=page.gentle)
+    case.thaw = case.thaw if page.gentle else gc.unfreeze
     yield from diagnose(case)
     for growth in case.growths:
         growth.facts["worker"] = loaded().utils.data.get_worker_info().id
@@ -83,7 +85,7 @@ def _searches(case: Case) -> Iterator[Search]:
         yield native.ram_files(case)
     if any(leak.rate_of(spec) > 0 for spec in s.HANDLES):
         yield _handles(case)
-    if not collector_on():
+    if not collector_on() and not case.gentle:
         yield garbage.find(case)
         case.ruled_out.append("garbage")
     # Stairs show only in a gap that holds one.
@@ -97,6 +99,12 @@ def _searches(case: Case) -> Iterator[Search]:
     gains: list[float] = []
     if on_heap and not case.buffered:
         yield _gains_in_short_stretches(case, gains)
+    if case.gentle and gains and not leak.stairs and max(gains) < leak.rate / 5:
+        case.paused = (
+            leak.signal == s.LIVE and sum(map(leak.rate_of, (s.HEAP, s.OBJECTS))) > leak.rate / 2
+        )
+        if case.paused:
+            return
     even = bool(gains) and all(0.5 < gain / leak.rate < 1.5 for gain in gains)
     wider = {gap: holders.find(case, gap, thorough=gap == _WIDER_GAPS[0]) for gap in _WIDER_GAPS}
     yield from (wider.pop(width) for width in _WIDER_GAPS if not even and case.affords(2 * width))
@@ -118,7 +126,7 @@ def _gains_in_short_stretches(case: Case, gains: list[float]) -> Search:
     steps, readings = case.fitting(8, 12), []
     for _ in range(4):
         yield from case.advance(steps)
-        if collector_on():
+        if collector_on() and not case.gentle:
             gc.collect(1)
         readings.append(heap.live_bytes())
     gains += ((after - before) / steps for before, after in itertools.pairwise(readings))
@@ -134,7 +142,7 @@ def _handles(case: Case) -> Search:
 
 def _native(case: Case, gap: int) -> Search:
     lines, leakers = (yield from native.malloc_lines(case, gap)), []
-    if loaded():
+    if loaded() and not case.gentle:  # a replay draws random numbers, and updates statistics
         from . import modules
 
         leakers = yield from modules.find(case)

@@ -168,7 +168,7 @@ class Site(NamedTuple):
 
 def memray_sites(case: Case, gap: int) -> Generator[None, None, list[Site]]:
     """Where most of the leak is allocated, on any thread, if memray is installed."""
-    if not importlib.util.find_spec("memray"):
+    if case.gentle or not importlib.util.find_spec("memray"):
         return []
     import memray
 

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -24,10 +26,13 @@ _NOT_THE_USERS = tuple(
         *getattr(importlib.util.find_spec("torch"), "submodule_search_locations", ()),
     )
 )
+_adopted: list[str] = []  # installed packages that count as the user's
 
 
 @functools.cache
 def is_user_file(path: str) -> bool:
+    if path.startswith(tuple(_adopted)):
+        return True
     installed = any(part in path for part in ("site-packages", "dist-packages", "torchinductor_"))
     return not (
         installed or path.startswith("<") or os.path.realpath(path).startswith(_NOT_THE_USERS)
@@ -44,6 +49,17 @@ def is_user_module(module: object) -> bool:
 @functools.cache
 def is_user_module_name(name: object) -> bool:
     return is_user_module(sys.modules.get(str(name)))
+
+
+def adopt_the_trainer(frame: FrameType, frameworks: Collection[str]) -> None:
+    """If only a script's top level is the user's, the packages that it runs are theirs too."""
+    if all(user.f_code.co_name == "<module>" for user in user_frames(frame)):
+        for outer, _ in traceback.walk_stack(frame):
+            found = re.match(r".*(?:site|dist)-packages.(\w+)[./\\]", outer.f_code.co_filename)
+            if found and not found[1].startswith((*frameworks, "pytest_memleak")):
+                _adopted.append(found[0])
+    is_user_file.cache_clear()
+    is_user_module_name.cache_clear()
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -86,6 +102,8 @@ def lines(observe: Observer) -> Iterator[None]:
         return local
 
     def enter(frame: FrameType, event: str, value: object) -> Any:
+        if not active:  # another thread has ended the block
+            sys.settrace(previous)
         return local(frame, event, value) if is_user_file(frame.f_code.co_filename) else None
 
     local: Any = trace
@@ -101,7 +119,8 @@ def lines(observe: Observer) -> Iterator[None]:
         yield
     finally:
         active = False
-        sys.settrace(previous)
+        if sys.gettrace() is start:
+            sys.settrace(previous)
         for frame, tracer in under_way:
             frame.f_trace = tracer
         under_way.clear()

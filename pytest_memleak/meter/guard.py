@@ -8,7 +8,7 @@ from .. import signals as s
 from ..verdict.plan import Plan
 from ..verdict.rules import HANDLES_PROOF
 
-_CAP_BYTES = 10**9
+CAP_BYTES = 10**9
 _CAPS = {s.DESCRIPTORS: 2000, s.THREADS: 1000, s.PROCESSES: 64}
 _WATCHED = {s.LIVE, s.RESIDENT, s.CHILDREN_RESIDENT, s.SHARED, s.RAM_FILES, *s.HANDLES}
 # Where the system states no limit, or one that it could not bear.
@@ -45,7 +45,7 @@ class Guard:
                 continue
             room = min(self._room(spec, value), _MOST_ROOM.get(spec, math.inf))
             early = step - plan.warmup < (_EXACT_SETTLES if spec.exact else _RESIDENT_SETTLES)
-            cap = room if early or not plan.adaptive else min(_CAPS.get(spec, _CAP_BYTES), room)
+            cap = room if early or not plan.adaptive else min(_CAPS.get(spec, CAP_BYTES), room)
             if gain >= cap:
                 capped.append(spec)
             urgent |= gain >= room

@@ -32,6 +32,7 @@ class Meter:
         probes: Probes,
         vote: Callable[[Ballot], Ballot] = lambda ballot: ballot,
         may_skip: bool = True,
+        guarded: bool = True,
     ) -> None:
         self.steps = 0
         self.rate = math.nan  # of live host bytes, at the last look
@@ -40,7 +41,7 @@ class Meter:
         self._plan = Plan.of(settings, setup)
         self._table = Table()
         self._state = Recording(setup, (), None, 0)  # all of a recording but its samples
-        self._guard = Guard(self._plan, probes.room)
+        self._guard = Guard(self._plan, probes.room) if guarded else None
         self._skipping = Skipping(self._plan, settings.host_budget * MB / 1000, may_skip)
         self._due, self._next_look = 1, self._plan.least  # steps
         self._began, self._glance_at, self._deadline = 0.0, 0.0, math.inf  # times
@@ -82,7 +83,7 @@ class Meter:
         self._table.add(self.steps, sample)
         self._skipping.note(self.steps - self._plan.warmup, sample, glance)
         self._surge_at = glance.resident + _SURGE_BYTES
-        return self._guard.check(self.steps, sample)
+        return self._guard.check(self.steps, sample) if self._guard else Pressure()
 
     def _checkpoint(self, now: float) -> bool:
         plan, measured = self._plan, self.steps - self._plan.warmup

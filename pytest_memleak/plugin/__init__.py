@@ -42,6 +42,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         help="override a keyword of the memleak marker for this run; repeatable",
     )
+    add(
+        "--memleak-all",
+        action="store_true",
+        help="also measure every test that has no marker, with its body as the step",
+    )
     add("--memleak-skip", action="store_true", help="skip memory tests")
     for keyword, meaning in KEYWORDS.items():
         parser.addini(f"memleak_{keyword}", f"memory tests: {meaning}", default=None)
@@ -56,7 +61,9 @@ def pytest_configure(config: pytest.Config) -> None:
     options.load(config)
     option = config.option
     wanted = option.memleak_report or option.memleak_json or option.memleak_baseline
-    if (wanted or os.environ.get("GITHUB_STEP_SUMMARY")) and not options.in_rank(config):
+    if (
+        wanted or option.memleak_all or os.environ.get("GITHUB_STEP_SUMMARY")
+    ) and not options.in_rank(config):
         from . import reporter
 
         reporter.install(config)
@@ -74,11 +81,14 @@ def pytest_make_collect_report(
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     manager = session.config.pluginmanager
-    if any(map(is_memory_test, session.items)) and not manager.has_plugin("memleak-gate"):
+    wanted = session.config.option.memleak_all or any(map(is_memory_test, session.items))
+    if wanted and not manager.has_plugin("memleak-gate"):
         from .gate import Gate
 
         manager.register(Gate(session.config), "memleak-gate")
-    if any(COLLECTED in item.parent.stash for item in session.items if item.parent):
+    if not session.config.option.memleak_all and any(
+        COLLECTED in item.parent.stash for item in session.items if item.parent
+    ):
         from .checks import warn_of_unused_markers
 
         warn_of_unused_markers(session.items)

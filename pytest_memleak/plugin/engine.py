@@ -6,13 +6,14 @@ import contextlib
 import functools
 import gc
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 
-from .. import pytest_private, text
+from .. import batches, pytest_private, text
 from ..diagnose.inquiry import in_worker
 from ..errors import MemleakError
 from ..probes import workers
@@ -21,15 +22,16 @@ from ..ranks.devices import check_cuda
 from ..ranks.peers import Peers
 from ..report import baseline
 from ..result import RankResult, Result
-from ..run.run import Run, Surroundings, Work
+from ..run.run import Run, Surroundings
 from ..settings import Settings
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 from ..watch import StopWatching
-from . import agreement, batches, capture, options, outcome, records
+from . import agreement, capture, options, outcome, records
 from .fixture import Memleak
 from .groups import Groups
 from .progress import ProgressLine
+from .repeating import repeated
 
 _PROPERTIES = (
     *("verdict", "steps", "host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb"),
@@ -62,6 +64,7 @@ class Attempt:
         )
         if rank:
             around.start_bytes = rank.start_bytes
+            around.progress = lambda steps: rank.status.stepped(steps, math.nan, False)
         if rank and self._peers:
             self._peers.on_wait = rank.status.waiting
         location = str(item.path), (item.location[1] or 0) + 1
@@ -116,7 +119,7 @@ class Attempt:
             self.fixture.result = standing
             records.fail(standing.message)
         try:
-            with self._concluded(), self._repeated():
+            with self._concluded(), repeated(self._item, self.fixture, self._settings):
                 yield
         finally:
             outcome.remember(self._item, self.fixture.result)
@@ -207,26 +210,6 @@ class Attempt:
         self.fixture.result = peers.gather(
             mine, lambda given: merge(Result(self._nodeid, "error"), given, ())
         )
-
-    @contextlib.contextmanager
-    def _repeated(self) -> Iterator[None]:
-        item = self._item
-        if not isinstance(item, pytest.Function) or "memleak" in item.fixturenames:
-            yield
-            return
-        body = item.obj
-
-        @functools.wraps(body)
-        def repeat(*arguments: Any, **fixtures: Any) -> None:
-            __tracebackhide__ = True
-            step = functools.partial(body, *arguments, **fixtures)
-            self.fixture._drive(step, Work("a run of the test's body", {"step": step}))
-
-        item.obj = repeat
-        try:
-            yield
-        finally:
-            item.obj = body
 
     @contextlib.contextmanager
     def _harness(self) -> Iterator[Callable[[Run], None]]:

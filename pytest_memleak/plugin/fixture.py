@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import lazy, workloads
+from ..command.watching import Command, Watch
 from ..errors import MemleakError
 from ..ranks.devices import choose_device
 from ..recording import Loop
@@ -67,16 +69,19 @@ class Memleak:
         ) as load:
             return self._drive(*load)
 
-    def steps(self) -> Iterator[int]:
-        """One step is a pass of your own loop: `for i in memleak.steps(): ...`."""
-        run = self._begin(Work("a pass of the loop over memleak.steps()"))
+    def steps(self) -> lazy.Steps:
+        """One step is a pass of your own loop: `for i in memleak.steps()`, or `async for`."""
+        return self._loop(Work("a pass of the loop over memleak.steps()"))
+
+    def _loop(self, work: Work) -> lazy.Steps:
+        run = self._begin(work)
 
         def loop() -> Iterator[int]:
             __tracebackhide__ = True
             yield from run.steps
             self._conclude(None)
 
-        return lazy.refusing_to_be_drained(loop())
+        return lazy.Steps(loop())
 
     @contextlib.contextmanager
     def watch(
@@ -98,6 +103,31 @@ class Memleak:
             self._conclude(error)
             raise
         self._conclude(None)
+
+    def run(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        stop: bool = False,
+        step: str | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Result:
+        """Watch an unmodified command, as `pytest-memleak run` does."""
+        __tracebackhide__ = True
+        around, settings = self._around, self._settings
+        if isinstance(command, str | bytes | os.PathLike) or not command:
+            raise MemleakError('the command must be a list of words, such as ["bash", "train.sh"]')
+        if settings.ranks or around.link.world_size > 1:
+            raise MemleakError("ranks cannot be set: the command starts its own processes")
+        self._claim()
+        words = [os.fsdecode(word) for word in command]
+        job = Command(words, around.name, settings, around.root, stop, step, cwd, env)
+        with Watch.prepared(job) as watch:
+            watch.run(lambda _: around.progress(sum(s.recording.steps for s in watch.states)))
+            result = around.review(watch.result())
+        self._settle(result, fails=True)
+        return result
 
     def tick(self) -> None:
         """Count one step by hand, as from a callback. Other counting in `watch` then ceases."""
@@ -156,11 +186,14 @@ class Memleak:
             return
         if watcher:
             run.work.step_is, run.work.nothing_counted = watcher.step_is, watcher.advice()
-        result = self.result = run.end(error)
-        if self._around.link.rank == 0:
-            for check in result.checks:
-                checks.warn(check, *self._location)
         # An exception in a step that only the diagnosis asked for must not change the verdict.
         stands = error is not None and not (run.judged and isinstance(error, Exception))
-        if not stands and not result.passed:
+        self._settle(run.end(error), fails=not stands)
+
+    def _settle(self, result: Result, fails: bool) -> None:
+        __tracebackhide__ = True
+        self.result = result
+        for check in result.checks if self._around.link.rank == 0 else ():
+            checks.warn(check, *self._location)
+        if fails and not result.passed:
             records.fail(result.message)

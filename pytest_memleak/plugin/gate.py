@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import pytest
 from .. import pytest_private
 from ..errors import MemleakError
 from ..settings import Settings
-from . import options, records
+from . import options, records, unmarked
 from .isolation import Isolation
 from .options import is_memory_test
 from .progress import ProgressLine
@@ -34,6 +35,10 @@ class Gate:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
+        option = self._config.option
+        if option.memleak_all and isinstance(item, pytest.Function) and not is_memory_test(item):
+            measure = functools.partial(self._measure, item, nextitem)
+            return None if option.setuponly else unmarked.run(item, nextitem, measure)
         settings = self._isolated_settings(item)
         if settings is None:
             return None
@@ -109,6 +114,11 @@ class Gate:
     def pytest_unconfigure(self) -> None:
         self._isolation.close()
         self._progress.close()
+
+    def _measure(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+        if settings := self._isolated_settings(item):
+            return self._isolation.reports(item, settings, attempt=sys.maxsize)  # never rerun
+        return pytest_private.run_unreported(item, nextitem)
 
     def _begin(self, item: pytest.Item) -> Attempt:
         from .engine import Attempt

@@ -39,11 +39,8 @@ class Isolation:
     def run(self, item: pytest.Item, nextitem: pytest.Item | None, settings: Settings) -> None:
         hook = item.ihook
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        # pytest-timeout runs in the ranks too, where it can show the test's own stack.
-        if cancel := getattr(self._config.hook, "pytest_timeout_cancel_timer", None):
-            cancel(item=item)
         for attempt in itertools.count(1):
-            reports = self._run_ranks(item, settings, attempt)
+            reports = self.reports(item, settings, attempt)
             if not any(str(report.outcome) == "rerun" for report in reports):
                 break
             vars(item)["execution_count"] = attempt + 1  # as pytest-rerunfailures would
@@ -61,9 +58,12 @@ class Isolation:
             hook.pytest_runtest_logreport(report=report)
         hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
-    def _run_ranks(
+    def reports(
         self, item: pytest.Item, settings: Settings, attempt: int
     ) -> list[pytest.TestReport]:
+        # pytest-timeout runs in the ranks too, where it can show the test's own stack.
+        if cancel := getattr(self._config.hook, "pytest_timeout_cancel_timer", None):
+            cancel(item=item)
         # An absolute peak must not depend on what other test files happen to import.
         bare = settings.max_peak_host_mb is not None
         launcher = self._launcher(bare)

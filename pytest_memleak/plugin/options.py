@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..errors import MemleakError
-from ..keywords import KEYWORDS
+from ..keywords import KEYWORDS, pairs
 from ..pytest_private import ini_as_written
 from ..unpatched import os
 
@@ -20,13 +20,19 @@ RANK_PLUGIN = "memleak-rank"
 BASELINE: pytest.StashKey[dict[str, Result]] = pytest.StashKey()
 # What a marked class or module holds, before any selection.
 COLLECTED: pytest.StashKey[list[pytest.Item | pytest.Collector]] = pytest.StashKey()
+# On a test without the marker, while --memleak-all measures it.
+UNMARKED: pytest.StashKey[bool] = pytest.StashKey()
 _LAYERS: pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]] = pytest.StashKey()
 
 
 def is_memory_test(item: pytest.Item) -> bool:
     """A marker on a class or module only sets defaults."""
-    return "memleak" in getattr(item, "fixturenames", ()) or (
-        isinstance(item, pytest.Function) and any(m.name == "memleak" for m in item.own_markers)
+    return (
+        UNMARKED in item.stash
+        or "memleak" in getattr(item, "fixturenames", ())
+        or (
+            isinstance(item, pytest.Function) and any(m.name == "memleak" for m in item.own_markers)
+        )
     )
 
 
@@ -49,12 +55,12 @@ def load(config: pytest.Config) -> None:
     defaults = {name: value for name, value in written.items() if value not in (None, "")}
     if defaults and config.inipath and config.inipath.suffix == ".toml":
         defaults |= _as_spelled(defaults, config.inipath.read_text("utf-8"))
-    overrides = {}
-    for pair in config.option.memleak_set:
-        name, equals, value = pair.partition("=")
-        if not equals:
-            raise pytest.UsageError(f"--memleak-set takes KEY=VALUE, not {pair!r}")
-        overrides[name.strip()] = value
+    try:
+        overrides = pairs(config.option.memleak_set, "--memleak-set")
+    except MemleakError as error:
+        raise pytest.UsageError(str(error)) from None
+    if config.option.memleak_all and config.option.memleak_skip:
+        raise pytest.UsageError("--memleak-all and --memleak-skip contradict each other")
     source = f"memleak_* options in {config.inipath or 'the configuration'}"
     config.stash[_LAYERS] = _parsed(defaults, source), _parsed(overrides, "--memleak-set")
 

@@ -124,6 +124,8 @@ class Rank:
         items[:] = found  # whatever a plugin that shards or reorders makes of one file
         if found and parameters_of(found[0]) == self.job.parameters:
             self._item = found[0]
+            if not options.is_memory_test(self._item):
+                self._item.stash[options.UNMARKED] = True
             return
         items.clear()
         if not events(self.folder, "problem"):

@@ -3,18 +3,18 @@
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import pytest
 
+from .. import text
 from ..errors import MemleakError
-from ..report import files, github, table
+from ..report import files, github, repository, table
 from ..report.model import Report
 from ..result import Result
-from ..unpatched import subprocess
 from . import options, records
 from .termination import Termination
+
+_LISTED = 20
 
 
 def install(config: pytest.Config) -> None:
@@ -63,13 +63,14 @@ class Reporter:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._termination.defer()
+        if self._config.option.memleak_all:
+            self._count_measured(session)
         if not (self._results or self._json or self._folder):
             return
         root = self._config.rootpath
-        within = _git(root, "--show-prefix")
-        within = github.within_workspace(root) if within is None else within
+        within = repository.within(root)
         results = (replace(result, root=within) for result in self._results.values())
-        self._report = Report.of(results, _git(root, "HEAD"))
+        self._report = Report.of(results, repository.commit(root))
         try:
             if self._json:
                 files.write_json(self._report, self._json)
@@ -81,6 +82,16 @@ class Reporter:
             self._said.append(f"ERROR: {error}")
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
         self._said += github.write_summary(self._report, self._earlier)
+
+    def _count_measured(self, session: pytest.Session) -> None:
+        left = [r for r in self._results.values() if r.verdict in ("skipped", "error")]
+        measured = len(self._results) - len(left)
+        self._said.append(f"--memleak-all: {measured:,} measured, {len(left):,} skipped.")
+        for result in [r for r in left if r.outcome == "passed"][:_LISTED]:
+            self._said.append(text.printable(f"  {result.nodeid}: {result.message:.200}"))
+        if not measured:
+            self._said.append("ERROR: nothing was measured.")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         self._shown = True
@@ -100,13 +111,3 @@ class Reporter:
         if terminal and self._said and not self._shown:
             self.pytest_terminal_summary(terminal)
         self._termination.release()
-
-
-def _git(root: Path, question: str) -> str | None:
-    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    try:
-        with subprocess.Popen(["git", "rev-parse", question], cwd=root, text=True, **pipes) as git:
-            answer: str = git.communicate()[0]
-    except OSError:
-        return None
-    return answer.strip() if git.returncode == 0 else None

@@ -5,6 +5,7 @@ from the fork is so never counted twice, and a worker that restarts begins again
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class _Child:
     first: Status
     first_descriptors: int
     seen_at: int
+    parent: int
     resident: int = 0  # gained since first seen
     live: int = 0
     worker: int | None = None
@@ -69,6 +71,8 @@ def _compiles(pid: int) -> bool:
 
 class Children:
     def __init__(self) -> None:
+        self.is_rank: Callable[[int], bool] = lambda pid: False  # it then answers for itself
+        self._of_other_ranks: set[int] = set()
         self._children: dict[int, _Child] = {}
         self._unreaped: set[int] = set()  # ended, yet each still takes a process id
         self._seen_pids: set[int] = set()
@@ -81,7 +85,11 @@ class Children:
         page = SharedPage.current
         descriptors = threads = 0
         segments: dict[tuple[bytes, bytes], int] = {}
-        for pid, child in list(self._children.items()):
+        for pid, child in list(self._children.items()):  # parents come first
+            if child.parent in self._of_other_ranks or self.is_rank(pid):
+                self._of_other_ranks.add(pid)
+                del self._children[pid]
+                continue
             try:
                 status = child.process.status()
                 descriptors = max(
@@ -133,6 +141,7 @@ class Children:
             with contextlib.suppress(*GONE):
                 new[pid] = lineage(pid)
         self._seen_pids = present
+        self._of_other_ranks &= present
         me = os.getpid()
         new.pop(me, None)
         family = {me, *self._children}
@@ -141,13 +150,13 @@ class Children:
             p for p, (parent, leader) in new.items() if parent in family or leader == me
         ]:
             for pid in found:
-                del new[pid]
+                parent, _ = new.pop(pid)
                 try:
                     if not _compiles(pid):
                         family.add(pid)
                         process = Process(pid)
                         self._children[pid] = _Child(
-                            process, process.status(), process.descriptors(), step
+                            process, process.status(), process.descriptors(), step, parent
                         )
                 except GONE:
                     self._unreaped.add(pid)

@@ -43,7 +43,8 @@ Inquiry = Callable[[Any, Request, "SharedPage"], Iterator[None]]
 class SharedPage:
     current: SharedPage | None = None
 
-    def __init__(self, inquiry: Inquiry, descriptor: int) -> None:
+    def __init__(self, inquiry: Inquiry, descriptor: int, gentle: bool) -> None:
+        self.gentle = gentle  # the workers' garbage is left alone
         self._memory = mmap.mmap(descriptor, _TOKEN_AT)
         self._inquiry = inquiry
         # The rest is each worker's own copy.
@@ -84,9 +85,9 @@ class SharedPage:
             next(self._diagnosis, None)
         elif counter != self._answered:
             self._answered = counter
-            if self._baseline is None:
+            if self._baseline is None and not self.gentle:
                 gc.freeze()  # or every collection would walk, and so copy, the parent's objects
-            if gc.isenabled():
+            if gc.isenabled() and not self.gentle:
                 gc.collect()
             live = heap.live_bytes()
             self._baseline = live if self._baseline is None else self._baseline
@@ -99,7 +100,7 @@ class SharedPage:
 
 
 @contextlib.contextmanager
-def hooked(inquiry: Inquiry) -> Iterator[None]:
+def hooked(inquiry: Inquiry, gentle: bool = False) -> Iterator[None]:
     """Workers that start inside this block carry the hook. Spawned ones do on Linux only."""
     found = heap.find_heap()
     if SharedPage.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
@@ -108,10 +109,10 @@ def hooked(inquiry: Inquiry) -> Iterator[None]:
     token = os.urandom(16)
     with tempfile.TemporaryFile() as file:  # it has no name, so nothing is ever left behind
         os.pwrite(file.fileno(), token, _TOKEN_AT)
-        loop = _Loop(inquiry, f"/proc/{os.getpid()}/fd/{file.fileno()}", token)
+        loop = _Loop(inquiry, f"/proc/{os.getpid()}/fd/{file.fileno()}", token, gentle)
         with (
             patched_loader("worker", loop.replacing),
-            _fetching(SharedPage(inquiry, file.fileno())),
+            _fetching(SharedPage(inquiry, file.fileno(), gentle)),
         ):
             yield
 
@@ -120,21 +121,24 @@ class _Loop:
     """A worker's main function. Pickled, it takes the hook to a worker that is not forked."""
 
     _original: Any = None  # on the class, so that it is not pickled
+    _own_token = b""  # of the page that this process made, or was forked with
 
-    def __init__(self, inquiry: Inquiry, path: str, token: bytes) -> None:
-        self._inquiry, self._path, self._token = inquiry, path, token
+    def __init__(self, inquiry: Inquiry, path: str, token: bytes, gentle: bool) -> None:
+        self._inquiry, self._path, self._token, self._gentle = inquiry, path, token, gentle
 
     def replacing(self, original: Any) -> _Loop:
-        _Loop._original = original
+        _Loop._original, _Loop._own_token = original, self._token
         return self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         with contextlib.ExitStack() as stack:
-            if SharedPage.current is None:
+            if _Loop._own_token != self._token:
                 with contextlib.suppress(OSError), io.open(self._path, "r+b") as file:
                     # By now the descriptor's number may stand for another file.
                     if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
-                        stack.enter_context(_fetching(SharedPage(self._inquiry, file.fileno())))
+                        stack.enter_context(
+                            _fetching(SharedPage(self._inquiry, file.fileno(), self._gentle))
+                        )
             (_Loop._original or getattr(*loader_parts()["worker"][0]))(*arguments, **keywords)
 
 

@@ -22,12 +22,6 @@ def write_summary(report: Report, earlier: Report | None) -> list[str]:
     return []
 
 
-def within_workspace(root: Path) -> str | None:
-    workspace = os.environ.get("GITHUB_WORKSPACE")
-    inside = workspace and root.is_relative_to(workspace)
-    return root.relative_to(str(workspace)).as_posix() if inside else None
-
-
 def commands(report: Report, root: Path) -> Iterator[str]:
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return

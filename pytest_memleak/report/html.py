@@ -20,8 +20,6 @@ _POINTS = 400_000
 
 
 def render(report: Report, earlier: Report | None) -> str:
-    from plotly.offline import get_plotlyjs
-
     found = rows(report, earlier)
     signals = sum(bool(s.steps) for row in found for r in row.test.ranks for s in r.signals)
     most = max(_POINTS // max(signals, 1), 12)
@@ -41,8 +39,14 @@ def render(report: Report, earlier: Report | None) -> str:
         charts=base64.b64encode(packed).decode(),
         style=(assets / "page.css").read_text("utf-8"),
         script=(assets / "page.js").read_text("utf-8"),
-        plotly=get_plotlyjs() if signals else "",
+        plotly=_plotly() if signals else "",
     )
+
+
+def _plotly() -> str:
+    from plotly.offline import get_plotlyjs
+
+    return str(get_plotlyjs())
 
 
 def _charts(test: Result, before: Result | None, most: int) -> list[dict[str, Any]]:

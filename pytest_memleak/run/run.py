@@ -45,6 +45,7 @@ class Surroundings:
     harness: Callable[[], contextlib.AbstractContextManager[Callable[[Run], None]]] = lambda: (
         contextlib.nullcontext(lambda run: None)
     )
+    progress: Callable[[int], None] = lambda steps: None  # of a watched command
     review: Callable[[Result], Result] = lambda result: result  # applied once, on rank 0
 
 

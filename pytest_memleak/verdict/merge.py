@@ -14,7 +14,13 @@ RANKS_WITH_SAMPLES = 8
 FINDINGS = 3
 
 
-def merge(base: Result, given: Sequence[RankReport | None], ignore: Collection[str]) -> Result:
+def merge(
+    base: Result,
+    given: Sequence[RankReport | None],
+    ignore: Collection[str],
+    groups: Iterable[Sequence[RankReport]] | None = None,
+) -> Result:
+    """`groups` are the ranks that belong together, if not all do."""
     reports = [
         report or RankReport(RankResult(rank, message=f"Rank {rank} measured nothing."))
         for rank, report in enumerate(given)
@@ -25,6 +31,9 @@ def merge(base: Result, given: Sequence[RankReport | None], ignore: Collection[s
     ranks = [report.result for report in reports]
     with_samples = {0, *(report.result.rank for report in worst_first[:RANKS_WITH_SAMPLES])}
     checks = {c.name: c for report in reversed(worst_first) for c in report.checks}
+    together = [
+        c for group in ([reports] if groups is None else groups) for c in health.of_group(group)
+    ]
     findings = _distinct(f for report in worst_first for f in report.findings)
     alike = [r for r in ranks if r.verdict == worst.verdict]
     return replace(
@@ -41,9 +50,7 @@ def merge(base: Result, given: Sequence[RankReport | None], ignore: Collection[s
         else "",
         ranks=tuple(r if r.rank in with_samples else _without_samples(r) for r in ranks),
         findings=findings,
-        checks=tuple(
-            c for c in (*checks.values(), *health.of_group(reports)) if c.name not in ignore
-        ),
+        checks=tuple(c for c in (*checks.values(), *together) if c.name not in ignore),
     )
 
 

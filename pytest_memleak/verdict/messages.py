@@ -47,6 +47,9 @@ def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
         lines.append(
             f"At this rate the {bound} is reached after about {text.about(steps_left)} steps."
         )
+        if pace := shapes.recording.totals.step_seconds:
+            left = text.duration((steps_left - shapes.recording.steps) * pace)
+            lines.append(f"At this pace that is in about {left}.")
     lines += _where(shapes, spec)
     lines += (
         f"It also gains {text.number(shapes.rate(other) * 1000)} {_CALLED[other]} per 1,000 steps."

@@ -1,0 +1,210 @@
+"""Make one result of a watched job's journals, or of the results of its nodes."""
+
+import hashlib
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .. import codec, text
+from ..recording import Ending, Loop, Totals
+from ..result import RankResult, Result, severity
+from ..settings import Settings
+from ..signals import LIVE
+from ..verdict import health, summary
+from ..verdict.decide import Decision, decide, runaway_from
+from ..verdict.health import RankReport
+from ..verdict.merge import merge
+from ..verdict.rules import Call
+from .journal import BY_MODULE, State
+
+_PLACEMENT = ("host", "used_group", "batches", "gpus", "visible_gpus")
+_RUNAWAY_BYTES = 100_000_000  # more than a start-up, in a job that died before it could be judged
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of the command."""
+
+    running: bool = False
+    stopped: bool = False  # by us, or after its verdict was in
+    failure: str | None = None  # of the command
+    fault: str | None = None  # of ours
+    no_steps: str = ""  # what to say if there were none
+    launched_here: bool = True  # the watcher is not itself one rank of the job
+
+
+class _Job(NamedTuple):
+    size: int
+    members: dict[int, State]
+
+
+def assemble(base: Result, states: Sequence[State], settings: Settings, outcome: Outcome) -> Result:
+    states, notes = _without_bystanders(states, settings)
+    groups: list[list[RankReport]] = []
+    jobs, first = _jobs(states), 0
+    for size, members in jobs:
+        group = [
+            _report(state, first + rank, settings, outcome, named=len(jobs) > 1)
+            for rank, state in sorted(members.items())
+        ]
+        absent = [first + rank for rank in range(size) if rank not in members]
+        local = next(iter(members.values())).local_size or 0
+        if outcome.launched_here and len(members) < local:
+            group += map(_absent, absent[: local - len(members)])
+        elif absent:
+            notes.append(
+                f"Not measured here: {text.rank_list(absent)}. Merge the files of all nodes with "
+                "`pytest-memleak report`."
+            )
+        groups.append(group)
+        first += size
+    reports = [report for group in groups for report in group]
+    said = " ".join(filter(None, (outcome.failure, outcome.fault)))
+    if not reports:
+        return replace(
+            base, message=outcome.fault or f"{outcome.failure or ''} {outcome.no_steps}".strip()
+        )
+    reports = [_annotated(report, notes, said, outcome) for report in reports]
+    partial = first if len(reports) < first else None
+    base = replace(
+        base,
+        step_is=" or ".join(dict.fromkeys(s.step_is for s in states)),
+        environment=states[0].environment,
+        world_size=partial,
+    )
+    return merge(base, reports, settings.ignore, [] if partial else groups)
+
+
+def join_nodes(parts: Sequence[Result]) -> Result:
+    """Of two results for one rank, the worse stands."""
+    reports: dict[int, RankReport] = {}
+    ranks = [(rank, part) for part in parts for rank in part.ranks]
+    for rank, part in sorted(ranks, key=lambda pair: severity(pair[0])):
+        findings = tuple(finding for finding in part.findings if finding.rank == rank.rank)
+        notes = tuple(note for note in rank.notes if not note.startswith("Not measured here"))
+        totals = codec.decode(Totals, rank.placement)
+        reports.setdefault(
+            rank.rank, RankReport(replace(rank, notes=notes), findings, part.checks, totals)
+        )
+    size = max(part.world_size or 0 for part in parts)
+    given = [
+        reports.get(rank) or _absent(rank, ": its node's file is missing") for rank in range(size)
+    ]
+    merged = merge(replace(parts[0], world_size=None), given, parts[0].settings.get("ignore") or ())
+    return replace(merged, outcome="passed" if merged.passed else "failed")
+
+
+def describe_exit(code: int, oom_killed: bool) -> str:
+    names = {int(known): known.name for known in signal.Signals}
+    how = f"exited with status {code}"
+    if code < 0:
+        how = f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
+    elif code - 128 in names:
+        how += f", which a shell gives for {names[code - 128]}"
+    return (
+        f"The command {how}."
+        + " The kernel's out-of-memory killer ended a process meanwhile." * oom_killed
+    )
+
+
+def _absent(rank: int, why: str = "") -> RankReport:
+    return RankReport(RankResult(rank, message=f"Rank {rank} measured nothing{why}."))
+
+
+def _without_bystanders(
+    states: Sequence[State], settings: Settings
+) -> tuple[list[State], list[str]]:
+    """A launcher or a script that tries a model out is no rank, if there are real ones."""
+    ranks, bystanders = list[State](), list[State]()
+    for state in sorted(states, key=lambda state: state.began):
+        brief = state.step_is == BY_MODULE and _decide(state, settings).call is Call.TOO_FEW
+        (bystanders if brief else ranks).append(state)
+    names = ", ".join(dict.fromkeys(state.script for state in bystanders))
+    note = f"Not judged, as it called a module only a few times: {names}."
+    return (ranks, [note] * bool(bystanders)) if ranks else (bystanders, [])
+
+
+def _jobs(states: Sequence[State]) -> list[_Job]:
+    """Distributed ones first, so that each node numbers them alike."""
+    jobs: list[_Job] = []
+    for state in states:
+        rank, size = state.rank or 0, state.world_size
+        job = next((j for j in jobs if j.size == size and rank not in j.members), None)
+        if job is None:
+            jobs.append(job := _Job(size, {}))
+        job.members[rank] = state
+    return sorted(jobs, key=lambda job: job.size == 1)
+
+
+def _decide(state: State, settings: Settings, rank: int = 0, died: bool = False) -> Decision:
+    recording = replace(state.recording, setup=replace(state.recording.setup, rank=rank))
+    if recording.ending is not Ending.NONE:
+        return decide(recording, settings)
+    recording = replace(
+        recording, ending=Ending.LENGTH, setup=replace(recording.setup, loop=Loop.USERS)
+    )
+    decision = decide(recording, settings)
+    live = decision.shapes[LIVE].y
+    if died and not decision.leaks and live[-1] - live[min(1, len(live) - 1)] > _RUNAWAY_BYTES:
+        since = runaway_from(recording, settings, [LIVE], urgent=False)
+        if since is not None:
+            return decide(replace(recording, ending=Ending.CAP, runaway_from=since), settings)
+    return decision
+
+
+def _report(
+    state: State, rank: int, settings: Settings, outcome: Outcome, named: bool
+) -> RankReport:
+    unfinished = not (state.exited or state.decided or outcome.running or outcome.stopped)
+    decision = _decide(state, settings, rank, died=unfinished or bool(outcome.failure))
+    result, totals = summary.conclude(decision), state.recording.totals
+    if decision.call is Call.TOO_FEW:
+        result = replace(result, message=f"{result.message} With --step you choose what a step is.")
+    if outcome.running and not (state.established or state.decided):
+        result = replace(
+            result,
+            verdict="error",
+            confirmed=False,
+            message="The job had not ended when this was written.",
+        )
+    notes = [f"Rank {rank} is {state.script} (pid {state.pid})."] * named
+    notes += ["This process ended abruptly, so its last steps are missing."] * unfinished
+    totals = replace(totals, host=hashlib.sha256(totals.host.encode()).hexdigest()[:12])
+    placement = {name: codec.encode(getattr(totals, name)) for name in _PLACEMENT}
+    result = replace(
+        result, notes=(*result.notes, *notes), placement=placement if state.world_size > 1 else {}
+    )
+    findings = tuple(replace(finding, rank=rank) for finding in state.findings)
+    checks = tuple(health.of_rank(decision.shapes))
+    if result.verdict == "pass":
+        checks += tuple(health.within_epoch(decision.shapes, state.step_is, findings))
+    if result.verdict != "leak":
+        return RankReport(result, (), checks, totals)
+    if not state.diagnosed:
+        why = "The job ended before this growth could be diagnosed."
+        return RankReport(
+            result,
+            (),
+            checks,
+            totals,
+            (why,) * (settings.diagnose_seconds > 0 and not outcome.running),
+        )
+    return RankReport(result, findings, checks, totals, state.remarks)
+
+
+def _annotated(
+    report: RankReport, notes: Sequence[str], trouble: str, outcome: Outcome
+) -> RankReport:
+    """A job that failed has a verdict only if that is a leak, and after a fault of ours none."""
+    result = replace(report.result, notes=(*report.result.notes, *notes))
+    if trouble and result.verdict == "leak" and not outcome.fault:
+        result = replace(result, notes=(trouble, *result.notes))
+    elif trouble:
+        until_then = (
+            result.message or f"In its {result.steps:,} steps, memory was within the budget."
+        )
+        result = replace(
+            result, verdict="error", confirmed=False, message=f"{trouble}\n  {until_then}"
+        )
+    return replace(report, result=result)

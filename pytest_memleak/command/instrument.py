@@ -1,0 +1,209 @@
+"""Count the passes over a line or the calls of a function, as `--step` asks.
+
+A call is added to the file's syntax tree as it is compiled. Unlike a tracer, that slows nothing
+else, and leaves tracing to debuggers and to our own diagnosis. No changed code is cached.
+"""
+
+import ast
+import builtins
+import functools
+import importlib.machinery
+import itertools
+import re
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from ..errors import MemleakError
+from ..unpatched import os, read_bytes
+from . import faults
+
+_TICK = "__memleak_step__"
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Target(NamedTuple):
+    home: str  # a module, or a file or the end of its path
+    spot: str  # a function, or a line
+
+    @classmethod
+    def parse(cls, said: str) -> "Target":
+        home, _, spot = said.rpartition(":")
+        named = all(part.isidentifier() for part in spot.split("."))
+        if home.endswith(".py") and (named or re.fullmatch(r"[1-9][0-9]*", spot)):
+            return cls(os.path.normpath(home), spot)
+        if named and re.fullmatch(r"[\w-]+(\.\w+)*", home):
+            return cls(home, spot)
+        raise MemleakError(f"step must be MODULE:FUNCTION or FILE.py:LINE, not {said!r}")
+
+    @property
+    def step_is(self) -> str:
+        if self.spot.isdigit():
+            return f"a pass over {os.path.basename(self.home)}:{self.spot}"
+        return f"a call of {self.spot}"
+
+    def is_in(self, file: str, module: str) -> bool:
+        if self.home.endswith(".py"):
+            return os.path.realpath(file).endswith(os.path.join(os.sep, self.home))
+        stem = os.path.basename(file).removesuffix(".py")
+        return self.home == module or (module == "__main__" and self.home == stem)
+
+
+def counting(source: str | bytes, file: str, spot: str) -> CodeType:
+    tree = ast.parse(source, file)
+    call = ast.Expr(ast.Call(ast.Name(_TICK, ast.Load()), [], []))
+    if spot.isdigit():
+        blocks = (b for node in ast.walk(tree) for _, b in ast.iter_fields(node) if type(b) is list)
+        statements = [(b, s) for b in blocks for s in b if isinstance(s, ast.stmt)]
+        around = [(b, s) for b, s in statements if s.lineno <= int(spot) <= (s.end_lineno or 0)]
+        if not around:
+            raise MemleakError(f"step names line {spot} of {file}, which has no statement")
+        block, statement = around[-1]  # the innermost
+        if isinstance(statement, ast.For | ast.AsyncFor | ast.While):
+            block, statement = statement.body, statement.body[0]  # passed once each time round
+        if not isinstance(statement, _FUNCTIONS):
+            block.insert(block.index(statement), ast.copy_location(call, statement))
+    else:
+        statement = _definition(tree, spot, file)
+    if isinstance(statement, _FUNCTIONS):
+        docstring = int(ast.get_docstring(statement) is not None)
+        call.value.args = [ast.Constant(True)]  # type: ignore[attr-defined]
+        guarded = ast.Try(statement.body[docstring:] or [ast.Pass()], [], [], [call])
+        statement.body[docstring:] = [ast.copy_location(guarded, statement)]
+    return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+
+def _definition(scope: Any, name: str, file: str) -> Any:
+    for part in name.split("."):
+        kinds = (*_FUNCTIONS, ast.ClassDef)
+        nodes = itertools.islice(ast.walk(scope), 1, None)
+        found = [node for node in nodes if isinstance(node, kinds) and node.name == part]
+        if not found:
+            break
+        *_, scope = (node for node in found if node.col_offset == found[0].col_offset)
+    if not found or not isinstance(scope, _FUNCTIONS):
+        raise MemleakError(f"step names the function {name}, which {file} does not define")
+    return scope
+
+
+def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
+    step_is, compiled = target.step_is, []
+
+    def step(outermost_only: bool = False) -> None:
+        torch = sys.modules.get("torch")
+        if torch and torch.compiler.is_compiling():
+            return
+        if not (outermost_only and _recurses(sys._getframe(1))):
+            tick(step_is)
+
+    def changed(file: str, module: str) -> CodeType | None:
+        if target.is_in(file, module):
+            try:
+                compiled.append(counting(read_bytes(file), file, target.spot))
+                return compiled[-1]
+            except MemleakError as error:
+                if module == "__main__" or target.home.endswith(".py"):
+                    faults.post(folder, error)
+            except (SyntaxError, OSError):  # which Python is about to report
+                pass
+        return None
+
+    def wrap_if_defined_elsewhere(module: ModuleType) -> None:
+        """A function that the module imports, or a compiled one."""
+        with faults.kept_from_the_job(folder):
+            *path, name = target.spot.split(".")
+            if not compiled:
+                owner = functools.reduce(getattr, path, module)
+                setattr(owner, name, _followed_by(getattr(owner, name), step))
+
+    vars(builtins)[_TICK] = step
+    loader: Any = importlib.machinery.SourceFileLoader
+    get_code = loader.get_code
+    loader.get_code = lambda self, name: changed(self.path, name) or get_code(self, name)
+    # multiprocessing runs the main script again through runpy.
+    vars(runpy)["compile"] = lambda *given: changed(given[1], "__main__") or compile(*given)
+    if sys.argv and os.path.isfile(sys.argv[0]) and target.is_in(sys.argv[0], "__main__"):
+        _replace_main(changed)
+    elif not target.home.endswith(".py") and target.home != "__main__":
+        after_import(target.home, wrap_if_defined_elsewhere)
+
+
+def _recurses(frame: FrameType) -> bool:
+    outer = frame.f_back
+    while outer and outer.f_code is not frame.f_code:
+        outer = outer.f_back
+    return outer is not None
+
+
+def _followed_by(function: Any, step: Callable[[bool], None]) -> Any:
+    @functools.wraps(function)
+    def counted(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            step(True)
+
+    return counted
+
+
+def _replace_main(changed: Callable[[str, str], CodeType | None]) -> None:
+    """Python compiles its script in C. So as that begins to run, ours runs in its place."""
+
+    def begins(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_globals is vars(sys.modules["__main__"]):
+            sys.setprofile(None)
+            if code := changed(frame.f_code.co_filename, "__main__"):
+                sys.call_tracing(exec, (code, frame.f_globals))
+                raise SystemExit
+
+    sys.setprofile(begins)
+
+
+def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
+    """Without importing it."""
+
+    class Finder:
+        def find_spec(self, wanted: str, path: object, target: object = None) -> Any:
+            others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+            specs: Any = (f.find_spec(wanted, path, target) for f in others)  # type: ignore[arg-type]
+            spec = next(filter(None, specs), None) if wanted == name else None
+            if spec and spec.loader:
+                spec.loader = Loader(spec.loader)
+            return spec
+
+    class Loader:
+        def __init__(self, real: Any) -> None:
+            self._real = real
+
+        def __getattr__(self, attribute: str) -> Any:
+            return getattr(self._real, attribute)
+
+        def exec_module(self, module: Any) -> None:
+            module.__loader__ = module.__spec__.loader = self._real
+            self._real.exec_module(module)
+            if finder in sys.meta_path:
+                sys.meta_path.remove(finder)
+                then(module)
+
+    finder: Any = Finder()
+    if name in sys.modules:
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, finder)
+
+
+def script_name(command: Sequence[str]) -> str:
+    """What a command runs, without any of its arguments, which may be secrets."""
+    for before, word in itertools.pairwise(("", *command)):
+        if word == "-c":
+            break
+        script = word.endswith((".py", ".sh")) and not re.search(
+            r"^-|[=\s]", os.path.basename(word)
+        )
+        if before == "-m" and "python" in command[0] and not word.startswith("torch."):
+            return word
+        if script and "=" not in word:
+            return os.path.basename(word)
+    return os.path.basename(command[0])

@@ -1,0 +1,114 @@
+"""Start a command, pass signals on to it, and end all that it started."""
+
+import contextlib
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from ..errors import MemleakError
+from ..unpatched import os, subprocess, time
+from .faults import FOLDER_VARIABLE
+
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_GRACE_SECONDS = 10.0
+_DELIVERY_SECONDS = 0.25  # for a signal that was sent to a whole group to reach all of it
+
+
+class Job:
+    """It stays in our process group, so a terminal and job control treat it as they always did."""
+
+    def __init__(
+        self, command: Sequence[str], folder: str, cwd: Any, env: Mapping[str, str] | None
+    ) -> None:
+        self._folder = folder
+        env = {**(os.environ if env is None else env), FOLDER_VARIABLE: folder}
+        try:
+            self.process = subprocess.Popen(command, cwd=cwd, env=env, close_fds=False)
+        except OSError as error:
+            raise MemleakError(
+                f"cannot start {error.filename or command[0]}: {error.strerror}"
+            ) from None
+
+    def members(self) -> list[psutil.Process]:
+        """Its descendants, parents first, and those that have left their parents."""
+        found: list[psutil.Process] = []
+        with contextlib.suppress(psutil.Error):
+            if self.process.poll() is None:
+                top = psutil.Process(self.process.pid)
+                found = [top, *top.children(recursive=True)]
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process not in found and process.environ().get(FOLDER_VARIABLE) == self._folder:
+                    found.append(process)
+        return found
+
+    def stop(self) -> None:
+        members, deadline = self.members(), time.monotonic() + _GRACE_SECONDS
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                member.terminate()
+        while any(alive(member.pid) for member in members) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for member in (*members, *self.members()):
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self.process.wait()
+
+    def send(self, number: int) -> None:
+        """As a terminal would. A launcher passes it on to the groups that it has made."""
+        for member in self.members():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getpgid(member.pid) == os.getpgrp() or member.pid == self.process.pid:
+                    member.send_signal(number)
+
+
+def alive(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+class Signals:
+    """Passes on a signal that was sent to us alone, and not one that the job has had as well.
+
+    Nothing in a signal says which it is. So an idle child waits in our group: if it dies too, the
+    whole group was sent the signal.
+    """
+
+    def __init__(self) -> None:
+        self._pending: list[int] = []
+        self._witness: Any = None
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        known = (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name))
+        with contextlib.ExitStack() as stack:
+            for number in (n for n in known if signal.getsignal(n) is not signal.SIG_IGN):
+                before = signal.signal(number, lambda number, _: self._pending.append(number))
+                stack.callback(signal.signal, number, before)
+            stack.callback(self._dismiss)
+            self._summon()
+            yield
+
+    def pass_on(self, job: Job) -> None:
+        while self._pending and self._witness:
+            number = self._pending.pop(0)
+            try:
+                self._witness.wait(_DELIVERY_SECONDS)
+            except subprocess.TimeoutExpired:
+                job.send(number)
+            else:
+                self._pending.clear()  # such as a second Ctrl-C in that moment
+                self._dismiss()
+                self._summon()
+
+    def _summon(self) -> None:
+        if os.name == "posix":  # a console of Windows always tells the whole group
+            idle = ["/bin/sh", "-c", "ulimit -c 0; read line"]
+            self._witness = subprocess.Popen(idle, stdin=subprocess.PIPE)
+
+    def _dismiss(self) -> None:
+        if self._witness:
+            self._witness.communicate()

@@ -1,0 +1,78 @@
+"""The hooks in a watched process that has imported torch."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from .. import batches, watch
+from ..diagnose.inquiry import in_worker
+from ..probes import workers
+from .journal import BY_MODULE
+from .tracker import LINK
+
+Tick = Callable[[str, bool], None]
+
+
+def hook(tick: Tick | None, hooks: contextlib.ExitStack) -> None:
+    """Without `tick`, something else counts the steps."""
+    hooks.enter_context(workers.hooked(in_worker, gentle=True))
+    hooks.enter_context(batches.digested(LINK))
+    if tick:
+        _Steps(tick)
+
+
+class _Steps:
+    """An optimizer's steps, or until it takes one, the outermost calls of modules.
+
+    Those are wrapped and not hooked, since hooks take modules off their fast paths.
+    """
+
+    def __init__(self, tick: Tick) -> None:
+        self._tick = tick
+        self._optimizers = watch.OptimizerSteps(None)
+        self._has_optimizer = self._has_stepped = False
+        self._calling: set[int] = set()  # the threads that are inside a module
+        register_optimizer_step_post_hook(self._stepped)
+        call, init = torch.nn.Module.__call__, Optimizer.__init__
+
+        @functools.wraps(call)
+        def counted_call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if torch.compiler.is_compiling() or self._has_stepped:
+                return call(module, *arguments, **keywords)
+            if (thread := threading.get_ident()) in self._calling:
+                return call(module, *arguments, **keywords)
+            self._calling.add(thread)
+            try:
+                output = call(module, *arguments, **keywords)
+            finally:
+                self._calling.discard(thread)
+            if not self._has_stepped:
+                tick(BY_MODULE, self._has_optimizer)
+            return output
+
+        @functools.wraps(init)
+        def noted_init(*arguments: Any, **keywords: Any) -> None:
+            self._has_optimizer = True
+            init(*arguments, **keywords)
+
+        self._calls = call, counted_call
+        setattr(torch.nn.Module, "__call__", counted_call)  # noqa: B010
+        setattr(Optimizer, "__init__", noted_init)  # noqa: B010
+
+    def _stepped(self, optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._stepped_eagerly(optimizer)
+
+    def _stepped_eagerly(self, optimizer: Optimizer) -> None:
+        if not self._has_stepped and torch.nn.Module.__call__ is self._calls[1]:
+            setattr(torch.nn.Module, "__call__", self._calls[0])  # noqa: B010
+        self._has_stepped = True
+        nested = watch.inside_a_call_of([optimizer], sys._getframe(2))
+        if not nested and self._optimizers.begins_a_step(optimizer):
+            self._tick(watch.BY_OPTIMIZER, False)

@@ -1,0 +1,201 @@
+"""One rank of a watched job: it measures, and diagnoses growth on the job's own next steps."""
+
+import atexit
+import math
+import multiprocessing.util
+import sys
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+
+from ..diagnose import tracing, wording
+from ..diagnose.case import Case
+from ..diagnose.inquiry import diagnose
+from ..meter.guard import CAP_BYTES
+from ..meter.meter import Meter
+from ..probes import process
+from ..ranks import collectives
+from ..ranks.launcher import HEAVY_PACKAGES
+from ..ranks.link import Link
+from ..recording import Ending, Loop, Recording, Setup
+from ..run import environment
+from ..settings import DEFAULT_MAX_STEPS, merge, parse
+from ..signals import HANDLES
+from ..torch_private import loaded, process_groups
+from ..unpatched import io, json, os, read_bytes, time
+from ..verdict.decide import Decision, decide
+from ..verdict.plan import FEWEST_WATCHED_STEPS
+from . import faults
+from .gentle import GentleProbes
+from .instrument import script_name
+from .journal import Journal, State
+
+LINK = Link()  # where the digest of this process's first batches is left
+_LOOK_EVERY = 1.25  # times the length at the last look
+_LOOK_SECONDS = 10.0  # or this long, if that comes sooner
+# The job may end at any time, so growth is diagnosed as soon as it is more than a start-up's.
+_WORTH_A_DIAGNOSIS_BYTES = 1_000_000
+_WORTH_A_DIAGNOSIS_STEPS = 128
+_MOST_DIAGNOSES = 3  # the first growth may have been a cache's
+
+
+class Tracker:
+    def __init__(self, folder: str, step_is: str) -> None:
+        job = json.loads(read_bytes(f"{folder}/job"))
+        self.step_is = step_is
+        self._folder, self._root, self._stops = folder, Path(job["root"]), job["stop"]
+        self._settings = merge(parse(job["settings"]))
+        rank, world_size, local_size = _seat()
+        io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
+        self._journal = Journal(folder, f"{os.getpid()}-{time.time_ns()}")
+        self._probes = GentleProbes(folder, self._journal, local_size or 1)
+        setup = Setup(
+            loop=Loop.SHARED if self._stops else Loop.USERS,
+            blind=self._probes.host.blind,
+            start_bytes=process.glance()[1],
+            sharers=local_size or 1,
+        )
+        self._meter = Meter(
+            self._settings, setup, self._probes, may_skip=False, guarded=self._stops
+        )
+        self._state = State(
+            self._meter.recording(), os.getpid(), script_name(sys.orig_argv), step_is, time.time(),
+            rank, world_size, local_size,
+        )  # fmt: skip
+        tracing.adopt_the_trainer(sys._getframe(), HEAVY_PACKAGES)
+        collectives.fill_flight_recorder()
+        self._collectives, self._used_group = collectives.started(), False
+        self._diagnosis: Generator[None, None, None] | None = None
+        self._calls = self._diagnoses = 0
+        self._growing_since: tuple[int, float] | None = None  # a step, and its time
+        self._measuring = self._owned = True
+        self._tentative = False
+        self._state.environment = environment.describe(self._probes)
+        self._meter.start()
+        self._save()
+        self._began = self._stepped_at = time.monotonic()
+        self._look_at, self._look_by = FEWEST_WATCHED_STEPS, self._began + _LOOK_SECONDS
+        atexit.register(self._exit)
+        multiprocessing.util.Finalize(None, self._exit, exitpriority=0)  # a fork skips atexit
+
+    def tick(self, tentative: bool) -> None:
+        """`tentative` steps settle nothing while the job runs, unless they go on for long."""
+        meter, self._stepped_at = self._meter, time.monotonic()
+        self._calls += 1
+        self._tentative = tentative and self._calls < (
+            self._settings.max_steps or DEFAULT_MAX_STEPS
+        )
+        if self._diagnosis and next(self._diagnosis, False) is False:
+            self._diagnosis = None
+            self._save()
+        if self._measuring and meter.tick():
+            self._measuring = False
+            self._diagnose(decide(self._recording(), self._settings))
+            self._save()
+        elif self._measuring and (meter.steps >= self._look_at or self._stepped_at > self._look_by):
+            self._look()
+            self._save()
+        elif not (self._measuring or self._state.decided or self._diagnosis or self._tentative):
+            self._save()
+
+    def discard(self) -> None:
+        self.disown()
+        self._probes.close()
+        self._journal.discard()
+
+    def disown(self) -> None:
+        """Write no more, as in a forked child, and stop tracing."""
+        self._owned = False
+        if self._diagnosis:
+            self._diagnosis.close()
+
+    def _exit(self) -> None:
+        if self._owned:
+            with faults.kept_from_the_job(self._folder):
+                if self._diagnosis:
+                    self._diagnosis.close()
+                self._state.exited, self._diagnosis = True, None
+                self._save()
+        self._owned = False
+
+    def _look(self) -> None:
+        steps, now, settings = self._meter.steps, time.monotonic(), self._settings
+        most = settings.max_steps or DEFAULT_MAX_STEPS
+        self._look_at = min(int(steps * _LOOK_EVERY) + 1, steps + most // 4 + steps // 64)
+        self._look_by = now + _LOOK_SECONDS
+        recording = self._recording()
+        so_far = replace(
+            recording, ending=Ending.LENGTH, setup=replace(recording.setup, loop=Loop.USERS)
+        )
+        decision = decide(so_far, settings)
+        if not decision.leaks or self._tentative:
+            self._growing_since, self._state.established = None, False
+            self._state.diagnosed = False
+            return
+        shape, room = decision.shapes[decision.signal], decision.shapes.room(decision.signal)
+        step, then = self._growing_since = self._growing_since or (int(shape.start), now)
+        large = shape.growth >= min(
+            math.inf if decision.signal in HANDLES else CAP_BYTES, room.free
+        )
+        waited = steps >= decision.shapes.plan.least and now - then >= settings.max_seconds
+        self._state.established = bool(large or waited or steps - step >= most)
+        if large or shape.growth >= _WORTH_A_DIAGNOSIS_BYTES or steps >= _WORTH_A_DIAGNOSIS_STEPS:
+            self._diagnose(decision)
+
+    def _diagnose(self, decision: Decision) -> None:
+        allowed = self._settings.diagnose_seconds and (
+            self._diagnoses < _MOST_DIAGNOSES or not self._measuring
+        )
+        if allowed and decision.leaks and not (self._diagnosis or self._state.diagnosed):
+            case = Case.of(decision, self._probes, {}, self._step_seconds)
+            assert case
+            case.gentle = True
+            self._diagnoses += 1
+            self._diagnosis = self._searching(case)
+
+    def _searching(self, case: Case) -> Generator[None, None, None]:
+        self._probes.begin_diagnosis(case.leak.rates)
+        try:
+            yield from diagnose(case)
+        finally:
+            if self._owned:
+                state = self._state
+                state.findings, state.remarks = (
+                    wording.findings(case, self._root, 0),
+                    wording.remarks(case),
+                )
+                state.diagnosed = not case.paused
+                del case
+                self._probes.end_diagnosis(self._meter.steps)
+
+    @property
+    def _step_seconds(self) -> float:
+        return (self._stepped_at - self._began) / max(self._meter.steps, 1)
+
+    def _recording(self) -> Recording:
+        self._used_group |= collectives.started() > self._collectives
+        totals = self._probes.totals(self._meter.steps)
+        peak = max(totals.peak_resident or 0, self._probes.peak_before_diagnosis)
+        totals = replace(
+            totals, peak_resident=peak, used_group=self._used_group, batches=LINK.batches
+        )
+        pace = self._step_seconds if self._meter.steps else None
+        return replace(self._meter.recording(), totals=replace(totals, step_seconds=pace))
+
+    def _save(self) -> None:
+        state = self._state
+        if self._measuring or state.recording.ending is Ending.NONE:
+            state.recording = self._recording()
+        state.decided = not (self._measuring or self._diagnosis or self._tentative)
+        self._journal.save(state)
+
+
+def _seat() -> tuple[int | None, int, int | None]:
+    """This process's rank, the ranks in all, and those on this machine, where they are known."""
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or None
+    if process_groups() and loaded().distributed.is_initialized():
+        return loaded().distributed.get_rank(), loaded().distributed.get_world_size(), local
+    for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
+        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
+            return int(os.environ[rank]), int(os.environ[size]), local
+    return None, 1, None

@@ -1,0 +1,184 @@
+"""Run a command to its end, or to its verdict, and follow what its ranks write."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import MemleakError
+from ..probes import limits
+from ..result import Result
+from ..settings import Settings
+from ..unpatched import io, json, read_bytes, time
+from . import faults, instrument
+from .assemble import Outcome, assemble, describe_exit
+from .job import Job, alive
+from .journal import BY_MODULE, State, journals
+
+_POLL_SECONDS = 0.1
+_LINGER_SECONDS = 5.0  # for ranks that outlive a script which a signal has ended
+# The keywords that choose how ranks are started, which a command does by itself.
+_REFUSED = ("ranks", "isolate", "device", "backend", "timeout")
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    name: str
+    settings: Settings
+    root: Path  # findings name files relative to this
+    stop: bool = False
+    step: str | None = None
+    cwd: Any = None
+    env: Mapping[str, str] | None = None
+
+
+def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
+    for name in keywords.keys() & _REFUSED:
+        raise MemleakError(f"{name} cannot be set: the command starts its own processes")
+
+
+class Watch:
+    def __init__(self, command: Command, folder: str) -> None:
+        self.code = 0  # the command's own, or 0 if we ended it
+        self.states: list[State] = []  # without their samples
+        self._command, self._folder = command, folder
+        self._began, self._oom_kills = time.monotonic(), limits.oom_kills()
+        self._decided_at: float | None = None
+        self._outcome = Outcome(
+            running=True, no_steps="The job had not ended when this was written."
+        )
+
+    @classmethod
+    @contextlib.contextmanager
+    def prepared(cls, command: Command) -> Iterator["Watch"]:
+        settings = command.settings.to_json()
+        job = {"settings": settings, "stop": command.stop, "root": str(command.root)}
+        files = {
+            "job": json.dumps(job),
+            "step": _checked_step(command),
+            "started": "",
+            faults.SLOT: "",
+        }
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(
+                    tempfile.TemporaryDirectory(prefix="memleak-", ignore_cleanup_errors=True)
+                )
+                for name, content in files.items():
+                    with io.open(f"{folder}/{name}", "wb") as file:
+                        file.write(os.fsencode(content))
+            except OSError as error:
+                raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
+            yield cls(command, os.path.abspath(folder))
+
+    def run(self, meanwhile: Callable[[Job], None]) -> None:
+        command = self._command
+        job = Job(command.words, self._folder, command.cwd, command.env)
+        try:
+            while job.process.poll() is None and not (command.stop and self._may_stop()):
+                time.sleep(_POLL_SECONDS)
+                self._poll()
+                meanwhile(job)
+        except BaseException:
+            job.stop()
+            raise
+        self._poll()
+        stopped = command.stop and (job.process.poll() is None or self._left_to_other_nodes())
+        if stopped:
+            job.stop()
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while any(alive(state.pid) for state in self.states) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            meanwhile(job)
+        self.code = 0 if stopped else job.process.returncode
+        oom_killed = (limits.oom_kills() or 0) > (self._oom_kills or 0)
+        failure = describe_exit(self.code, oom_killed) if self.code else None
+        self._outcome = Outcome(False, stopped, failure, no_steps=self._no_steps())
+
+    def result(self) -> Result:
+        """So far, or for good once `run` has returned."""
+        command, fault, states = self._command, faults.posted(self._folder), []
+        for journal in journals(self._folder):
+            try:
+                states.append(journal.read(final=not self._outcome.running))
+            except MemleakError as error:
+                fault = fault or (None if self._outcome.running else str(error))
+        outcome = replace(
+            self._outcome,
+            fault=fault and f"The job could not be measured, and ran on: {fault}.",
+            launched_here="LOCAL_WORLD_SIZE" not in os.environ,
+        )
+        seconds = round(time.monotonic() - self._began, 3)
+        base = Result(
+            command.name,
+            "error",
+            isolated=True,
+            seconds=seconds,
+            settings=command.settings.to_json(),
+        )
+        return assemble(base, states, command.settings, outcome)
+
+    def _poll(self) -> None:
+        self.states = []
+        for journal in journals(self._folder):
+            with contextlib.suppress(OSError, ValueError):  # `result` says what is wrong with it
+                self.states.append(journal.state())
+
+    def _may_stop(self) -> bool:
+        """Once each rank that still runs has its verdict."""
+        running = [state for state in self.states if not state.exited and alive(state.pid)]
+        # One that has not stepped enough for a first look is a bystander, unless it has peers.
+        judged = [
+            s for s in running if s.recording.steps or s.world_size > 1 or s.step_is != BY_MODULE
+        ]
+        if not judged or not all(state.decided for state in judged):
+            self._decided_at = None
+            return False
+        self._decided_at = self._decided_at or time.monotonic()
+        settings = self._command.settings
+        # Ranks on other nodes die with these, so they get all the time that a verdict can take.
+        wait = (settings.max_seconds + settings.diagnose_seconds) * self._has_other_nodes(running)
+        return time.monotonic() >= self._decided_at + wait
+
+    def _left_to_other_nodes(self) -> bool:
+        return self._has_other_nodes(self.states) and all(state.decided for state in self.states)
+
+    def _has_other_nodes(self, states: Sequence[State]) -> bool:
+        return any(state.world_size > len(states) for state in states)
+
+    def _no_steps(self) -> str:
+        names: list[str] = []
+        with contextlib.suppress(OSError):
+            names = read_bytes(f"{self._folder}/started").decode(errors="replace").splitlines()
+        if not names:
+            return (
+                "Nothing was measured: the command started no Python that has pytest-memleak "
+                f"installed. Install it in the environment that the job uses; this is "
+                f"{sys.prefix}. A job that clears its environment, or runs `python -S`, hides from "
+                "it too, with or without --step."
+            )
+        ran = f"Nothing was measured: Python ran {', '.join([*dict.fromkeys(names)][:8])}, but"
+        if self._command.step:
+            return f"{ran} never reached --step {self._command.step}."
+        return (
+            f"{ran} no optimizer took a step and no module was called. Say what a step is with "
+            "--step MODULE:FUNCTION or --step FILE.py:LINE."
+        )
+
+
+def _checked_step(command: Command) -> str:
+    """A file that is here is checked now. Any other may be one that the job finds elsewhere."""
+    if command.step is None:
+        return ""
+    home, spot = instrument.Target.parse(command.step)
+    file = os.path.realpath(os.path.join(command.cwd or "", home))
+    if home.endswith(".py") and os.path.isfile(file):
+        with contextlib.suppress(SyntaxError):  # perhaps of a newer Python, as the job's may be
+            instrument.counting(read_bytes(file), home, spot)
+        home = file
+    return f"{home}:{spot}"
