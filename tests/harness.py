@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -89,6 +90,62 @@ def run_pytest(folder, *arguments, env=None, launcher=(), plugins=False, timeout
             entries.get(element.get("name")),
         )
     return Suite(folder, done.returncode, done.stdout, cases)
+
+
+# The scripts of a job find this Python first, and listen on loopback only.
+JOB = {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+class Watched:
+    """`pytest-memleak run`, started in a folder."""
+
+    def __init__(self, folder, *arguments, env=None, prefix=(), **options):
+        self.folder = folder
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "pytest_memleak",
+            "run",
+            "--json=out.json",
+            *arguments,
+        ]
+        with open(folder / "stdout", "w") as out, open(folder / "stderr", "w") as err:
+            env = os.environ | JOB | (env or {})
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=env, stdout=out, stderr=err, **options
+            )
+
+    def wait(self):
+        self.code = self.process.wait(300)
+        return self
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 200
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.stderr
+            time.sleep(0.05)
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text()
+
+    @property
+    def entry(self):
+        (entry,) = json.loads((self.folder / "out.json").read_text())["tests"]
+        return entry
+
+    def assert_ended(self, code, verdict, *patterns):
+        assert (self.code, self.entry["verdict"]) == (code, verdict), self.stderr
+        for pattern in patterns:
+            assert re.search(pattern, self.stderr, re.DOTALL), self.stderr
 
 
 def marked_line(file, tag):

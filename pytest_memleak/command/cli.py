@@ -57,7 +57,8 @@ def run(
                     _JSON_SECONDS, (time.monotonic() - began) / _TIME_SHARE * (not page)
                 )
 
-        watch.run(lambda job: _harmless(meanwhile, job))
+        stopping = ["pytest-memleak: the verdict is in, so the job is sent SIGTERM."]
+        watch.run(lambda job: _harmless(meanwhile, job), lambda: _say(stopping))
         report, problem = reports.of(watch.result()), []
         try:
             reports.write(report.tests[0], page=True, final=True)

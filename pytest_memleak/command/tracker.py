@@ -66,21 +66,25 @@ class Tracker:
         collectives.fill_flight_recorder()
         self._collectives, self._used_group = collectives.started(), False
         self._diagnosis: Generator[None, None, None] | None = None
-        self._calls = self._diagnoses = 0
+        self._calls = self._diagnoses = self._timed_steps = 0
+        self._seconds = 0.0
         self._growing_since: tuple[int, float] | None = None  # a step, and its time
         self._measuring = self._owned = True
         self._tentative = False
         self._state.environment = environment.describe(self._probes)
         self._meter.start()
         self._save()
-        self._began = self._stepped_at = time.monotonic()
-        self._look_at, self._look_by = FEWEST_WATCHED_STEPS, self._began + _LOOK_SECONDS
+        self._stepped_at = time.monotonic()
+        self._look_at, self._look_by = FEWEST_WATCHED_STEPS, self._stepped_at + _LOOK_SECONDS
         atexit.register(self._exit)
         multiprocessing.util.Finalize(None, self._exit, exitpriority=0)  # a fork skips atexit
 
     def tick(self, tentative: bool) -> None:
         """`tentative` steps settle nothing while the job runs, unless they go on for long."""
-        meter, self._stepped_at = self._meter, time.monotonic()
+        meter, before, self._stepped_at = self._meter, self._stepped_at, time.monotonic()
+        if not self._diagnosis:  # which slows the steps
+            self._timed_steps += 1
+            self._seconds += self._stepped_at - before
         self._calls += 1
         self._tentative = tentative and self._calls < (
             self._settings.max_steps or DEFAULT_MAX_STEPS
@@ -170,7 +174,7 @@ class Tracker:
 
     @property
     def _step_seconds(self) -> float:
-        return (self._stepped_at - self._began) / max(self._meter.steps, 1)
+        return self._seconds / max(self._timed_steps, 1)
 
     def _recording(self) -> Recording:
         self._used_group |= collectives.started() > self._collectives
@@ -179,8 +183,11 @@ class Tracker:
         totals = replace(
             totals, peak_resident=peak, used_group=self._used_group, batches=LINK.batches
         )
-        pace = self._step_seconds if self._meter.steps else None
-        return replace(self._meter.recording(), totals=replace(totals, step_seconds=pace))
+        if self._diagnoses:  # a worker's walk over its objects copies their pages
+            totals = replace(totals, copying=self._state.recording.totals.copying)
+        return replace(
+            self._meter.recording(), totals=replace(totals, step_seconds=self._step_seconds)
+        )
 
     def _save(self) -> None:
         state = self._state

@@ -76,7 +76,7 @@ class Watch:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
             yield cls(command, os.path.abspath(folder))
 
-    def run(self, meanwhile: Callable[[Job], None]) -> None:
+    def run(self, meanwhile: Callable[[Job], None], stopping: Callable[[], object] = bool) -> None:
         command = self._command
         job = Job(command.words, self._folder, command.cwd, command.env)
         try:
@@ -90,6 +90,7 @@ class Watch:
         self._poll()
         stopped = command.stop and (job.process.poll() is None or self._left_to_other_nodes())
         if stopped:
+            stopping()
             job.stop()
         deadline = time.monotonic() + _LINGER_SECONDS
         while any(alive(state.pid) for state in self.states) and time.monotonic() < deadline:

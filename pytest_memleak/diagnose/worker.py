@@ -20,6 +20,6 @@ def find(case: Case, rate: float) -> Search:
         while not page.mail():
             yield from case.advance(1)
     finally:
-        page.request()
+        page.request(Request())
     case.growths += decode(list[Growth], json.loads(page.mail()))
     case.ruled_out.append("worker")

@@ -12,8 +12,6 @@ from .. import pytest_private, text
 from ..result import Result
 from . import options, records
 
-_FAILING = ("leak", "over_peak", "regression", "inconclusive")
-
 
 def run(
     item: pytest.Item,
@@ -43,24 +41,18 @@ def run(
 
 
 def _take_verdict(call: pytest.TestReport, measured: list[pytest.TestReport]) -> None:
-    results = [(report, result) for report in measured if (result := records.attached(report))]
-    for report, result in results[:1]:
-        if result.verdict in _FAILING:
-            call.outcome, call.longrepr = (
-                "failed",
-                report.longrepr if report.failed else result.message,
-            )
-        elif not result.passed:
-            why = result.message.partition("\n")[0].removeprefix("MemleakError ")
-            slow = "it is too slow" + why.partition("it is too slow")[2]
-            why = slow if slow in why else f"it cannot be repeated: {why}"
-            result = _not_measured(call.nodeid, text.printable(why))
-        call.user_properties += [
-            p
-            for p in report.user_properties
-            if p[0].startswith("memleak_") and result.verdict != "skipped"
-        ]
-        records.attach(call, replace(result, nodeid=call.nodeid), call.nodeid)
+    """An error in any phase counts, as when a fixture checks afterwards how often it was used."""
+    entries = [(report, result) for report in measured if (result := records.attached(report))]
+    report, result = next((entry for entry in entries if not entry[1].passed), entries[0])
+    if result.verdict in ("error", "skipped"):
+        why = text.printable(result.message.partition("\n")[0])
+        _, slow, pace = why.partition("it is too slow")
+        result = _not_measured(call.nodeid, slow + pace or f"it cannot be repeated: {why}")
+    else:
+        call.user_properties += (p for p in report.user_properties if p[0].startswith("memleak_"))
+        if not result.passed:
+            call.outcome, call.longrepr = "failed", report.longrepr
+    records.attach(call, replace(result, nodeid=call.nodeid), call.nodeid)
 
 
 def _not_measured(nodeid: str, why: str) -> Result:

@@ -50,12 +50,15 @@ class SharedPage:
         # The rest is each worker's own copy.
         self._baseline: int | None = None
         self._answered = -1
+        self._expected = 0.0  # live bytes during a diagnosis, had the growth merely gone on
         self._diagnosis: Iterator[None] | None = None
 
     def request(self, diagnosis: Request | None = None) -> None:
-        """Ask for a reading, or for a diagnosis, at each worker's next fetch."""
-        counter = _HEADER.unpack_from(self._memory)[0]
-        _HEADER.pack_into(self._memory, 0, counter + 1, *(diagnosis or Request()))
+        """Ask for a reading at each worker's next fetch. A diagnosis lasts until another is given."""
+        counter, *asked = _HEADER.unpack_from(self._memory)
+        if diagnosis and diagnosis.rate:
+            self._memory[_MAIL_AT:_TOKEN_AT] = bytes(_MAIL_BYTES)
+        _HEADER.pack_into(self._memory, 0, counter + 1, *(diagnosis or asked))
 
     def reading(self, pid: int) -> tuple[int, int] | None:
         """A worker's id and the live bytes it has gained, if it is one of ours and has answered."""
@@ -80,19 +83,29 @@ class SharedPage:
         if info is None:
             return
         counter, *fields = _HEADER.unpack_from(self._memory)
-        if (request := Request(*fields)).rate:
-            self._diagnosis = self._diagnosis or self._inquiry(dataset, request, self)
-            next(self._diagnosis, None)
-        elif counter != self._answered:
-            self._answered = counter
-            if self._baseline is None and not self.gentle:
+        request = Request(*fields)
+        if self._baseline is None:
+            if not self.gentle:
                 gc.freeze()  # or every collection would walk, and so copy, the parent's objects
-            if gc.isenabled() and not self.gentle:
-                gc.collect()
-            live = heap.live_bytes()
-            self._baseline = live if self._baseline is None else self._baseline
-            pid = os.getpid()
+            self._baseline = self._live()
+        if request.rate:
+            if not self._diagnosis:
+                self._diagnosis = self._inquiry(dataset, request, self)
+                self._expected = self._live()
+            self._expected += request.rate
+            next(self._diagnosis, None)
+        elif self._diagnosis:  # what it has left behind is not the job's
+            self._diagnosis = None
+            self._baseline += max(self._live() - int(self._expected), 0)
+        if counter != self._answered:
+            self._answered, pid = counter, os.getpid()
+            live = int(min(self._live(), self._expected if self._diagnosis else math.inf))
             _SLOT.pack_into(self._memory, self._slot(pid), pid, info.id, live - self._baseline)
+
+    def _live(self) -> int:
+        if gc.isenabled() and not (self.gentle or self._diagnosis):
+            gc.collect()
+        return heap.live_bytes()
 
     @staticmethod
     def _slot(pid: int) -> int:

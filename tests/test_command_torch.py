@@ -1,0 +1,123 @@
+"""`pytest-memleak run` on real training: launchers, nodes, and that it changes no number."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import JOB, SUITES, Watched, marked_line
+
+from pytest_memleak import load_report
+
+KEPT, NATIVE = (marked_line(SUITES / "job.py", tag) for tag in ("kept", "native"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.copy(SUITES / "job.py", tmp_path)
+    return tmp_path
+
+
+def test_a_diagnosis_changes_no_weight(folder):
+    job = ["python", "job.py", "native", "2000", "20000"]
+    done = Watched(folder, *job).wait()
+    done.assert_ended(1, "leak", f"job.py:{NATIVE} .*Native memory", "A step is an optimizer step")
+    assert (done.entry["steps"], done.entry["host_mb_per_1k"]) == (
+        3000,
+        pytest.approx(20, rel=0.03),
+    )
+    assert done.stdout == subprocess.check_output(job, cwd=folder, env=os.environ | JOB, text=True)
+
+
+def test_endless_inference_with_a_loader(folder):
+    done = Watched(folder, "--stop", "python", "job.py", "infer", str(10**9), "0").wait()
+    done.assert_ended(0, "pass", "A step is an outermost call of a module")
+    (rank,) = done.entry["ranks"]
+    assert "children" in [signal["name"] for signal in rank["signals"]]
+
+
+def test_spawned_ranks(folder):
+    done = Watched(folder, "python", "job.py", "spawn", "400", "20000").wait()
+    done.assert_ended(1, "leak", f"on rank 1 grows 2.*Within the budget: rank 0.*job.py:{KEPT}")
+    assert (len(done.entry["ranks"]), done.entry["checks"]) == (2, [])
+
+
+@pytest.fixture
+def namespaces():
+    """Two hosts on a cable, which is called eth0 in each."""
+    names = [f"memleak{os.getpid()}{end}" for end in "ab"]
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True, capture_output=True)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces take root and iproute2")
+        ip(f"-n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.99.0.{number}/24 dev eth0")
+            for device in ("lo", "eth0"):
+                ip(f"-n {name} link set {device} up")
+        yield names
+
+
+def test_two_nodes_are_merged_by_global_rank(folder, namespaces):
+    nodes = []
+    for node, name in enumerate(namespaces):
+        (folder / name).mkdir()
+        torchrun = f"python -m torch.distributed.run --nnodes=2 --node-rank={node}"
+        job = f"{torchrun} --master-addr=10.99.0.1 ../job.py train 400 20000".split()
+        inside = ["ip", "netns", "exec", name]
+        nodes.append(
+            Watched(folder / name, *job, prefix=inside, env={"GLOO_SOCKET_IFNAME": "eth0"})
+        )
+    nodes[0].wait().assert_ended(0, "pass", "Not measured here: rank 1")
+    nodes[1].wait().assert_ended(1, "leak", "on rank 1 grows")
+
+    def merge(*files):
+        command = [sys.executable, "-m", "pytest_memleak", "report", *files]
+        assert subprocess.run(command, cwd=folder, capture_output=True).returncode == 1
+        ((verdict, message),) = load_report(folder / "memleak-report")[
+            ["verdict", "message"]
+        ].values
+        return verdict, message
+
+    verdict, message = merge(*folder.glob("*/out*.json"))
+    assert verdict == "leak"
+    assert all(part in message for part in ("on rank 1", "budget: rank 0", f"job.py:{KEPT}"))
+    assert "Not measured here" not in message
+    verdict, message = merge(nodes[0].folder / "out.json")
+    assert (verdict, message.splitlines()[0]) == (
+        "error",
+        "Rank 1 measured nothing: its node's file is missing.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("situation", "options", "code", "verdict", "said"),
+    [
+        ("epoch_climb", "max_steps=300", 1, "leak", "In DataLoader worker 0: `dataset.cache`"),
+        ("native_attention", "max_steps=300", 1, "leak", r"libc.malloc\(10_000\)"),
+        ("two_ranks", "", 0, "pass", r"\[group-unused\]"),
+        ("no_sampler", "", 0, "pass", r"\[same-batches\]"),
+        (
+            "fine_tune_peak",
+            "max_peak_host_mb=750 steps=6 max_mb_per_1k=inf",
+            1,
+            "over_peak",
+            "peaks at 1,",
+        ),
+    ],
+)
+def test_the_situations_as_scripts(tmp_path, situation, options, code, verdict, said):
+    script = SUITES.parents[1] / "examples/scripts/train.sh"
+    options = [f"--set={option}" for option in options.split()]
+    done = Watched(tmp_path, "--stop", *options, "bash", script, situation, "broken").wait()
+    done.assert_ended(code, verdict, said)
+    assert len(done.entry["checks"]) == (verdict == "pass")

@@ -1,0 +1,67 @@
+"""--memleak-all on a suite without markers, async steps, and a command from a test."""
+
+import pytest
+from harness import SUITES, marked_line
+
+ASYNC = ("-ppytest_asyncio.plugin", "-panyio.pytest_plugin")
+ALL = ("--memleak-all", "--memleak-set=max_steps=300", "--memleak-set=max_seconds=10", *ASYNC)
+
+
+@pytest.fixture(scope="module")
+def suite(run_suite):
+    return run_suite("unmarked", *ALL)
+
+
+def test_bodies_are_measured(suite):
+    for name in ("clean", "patches"):
+        suite[name].assert_passed()
+    for name in ("leaks", "async_leaks", "unittest_leaks"):
+        suite[name].assert_failed("leak", "grows 20", "A step is a run of the test's body")
+    assert suite["leaks"].entry["findings"][0]["line"] == marked_line(
+        SUITES / "unmarked.py", "unmarked"
+    )
+    assert suite["clean"].properties["memleak_verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("makes_a_folder", "cannot be repeated: FileExistsError in step 2"),
+        ("makes_a_folder_for_good", "cannot be repeated: FileExistsError"),
+        ("needs_the_test_before", "cannot be repeated: AssertionError"),
+        ("counts_calls_afterwards", "cannot be repeated: AssertionError"),
+        ("slow", "too slow: 256 runs would take about"),
+    ],
+)
+def test_a_test_that_cannot_be_measured_keeps_its_outcome(suite, name, why):
+    assert (suite[name].outcome, suite[name].verdict) == ("passed", "skipped")
+    assert why in suite[name].entry["message"]
+
+
+def test_other_outcomes_and_the_count(suite):
+    assert (suite["fails"].outcome, suite["skipped"].outcome) == ("failed", "skipped")
+    assert "--memleak-all: 5 measured, 7 skipped." in suite.stdout
+
+
+def test_a_run_that_measures_nothing_fails(run_suite):
+    suite = run_suite("unmarked", *ALL, "-k", "folder", "--memleak-set=isolate=false")
+    assert (suite.code, suite["makes_a_folder"].outcome) == (1, "passed")
+    assert "ERROR: nothing was measured" in suite.stdout
+
+
+@pytest.fixture(scope="module")
+def serving(run_suite):
+    return run_suite("serving", *ASYNC, files={"serve.py": (SUITES / "serve.py").read_text()})
+
+
+@pytest.mark.parametrize("plugin", ["asyncio", "anyio"])
+def test_a_handler_through_an_async_client(serving, plugin):
+    serving[f"{plugin}[0]"].assert_passed()
+    line = marked_line(SUITES / "serving.py", "handler")
+    serving[f"{plugin}[20000]"].assert_failed("leak", f"test_serving.py:{line} ")
+
+
+def test_a_command_from_a_test(serving):
+    serving["a_script[0]"].assert_passed()
+    serving["a_script[20000]"].assert_failed("leak", "`kept` holds")
+    serving["a_script_that_is_not_there"].assert_failed("error", "cannot start absent-command")
