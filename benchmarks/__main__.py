@@ -6,7 +6,17 @@ import sys
 
 from . import common
 
-NAMES = ("overhead", "accuracy", "margins", "clean", "baseline", "faults", "scale", "models")
+NAMES = (
+    "overhead",
+    "command",
+    "accuracy",
+    "margins",
+    "clean",
+    "baseline",
+    "faults",
+    "scale",
+    "models",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="+", choices=NAMES)

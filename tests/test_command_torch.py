@@ -25,7 +25,7 @@ def test_a_diagnosis_changes_no_weight(folder):
     done = Watched(folder, *job).wait()
     done.assert_ended(1, "leak", f"job.py:{NATIVE} .*Native memory", "A step is an optimizer step")
     assert (done.entry["steps"], done.entry["host_mb_per_1k"]) == (
-        3000,
+        2000,
         pytest.approx(20, rel=0.03),
     )
     assert done.stdout == subprocess.check_output(job, cwd=folder, env=os.environ | JOB, text=True)

@@ -40,7 +40,7 @@ def test_a_test_that_cannot_be_measured_keeps_its_outcome(suite, name, why):
 
 def test_other_outcomes_and_the_count(suite):
     assert (suite["fails"].outcome, suite["skipped"].outcome) == ("failed", "skipped")
-    assert "--memleak-all: 5 measured, 7 skipped." in suite.stdout
+    assert "--memleak-all: 5 measured, 5 skipped." in suite.stdout
 
 
 def test_a_run_that_measures_nothing_fails(run_suite):

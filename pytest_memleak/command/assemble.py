@@ -62,9 +62,7 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
     reports = [report for group in groups for report in group]
     said = " ".join(filter(None, (outcome.failure, outcome.fault)))
     if not reports:
-        return replace(
-            base, message=outcome.fault or f"{outcome.failure or ''} {outcome.no_steps}".strip()
-        )
+        return replace(base, message=f"{said} No step was counted." if said else outcome.no_steps)
     reports = [_annotated(report, notes, said, outcome) for report in reports]
     partial = first if len(reports) < first else None
     base = replace(

@@ -84,11 +84,11 @@ class Reporter:
         self._said += github.write_summary(self._report, self._earlier)
 
     def _count_measured(self, session: pytest.Session) -> None:
-        left = [r for r in self._results.values() if r.verdict in ("skipped", "error")]
-        measured = len(self._results) - len(left)
+        results = self._results.values()
+        measured = sum(result.verdict not in ("skipped", "error") for result in results)
+        left = [r for r in results if (r.verdict, r.outcome) == ("skipped", "passed")]
         self._said.append(f"--memleak-all: {measured:,} measured, {len(left):,} skipped.")
-        for result in [r for r in left if r.outcome == "passed"][:_LISTED]:
-            self._said.append(text.printable(f"  {result.nodeid}: {result.message:.200}"))
+        self._said += (text.printable(f"  {r.nodeid}: {r.message:.200}") for r in left[:_LISTED])
         if not measured:
             self._said.append("ERROR: nothing was measured.")
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED

@@ -54,7 +54,7 @@ class SharedPage:
         self._diagnosis: Iterator[None] | None = None
 
     def request(self, diagnosis: Request | None = None) -> None:
-        """Ask for a reading at each worker's next fetch. A diagnosis lasts until another is given."""
+        """Ask for a reading at each worker's next fetch. A diagnosis lasts until it is reset."""
         counter, *asked = _HEADER.unpack_from(self._memory)
         if diagnosis and diagnosis.rate:
             self._memory[_MAIL_AT:_TOKEN_AT] = bytes(_MAIL_BYTES)

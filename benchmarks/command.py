@@ -1,0 +1,114 @@
+"""What watching a command costs, beside the bare script, memray, Scalene and TraceML."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from .common import SUITES, show
+
+ROUNDS, STEPS = 3, 1500
+SCRIPT = str(SUITES / "script.py")
+PYTHON = sys.executable
+OURS = [PYTHON, "-m", "pytest_memleak", "run", "--json=out.json"]
+TOOLS = {
+    "bare": [PYTHON, SCRIPT],
+    "pytest-memleak": [*OURS, PYTHON, SCRIPT],
+    "memray": [PYTHON, "-m", "memray", "run", SCRIPT],
+    "scalene": [PYTHON, "-m", "scalene", "run", SCRIPT],
+    "traceml": [str(Path(PYTHON).with_name("traceml")), "watch", SCRIPT],
+}
+COUNTS = """
+import os, psutil, sys, torch
+def step(): pass
+before = psutil.Process().memory_info().rss
+for _ in range(int(sys.argv[1])): step()
+files = sum(entry.stat().st_size for entry in os.scandir(os.environ["PYTEST_MEMLEAK_JOB"]))
+print((psutil.Process().memory_info().rss - before) / 1e6, files / 1e6)
+"""
+
+
+def train(command, size, steps):
+    """The seconds of the whole command, the stamps of its steps, and its weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"SCRIPT": f"{size} {steps}", "FIGURES": f"{folder}/figures"}
+        began = time.perf_counter()
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+        seconds = time.perf_counter() - began
+        if not Path(folder, "figures").exists():
+            sys.exit(done.stdout + done.stderr)
+        figures = json.loads(Path(folder, "figures").read_text())
+    return seconds, np.array(figures["stamps"]), figures["weights"], done.stderr
+
+
+def loop(stamps):
+    return (stamps[-1, 2] - stamps[1, 0]) / (len(stamps) - 1)
+
+
+def share_of_ours(stamps):
+    """Our work happens inside `optimizer.step()`, so it is what the slow ones of those take beyond
+    the usual one. Unlike a comparison of two runs, this does not follow the machine's speed."""
+    calls = (stamps[:, 2] - stamps[:, 1])[1:]
+    return np.maximum(calls - np.median(calls), 0).mean() / loop(stamps)
+
+
+def main():
+    size = 8
+    for _ in range(2):
+        size = round(size * 0.01 / loop(train(TOOLS["bare"], size, 100)[1]))
+    tools = {name: command for name, command in TOOLS.items() if installed(name, command)}
+    runs = {name: [] for name in tools}
+    for _ in range(ROUNDS):  # in turns, as a shared machine's speed drifts
+        for name, command in tools.items():
+            runs[name].append(train(command, size, STEPS))
+    loops = {name: median(loop(run[1]) for run in turns) for name, turns in runs.items()}
+    whole = {name: median(run[0] for run in turns) for name, turns in runs.items()}
+    show("a bare step, ms", 1000 * loops["bare"])
+    ours, bare = (
+        median(share_of_ours(run[1]) for run in runs[n]) for n in ("pytest-memleak", "bare")
+    )
+    show("a watched step against the bare one, by the time in our hook", 1 + ours - bare, 1.01)
+    for name in list(tools)[1:]:
+        show(f"{name}: the loop against the bare one", loops[name] / loops["bare"])
+        show("  the whole command against the bare one", whole[name] / whole["bare"])
+    *_, weights, said = train([*TOOLS["pytest-memleak"], "leak"], size, STEPS)
+    show("diagnoses that named the line", "kept.append" in said, least=1)
+    different = {weights, *(run[2] for name in list(tools)[:2] for run in runs[name])}
+    show("different final weights: bare, watched and diagnosed", len(different), 1)
+    footprint()
+    show("start-up added to a Python that is not watched, ms", start_up(), 1)
+
+
+def installed(name, command):
+    found = Path(command[0]).exists() and (
+        command[1] != "-m" or importlib.util.find_spec(command[2])
+    )
+    print(f"{name} is not installed\n" * (not found), end="")
+    return found
+
+
+def footprint():
+    for steps in (10**5, 10**6):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "counts.py").write_text(COUNTS)
+            command = [*OURS, "--step=counts:step", PYTHON, "counts.py", str(steps)]
+            said = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+        memory, files = map(float, said.split())
+        show(f"our memory after {steps:,} steps, MB", memory, 10)
+        show("  our files, MB", files, 10)
+
+
+def start_up():
+    """Python's own work on our .pth file. Whole starts differ by far more than that."""
+    program = (
+        "import site, sysconfig, timeit; home = sysconfig.get_path('purelib'); "
+        "print(min(timeit.repeat(lambda: site.addpackage(home, 'pytest_memleak.pth', set()), number=1)))"
+    )
+    return 1000 * float(subprocess.check_output([PYTHON, "-c", program]))
