@@ -109,6 +109,7 @@ def start_up():
     """Python's own work on our .pth file. Whole starts differ by far more than that."""
     program = (
         "import site, sysconfig, timeit; home = sysconfig.get_path('purelib'); "
-        "print(min(timeit.repeat(lambda: site.addpackage(home, 'pytest_memleak.pth', set()), number=1)))"
+        "read = lambda: site.addpackage(home, 'pytest_memleak.pth', set()); "
+        "print(timeit.timeit(read, number=1))"
     )
     return 1000 * float(subprocess.check_output([PYTHON, "-c", program]))

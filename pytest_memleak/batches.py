@@ -27,7 +27,8 @@ def digested(link: Link) -> Iterator[None]:
         def next_batch(self: Any) -> Any:
             __tracebackhide__ = True
             batch = original(self)
-            for values in _values(self, batch) if next(turns, None) is not None else ():
+            wanted = next(turns, None) is not None and torch_private.process_groups()
+            for values in _values(self, batch) if wanted else ():
                 digest.update(repr(values).encode())
                 link.batches = digest.hexdigest()
             return batch
@@ -45,6 +46,6 @@ def _values(loader: Any, batch: Any) -> Iterator[list[float]]:
     if type(sampler) is RandomSampler and type(dataset) in (TensorDataset, list, torch.Tensor):
         batch = dataset[:_BATCHES]
     for tensor in tensors_in(batch):
-        if tensor.layout is torch.strided and not tensor.is_nested:
+        with contextlib.suppress(RuntimeError):  # sparse, nested, quantized or without data
             values = tensor.detach().flatten()
             yield values[:: len(values) // _VALUES + 1].tolist()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import inspect
 import itertools
 import sys
@@ -13,6 +14,7 @@ from .errors import MemleakError
 
 _LOOPS = ("FOR_ITER", "SEND", "YIELD_FROM", "YIELD_VALUE")
 _MOVES_A_VALUE = ("STORE_FAST", "LOAD_FAST", "UNPACK_SEQUENCE", "BUILD_TUPLE")
+_DEPTH = 2
 _FEW = 8  # a longer tuple or list is data, and is not searched at every step
 
 
@@ -28,8 +30,7 @@ def refuse_unrun(returned: object) -> None:
     """For what a step returns."""
     if returned is None:
         return
-    several = isinstance(returned, tuple | list) and len(returned) <= _FEW
-    for value in returned if several else (returned,):  # type: ignore[attr-defined]
+    for value in _with_parts(returned, _DEPTH):
         if unrun := _unrun(value):
             if type(value) is types.CoroutineType:
                 value.close()  # or Python would warn of it too
@@ -37,6 +38,14 @@ def refuse_unrun(returned: object) -> None:
                 f"the step returned {unrun[0]} that was never run, so none of its work would be "
                 f"measured; run it inside the step, as with {unrun[1]}"
             )
+
+
+def _with_parts(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    few = type(value) in (tuple, list, dict) and len(value) <= _FEW
+    wraps = type(value) in (enumerate, zip) or type(value).__module__ == "itertools"
+    for part in gc.get_referents(value) if depth and (few or wraps) else ():
+        yield from _with_parts(part, depth - 1)
 
 
 def _unrun(value: Any) -> tuple[str, str] | None:

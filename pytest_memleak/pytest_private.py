@@ -36,6 +36,14 @@ def pending_fixtures(item: Any) -> Iterator[Callable[..., object]]:
     return (each[-1].func for each in definitions if each[-1].cached_result is None)
 
 
+def things_to_undo(item: Any) -> int:
+    """Finalizers, clean-ups and patches that wait for the test's teardown."""
+    patch = item.funcargs.get("monkeypatch")
+    waiting = [item.session._setupstate.stack[item][0], getattr(item.instance, "_cleanups", ())]
+    waiting += (getattr(patch, name, ()) for name in ("_setattr", "_setitem"))
+    return sum(map(len, waiting))
+
+
 def kept_folder(config: Any) -> Path:
     """A new one among those of `tmp_path`."""
     return Path(config._tmp_path_factory.mktemp("memleak"))

@@ -12,6 +12,9 @@ from .signals import SignalSpec, with_derived
 
 Array = NDArray[np.float64]
 UNLIMITED = 2**60
+# Two of the things that a step can be.
+BY_OPTIMIZER = "an optimizer step, with all the batches accumulated for it"
+BY_MODULE = "an outermost call of a module"
 
 
 class Loop(enum.Enum):

@@ -24,8 +24,9 @@ loader_batch_sampler = attrgetter("_index_sampler")
 
 
 def loaded() -> Any:
-    """torch, or None if nothing has imported it."""
-    return sys.modules.get("torch")
+    """torch, or None if nothing has imported it, or another thread is still at it."""
+    torch = sys.modules.get("torch")
+    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
 
 
 def is_torch(kind: type, name: str) -> bool:

@@ -18,10 +18,9 @@ from torch.optim.optimizer import (
 
 from . import torch_private
 from .errors import MemleakError
-from .recording import Ending
+from .recording import BY_OPTIMIZER, Ending
 from .run.run import Run
 
-BY_OPTIMIZER = "an optimizer step, with all the batches accumulated for it"
 # Steps that another optimizer takes while the counted one takes none. A GAN's critic takes about 5.
 _RETIRED_AFTER = 32
 

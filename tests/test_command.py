@@ -224,6 +224,81 @@ def test_bad_input_starts_nothing(start, tmp_path, arguments, said):
     assert not (tmp_path / "out.json").exists()
 
 
+@pytest.mark.parametrize(("first", "verdict"), [(95_000, "leak"), (100_000, "pass")])
+def test_a_leak_that_begins_late_in_a_long_job(start, tmp_path, first, verdict):
+    (tmp_path / "late.py").write_text(
+        f"kept = []\nfor i in range(100_000):\n    i < {first} or kept.append(bytes(50_000))"
+    )
+    start("--step=late.py:3", "python", "late.py").wait().assert_ended(verdict == "leak", verdict)
+
+
+def test_a_trainer_left_in_the_background_is_watched_to_its_end(start):
+    later = "time.sleep(1); size = 20_000"
+    later += "\nfor _ in range(2000): kept.append(bytes(size)); handle()"
+    script = f"python serve.py 300 0 '{later}' & until [ -e ready ]; do sleep 0.1; done; sleep 0.3"
+    start(STEP, "sh", "-c", script).wait().assert_ended(1, "leak")
+
+
+def test_a_local_rank_that_never_steps_is_an_error(start):
+    done = start(STEP, "sh", "-c", "RANK=0 WORLD_SIZE=2 python serve.py 300 0").wait()
+    done.assert_ended(1, "error", "Rank 1 measured nothing")
+
+
+def test_a_process_that_only_warms_up_does_not_hold_the_verdict_up(start):
+    forks = "if os.fork(): os.wait()\nwhile True: handle(); time.sleep(1e-4)"
+    done = start("--stop", STEP, "python", "serve.py", 1, 0, forks).wait()
+    done.assert_ended(0, "pass", "Not judged, as it took only a few steps")
+
+
+def test_a_signal_that_the_command_handles_goes_no_further(start, tmp_path):
+    waits = "signal.signal(15, note); open('armed', 'w'); signal.pause(); time.sleep(1)"
+    script = f'python serve.py 500 0 "{waits}" & trap "kill $!" TERM; wait; wait'
+    watched = start(STEP, "bash", "-c", script)
+    watched.wait_until((tmp_path / "armed").exists)
+    watched.process.terminate()
+    watched.wait().assert_ended(0, "pass")
+    assert (tmp_path / "signals").read_text() == "SIGTERM\n"
+
+
+UNHARMED = {
+    "an error from a signal handler": """
+def late(*_):
+    raise ZeroDivisionError
+signal.signal(signal.SIGALRM, late)
+for _ in range(30):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        for _ in range(10**6):
+            handle()
+    except ZeroDivisionError:
+        continue
+    sys.exit(3)
+""",
+    "closed descriptors": """
+os.closerange(3, 64)
+files = [open("serve.py", "rb") for _ in range(8)]
+for _ in range(500):
+    handle()
+assert all(file.read() for file in files)
+""",
+}
+
+
+@pytest.mark.parametrize("afterwards", UNHARMED)
+def test_the_job_is_not_harmed_by(start, afterwards):
+    start(STEP, "python", "serve.py", 300, 0, UNHARMED[afterwards]).wait().assert_ended(0, "pass")
+
+
+def test_a_function_that_a_module_imports_stays_itself(start, tmp_path):
+    (tmp_path / "api.py").write_text("from serve import handle\nfrom pathlib import Path")
+    program = "import api, pickle, serve; pickle.dumps(api.handle); serve.main()"
+    done = start("--step=api:handle", "python", "-c", program, 300, 0).wait()
+    done.assert_ended(0, "pass")
+    assert done.entry["steps"] == 300
+    done = start("--step=api:Path", "python", "-c", program, 300, 0).wait()
+    done.assert_ended(1, "error", "Path, which is no function")
+
+
 def test_a_baseline(start, tmp_path):
     start(STEP, "python", "serve.py", 2000, 0).wait().assert_ended(0, "pass")
     (tmp_path / "out.json").rename(tmp_path / "main.json")
@@ -256,9 +331,14 @@ def test_a_python_that_is_not_watched_imports_nothing_of_ours():
         ("python -m torch.distributed.run --rdzv-conf=a.py train.py", "train.py"),
         ("/usr/bin/python -c token.py", "python"),
         ("train -m secret", "train"),
+        ("python ./tool -m secret train.py", "tool"),
     ],
 )
-def test_names(command, name):
+def test_names(command, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "jobs").mkdir()
+    for file in ("jobs/train.sh", "train.py", "tool"):
+        (tmp_path / file).touch()
     assert script_name(command.split()) == name
 
 

@@ -64,7 +64,9 @@ def test_a_rank_that_reports_no_call_is_an_error(suite):
     suite["reports_nothing"].assert_failed("error", "ended without an outcome")
 
 
-@pytest.mark.parametrize("kind", ["generator", "coroutine", "chunks", "tuple", "map", "context"])
+@pytest.mark.parametrize(
+    "kind", ["generator", "coroutine", "chunks", "tuple", "dict", "map", "context"]
+)
 def test_work_that_never_ran_is_refused(suite, kind):
     suite[f"lazy[{kind}]"].assert_failed("error", "the step returned an? .* that was never run")
 

@@ -150,6 +150,13 @@ def test_pytest(pytester):
             pytest_private.tear_down_until(request.node, None)
             assert events == ["closed"]
 
+        def test_undoing(request, monkeypatch):
+            before = pytest_private.things_to_undo(request.node)
+            request.addfinalizer(int)
+            monkeypatch.setattr(sys, 'x', 1, raising=False)
+            monkeypatch.setenv('X', '1')
+            assert pytest_private.things_to_undo(request.node) == before + 3
+
         def test_configuration(pytestconfig, tmp_path):
             assert pytest_private.kept_folder(pytestconfig).parent == tmp_path.parent
             assert pytest_private.ini_as_written(pytestconfig, "memleak_steps") == "7"
@@ -182,6 +189,6 @@ def test_pytest(pytester):
         """
     )
     result = pytester.runpytest_subprocess("--cov=.", "--junitxml=out.xml", "-rs", "-pno:randomly")
-    result.assert_outcomes(passed=3, skipped=1)
-    result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:36: why"])
+    result.assert_outcomes(passed=4, skipped=1)
+    result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:43: why"])
     assert not os.path.exists("out.xml")

@@ -30,6 +30,7 @@ def test_bodies_are_measured(suite):
         ("makes_a_folder_for_good", "cannot be repeated: FileExistsError"),
         ("needs_the_test_before", "cannot be repeated: AssertionError"),
         ("counts_calls_afterwards", "cannot be repeated: AssertionError"),
+        ("finalizes", "adds to what its teardown has to undo"),
         ("slow", "too slow: 256 runs would take about"),
     ],
 )
@@ -40,7 +41,7 @@ def test_a_test_that_cannot_be_measured_keeps_its_outcome(suite, name, why):
 
 def test_other_outcomes_and_the_count(suite):
     assert (suite["fails"].outcome, suite["skipped"].outcome) == ("failed", "skipped")
-    assert "--memleak-all: 5 measured, 5 skipped." in suite.stdout
+    assert "--memleak-all: 5 measured, 6 skipped." in suite.stdout
 
 
 def test_a_run_that_measures_nothing_fails(run_suite):

@@ -6,20 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import codec, text
-from ..recording import Ending, Loop, Totals
+from ..recording import BY_MODULE, BY_OPTIMIZER, Ending, Loop, Totals
 from ..result import RankResult, Result, severity
 from ..settings import Settings
-from ..signals import LIVE
 from ..verdict import health, summary
-from ..verdict.decide import Decision, decide, runaway_from
+from ..verdict.decide import FEWEST_SAMPLES, Decision, Shapes, decide
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 from ..verdict.rules import Call
-from .journal import BY_MODULE, State
+from .journal import State
 
 _PLACEMENT = ("host", "used_group", "batches", "gpus", "visible_gpus")
-_RUNAWAY_BYTES = 100_000_000  # more than a start-up, in a job that died before it could be judged
+_LATE_BYTES = 50_000_000  # more than a job's last words take, or the first steps of one that died
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
     if not reports:
         return replace(base, message=f"{said} No step was counted." if said else outcome.no_steps)
     reports = [_annotated(report, notes, said, outcome) for report in reports]
-    partial = first if len(reports) < first else None
+    partial = first if len(states) < first else None
     base = replace(
         base,
         step_is=" or ".join(dict.fromkeys(s.step_is for s in states)),
@@ -77,7 +78,7 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
 def join_nodes(parts: Sequence[Result]) -> Result:
     """Of two results for one rank, the worse stands."""
     reports: dict[int, RankReport] = {}
-    ranks = [(rank, part) for part in parts for rank in part.ranks]
+    ranks = [(rank, part) for part in parts for rank in part.ranks if rank.signals]
     for rank, part in sorted(ranks, key=lambda pair: severity(pair[0])):
         findings = tuple(finding for finding in part.findings if finding.rank == rank.rank)
         notes = tuple(note for note in rank.notes if not note.startswith("Not measured here"))
@@ -113,13 +114,16 @@ def _absent(rank: int, why: str = "") -> RankReport:
 def _without_bystanders(
     states: Sequence[State], settings: Settings
 ) -> tuple[list[State], list[str]]:
-    """A launcher or a script that tries a model out is no rank, if there are real ones."""
+    """A launcher or a script that warms a model up is no rank, if there are real ones."""
     ranks, bystanders = list[State](), list[State]()
     for state in sorted(states, key=lambda state: state.began):
-        brief = state.step_is == BY_MODULE and _decide(state, settings).call is Call.TOO_FEW
+        trains = state.step_is == BY_OPTIMIZER or (
+            state.world_size > 1 and state.step_is != BY_MODULE
+        )
+        brief = not trains and _decide(state, settings).call is Call.TOO_FEW
         (bystanders if brief else ranks).append(state)
     names = ", ".join(dict.fromkeys(state.script for state in bystanders))
-    note = f"Not judged, as it called a module only a few times: {names}."
+    note = f"Not judged, as it took only a few steps: {names}."
     return (ranks, [note] * bool(bystanders)) if ranks else (bystanders, [])
 
 
@@ -143,12 +147,24 @@ def _decide(state: State, settings: Settings, rank: int = 0, died: bool = False)
         recording, ending=Ending.LENGTH, setup=replace(recording.setup, loop=Loop.USERS)
     )
     decision = decide(recording, settings)
-    live = decision.shapes[LIVE].y
-    if died and not decision.leaks and live[-1] - live[min(1, len(live) - 1)] > _RUNAWAY_BYTES:
-        since = runaway_from(recording, settings, [LIVE], urgent=False)
-        if since is not None:
-            return decide(replace(recording, ending=Ending.CAP, runaway_from=since), settings)
-    return decision
+    if decision.leaks or (decision.call is Call.TOO_FEW and not died):
+        return decision
+    since = _climbing_since(decision.shapes)
+    late = since and decide(replace(recording, ending=Ending.CAP, runaway_from=since), settings)
+    return late if late and late.leaks else decision
+
+
+def _climbing_since(shapes: Shapes) -> float | None:
+    """Growth that began too late to tilt the fit, and that still went on at the end."""
+    for spec in shapes.lives:
+        shape, budget = shapes[spec], shapes.budget(spec)
+        calm = np.flatnonzero(np.diff(shape.y) <= budget * np.diff(shape.x))
+        first = max(calm, default=-1) + 2  # it may have begun anywhere before this sample
+        if len(shape.x) - first >= FEWEST_SAMPLES:
+            gained = shape.above_its_high(shape.x[first])
+            if gained > _LATE_BYTES:
+                return float(shape.x[first])
+    return None
 
 
 def _report(
@@ -167,7 +183,8 @@ def _report(
             message="The job had not ended when this was written.",
         )
     notes = [f"Rank {rank} is {state.script} (pid {state.pid})."] * named
-    notes += ["This process ended abruptly, so its last steps are missing."] * unfinished
+    notes += state.notes
+    notes += ["This process did not end in order, so its last steps are missing."] * unfinished
     totals = replace(totals, host=hashlib.sha256(totals.host.encode()).hexdigest()[:12])
     placement = {name: codec.encode(getattr(totals, name)) for name in _PLACEMENT}
     result = replace(

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from .. import text
+from ..errors import from_a_signal_handler
 from ..unpatched import os
 
 FOLDER_VARIABLE = "PYTEST_MEMLEAK_JOB"
@@ -17,6 +18,8 @@ def kept_from_the_job(folder: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if from_a_signal_handler(error):
+            raise
         post(folder, error)
 
 

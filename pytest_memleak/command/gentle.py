@@ -18,7 +18,7 @@ class GentleProbes(Probes):
     def __init__(self, folder: str, journal: Journal, sharers: int) -> None:
         super().__init__(fresh=True, sharers=sharers, exact_peak=False)
         self.host.children.is_rank = lambda pid: os.path.exists(f"{folder}/rank-{pid}")
-        self.peak_before_diagnosis = 0
+        self.peak_before_diagnosis = self.peak_at_last_sample = 0
         self._journal = journal
         self._last: tuple[int, s.Sample] = 0, {}
         self._line: tuple[int, s.Sample, s.Sample] | None = None  # a step, its sample, the rates
@@ -36,7 +36,7 @@ class GentleProbes(Probes):
             sample |= {
                 spec: sample[spec] - over for spec, over in self._excess(step, sample).items()
             }
-        self._last = step, sample
+        self._last, self.peak_at_last_sample = (step, sample), process.peak_resident()
         self._journal.add(step, sample)
         return sample
 

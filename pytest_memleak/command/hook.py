@@ -6,6 +6,8 @@ import sys
 import threading
 from typing import Any
 
+from ..errors import from_a_signal_handler
+from ..torch_private import loaded
 from ..unpatched import io, os, read_bytes
 from . import faults, instrument
 from .faults import FOLDER_VARIABLE
@@ -19,10 +21,11 @@ def arm() -> None:
     if not os.path.isdir(folder):
         return  # the watcher has gone, and this process has outlived it
     with faults.kept_from_the_job(folder):
+        script = instrument.script_name(sys.orig_argv)
         with io.open(f"{folder}/started", "a", encoding="utf-8", errors="replace") as names:
             if names.tell() < _MOST_NAMES_BYTES:
-                names.write(instrument.script_name(sys.orig_argv) + "\n")
-        counter = Counter(folder)
+                names.write(script + "\n")
+        counter = Counter(folder, script)
         target = os.fsdecode(read_bytes(f"{folder}/step"))
         if target:
             instrument.count(instrument.Target.parse(target), counter.tick, folder)
@@ -39,8 +42,8 @@ def _hook_torch(counter: "Counter", counts: bool, _: object) -> None:
 class Counter:
     """Makes this process a rank at its first step."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, script: str) -> None:
+        self.folder, self._script = folder, script
         self.hooks = contextlib.ExitStack()  # never closed
         self._tracker: Any = None
         self._broken = False
@@ -61,6 +64,8 @@ class Counter:
                 self._unseen -= 1
                 self._tracker.tick(tentative)
         except Exception as error:
+            if from_a_signal_handler(error):
+                raise
             self._broken = True
             faults.post(self.folder, error)
             self._let_go()
@@ -68,7 +73,7 @@ class Counter:
             self._lock.release()
 
     def _begin(self, step_is: str) -> None:
-        torch = sys.modules.get("torch")
+        torch = loaded()
         # A loader's worker may call modules too, but it belongs to the rank that started it.
         self._broken = bool(torch and torch.utils.data.get_worker_info())
         if not self._broken:
@@ -76,7 +81,7 @@ class Counter:
 
             if self._tracker:
                 self._tracker.discard()
-            self._tracker, self._unseen = Tracker(self.folder, step_is), 1
+            self._tracker, self._unseen = Tracker(self.folder, self._script, step_is), 1
 
     def _forked(self) -> None:
         self._lock = threading.Lock()

@@ -8,19 +8,23 @@ import ast
 import builtins
 import functools
 import importlib.machinery
+import inspect
 import itertools
+import operator
 import re
 import runpy
 import sys
 from collections.abc import Callable, Sequence
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..errors import MemleakError
+from ..torch_private import loaded
 from ..unpatched import os, read_bytes
 from . import faults
 
 _TICK = "__memleak_step__"
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "fabric", "srun", "mpirun", "env", "uv")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -92,7 +96,7 @@ def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
     step_is, compiled = target.step_is, []
 
     def step(outermost_only: bool = False) -> None:
-        torch = sys.modules.get("torch")
+        torch = loaded()
         if torch and torch.compiler.is_compiling():
             return
         if not (outermost_only and _recurses(sys._getframe(1))):
@@ -116,7 +120,13 @@ def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
             *path, name = target.spot.split(".")
             if not compiled:
                 owner = functools.reduce(getattr, path, module)
-                setattr(owner, name, _followed_by(getattr(owner, name), step))
+                function = inspect.unwrap(getattr(owner, name))
+                if isinstance(function := getattr(function, "__func__", function), FunctionType):
+                    function.__code__ = _counting_code(function)
+                elif inspect.isbuiltin(getattr(owner, name)):
+                    setattr(owner, name, _followed_by(getattr(owner, name), step))
+                else:
+                    raise MemleakError(f"step names {target.spot}, which is no function")
 
     vars(builtins)[_TICK] = step
     loader: Any = importlib.machinery.SourceFileLoader
@@ -128,6 +138,15 @@ def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
         _replace_main(changed)
     elif not target.home.endswith(".py") and target.home != "__main__":
         after_import(target.home, wrap_if_defined_elsewhere)
+
+
+def _counting_code(function: FunctionType) -> CodeType:
+    old, name = function.__code__, function.__qualname__.replace(".<locals>", "")
+    codes = [counting(read_bytes(old.co_filename), old.co_filename, name)]
+    for code in codes:
+        codes += (part for part in code.co_consts if isinstance(part, CodeType))
+    place = operator.attrgetter("co_name", "co_firstlineno")
+    return next(code for code in codes if place(code) == place(old))
 
 
 def _recurses(frame: FrameType) -> bool:
@@ -185,6 +204,7 @@ def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
             self._real.exec_module(module)
             if finder in sys.meta_path:
                 sys.meta_path.remove(finder)
+                module.__spec__._initializing = False  # as importlib is about to say
                 then(module)
 
     finder: Any = Finder()
@@ -195,15 +215,16 @@ def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
 
 
 def script_name(command: Sequence[str]) -> str:
-    """What a command runs, without any of its arguments, which may be secrets."""
-    for before, word in itertools.pairwise(("", *command)):
-        if word == "-c":
-            break
-        script = word.endswith((".py", ".sh")) and not re.search(
-            r"^-|[=\s]", os.path.basename(word)
-        )
-        if before == "-m" and "python" in command[0] and not word.startswith("torch."):
-            return word
-        if script and "=" not in word:
-            return os.path.basename(word)
-    return os.path.basename(command[0])
+    """What a command runs, without any of that program's arguments, which may be secrets."""
+    program, *words = command
+    program = os.path.basename(program)
+    options = [*itertools.takewhile(lambda word: word.startswith("-"), words)]
+    first, *rest = words[len(options) :] or [""]
+    if options[-1:] != ["-m"] or not first.startswith("torch."):
+        if re.fullmatch(r"python[\d.]*(\.exe)?|(ba|z)?sh", program):
+            named = options[-1:] == ["-m"] or os.path.isfile(first)
+            return os.path.basename(first) if named else program
+        if program not in _LAUNCHERS:
+            return program
+    scripts = (word for word in (first, *rest) if word.endswith((".py", ".sh")))
+    return os.path.basename(next(filter(os.path.isfile, scripts), program))

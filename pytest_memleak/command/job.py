@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from ..errors import MemleakError
-from ..unpatched import os, subprocess, time
+from ..unpatched import os, read_bytes, subprocess, time
 from .faults import FOLDER_VARIABLE
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -57,11 +57,34 @@ class Job:
         self.process.wait()
 
     def send(self, number: int) -> None:
-        """As a terminal would. A launcher passes it on to the groups that it has made."""
+        """Ctrl-C goes to all of our process group. Another signal goes to the command, and past a
+        script that dies of it, since one that handles it passes it on as it sees fit."""
+        parents = {}
         for member in self.members():
             with contextlib.suppress(psutil.Error, OSError):
                 if os.getpgid(member.pid) == os.getpgrp() or member.pid == self.process.pid:
-                    member.send_signal(number)
+                    parents[member.pid] = member.ppid()
+        handling: set[int] = set()
+        for pid, parent in parents.items():
+            with contextlib.suppress(OSError):
+                handles = parent in handling or (number != signal.SIGINT and _catches(pid, number))
+                if parent not in handling:
+                    os.kill(pid, number)
+                if handles and not (pid == self.process.pid and self._dies_of(number)):
+                    handling.add(pid)
+
+    def _dies_of(self, number: int) -> bool:
+        """A shell with an EXIT trap catches a signal only to tidy up first."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_DELIVERY_SECONDS)
+        return self.process.returncode == -number
+
+
+def _catches(pid: int, number: int) -> bool:
+    with contextlib.suppress(OSError, IndexError):
+        mask = read_bytes(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[0]
+        return bool(int(mask, 16) >> (number - 1) & 1)
+    return False
 
 
 def alive(pid: int) -> bool:

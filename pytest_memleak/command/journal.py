@@ -15,8 +15,6 @@ from ..result import Finding
 from ..signals import Sample, SignalSpec
 from ..unpatched import io, json, os, read_bytes
 
-BY_MODULE = "an outermost call of a module"
-
 
 @dataclass
 class State:
@@ -34,6 +32,7 @@ class State:
     diagnosed: bool = False  # the growth that goes on now is that of the findings
     established: bool = False  # it has grown for as long as a test would have waited
     decided: bool = False  # the meter has ended, and so has any diagnosis
+    notes: tuple[str, ...] = ()  # on how it ended
     exited: bool = False  # in an orderly way
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from .. import batches, watch
 from ..diagnose.inquiry import in_worker
 from ..probes import workers
-from .journal import BY_MODULE
+from ..recording import BY_MODULE, BY_OPTIMIZER
 from .tracker import LINK
 
 Tick = Callable[[str, bool], None]
@@ -75,4 +75,4 @@ class _Steps:
         self._has_stepped = True
         nested = watch.inside_a_call_of([optimizer], sys._getframe(2))
         if not nested and self._optimizers.begins_a_step(optimizer):
-            self._tick(watch.BY_OPTIMIZER, False)
+            self._tick(BY_OPTIMIZER, False)

@@ -4,10 +4,11 @@ import atexit
 import math
 import multiprocessing.util
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from .. import text
 from ..diagnose import tracing, wording
 from ..diagnose.case import Case
 from ..diagnose.inquiry import diagnose
@@ -27,7 +28,6 @@ from ..verdict.decide import Decision, decide
 from ..verdict.plan import FEWEST_WATCHED_STEPS
 from . import faults
 from .gentle import GentleProbes
-from .instrument import script_name
 from .journal import Journal, State
 
 LINK = Link()  # where the digest of this process's first batches is left
@@ -36,11 +36,12 @@ _LOOK_SECONDS = 10.0  # or this long, if that comes sooner
 # The job may end at any time, so growth is diagnosed as soon as it is more than a start-up's.
 _WORTH_A_DIAGNOSIS_BYTES = 1_000_000
 _WORTH_A_DIAGNOSIS_STEPS = 128
+_UNJUDGED_BYTES = 100_000_000  # more than the steps since the last sample can hide
 _MOST_DIAGNOSES = 3  # the first growth may have been a cache's
 
 
 class Tracker:
-    def __init__(self, folder: str, step_is: str) -> None:
+    def __init__(self, folder: str, script: str, step_is: str) -> None:
         job = json.loads(read_bytes(f"{folder}/job"))
         self.step_is = step_is
         self._folder, self._root, self._stops = folder, Path(job["root"]), job["stop"]
@@ -59,7 +60,7 @@ class Tracker:
             self._settings, setup, self._probes, may_skip=False, guarded=self._stops
         )
         self._state = State(
-            self._meter.recording(), os.getpid(), script_name(sys.orig_argv), step_is, time.time(),
+            self._meter.recording(), os.getpid(), script, step_is, time.time(),
             rank, world_size, local_size,
         )  # fmt: skip
         tracing.adopt_the_trainer(sys._getframe(), HEAVY_PACKAGES)
@@ -92,7 +93,9 @@ class Tracker:
         if self._diagnosis and next(self._diagnosis, False) is False:
             self._diagnosis = None
             self._save()
-        if self._measuring and meter.tick():
+        if self._measuring and tracing.at_work():
+            meter.steps += 1  # what a sample allocates would be charged to the job's line
+        elif self._measuring and meter.tick():
             self._measuring = False
             self._diagnose(decide(self._recording(), self._settings))
             self._save()
@@ -119,8 +122,18 @@ class Tracker:
                 if self._diagnosis:
                     self._diagnosis.close()
                 self._state.exited, self._diagnosis = True, None
+                self._state.notes = tuple(self._last_words())
                 self._save()
         self._owned = False
+
+    def _last_words(self) -> Iterator[str]:
+        if error := getattr(sys, "last_value", None):
+            yield f"This process ended with an uncaught {type(error).__name__}."
+        if (
+            gained := process.peak_resident()
+            - max(self._probes.peak_at_last_sample, self._probes.peak_before_diagnosis)
+        ) > _UNJUDGED_BYTES:
+            yield f"Its peak rose by {text.size(gained)} after its last sample, unjudged."
 
     def _look(self) -> None:
         steps, now, settings = self._meter.steps, time.monotonic(), self._settings
@@ -200,9 +213,14 @@ class Tracker:
 def _seat() -> tuple[int | None, int, int | None]:
     """This process's rank, the ranks in all, and those on this machine, where they are known."""
     local = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or None
+    # Ranks that meet on loopback, or in a file, are all on this machine.
+    address = os.environ.get("MASTER_ADDR", "::1")
+    all_here = address.startswith(("127.", "localhost", "::1")) and "SLURM_PROCID" not in os.environ
     if process_groups() and loaded().distributed.is_initialized():
-        return loaded().distributed.get_rank(), loaded().distributed.get_world_size(), local
+        world = loaded().distributed.get_world_size()
+        return loaded().distributed.get_rank(), world, local or (world if all_here else None)
     for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
         if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
-            return int(os.environ[rank]), int(os.environ[size]), local
+            world = int(os.environ[size])
+            return int(os.environ[rank]), world, local or (world if all_here else None)
     return None, 1, None

@@ -17,7 +17,7 @@ from ..unpatched import io, json, read_bytes, time
 from . import faults, instrument
 from .assemble import Outcome, assemble, describe_exit
 from .job import Job, alive
-from .journal import BY_MODULE, State, journals
+from .journal import State, journals
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 5.0  # for ranks that outlive a script which a signal has ended
@@ -80,7 +80,7 @@ class Watch:
         command = self._command
         job = Job(command.words, self._folder, command.cwd, command.env)
         try:
-            while job.process.poll() is None and not (command.stop and self._may_stop()):
+            while self._goes_on(job) and not (command.stop and self._may_stop()):
                 time.sleep(_POLL_SECONDS)
                 self._poll()
                 meanwhile(job)
@@ -88,7 +88,7 @@ class Watch:
             job.stop()
             raise
         self._poll()
-        stopped = command.stop and (job.process.poll() is None or self._left_to_other_nodes())
+        stopped = command.stop and (self._goes_on(job) or self._left_to_other_nodes())
         if stopped:
             stopping()
             job.stop()
@@ -112,7 +112,7 @@ class Watch:
         outcome = replace(
             self._outcome,
             fault=fault and f"The job could not be measured, and ran on: {fault}.",
-            launched_here="LOCAL_WORLD_SIZE" not in os.environ,
+            launched_here=not {"RANK", "LOCAL_RANK"} & os.environ.keys(),
         )
         seconds = round(time.monotonic() - self._began, 3)
         base = Result(
@@ -124,6 +124,13 @@ class Watch:
         )
         return assemble(base, states, command.settings, outcome)
 
+    def _goes_on(self, job: Job) -> bool:
+        """A script may end well and leave its trainer running in the background."""
+        code = job.process.poll()
+        return code is None or (
+            not code and any(alive(s.pid) and not s.exited for s in self.states)
+        )
+
     def _poll(self) -> None:
         self.states = []
         for journal in journals(self._folder):
@@ -134,9 +141,7 @@ class Watch:
         """Once each rank that still runs has its verdict."""
         running = [state for state in self.states if not state.exited and alive(state.pid)]
         # One that has not stepped enough for a first look is a bystander, unless it has peers.
-        judged = [
-            s for s in running if s.recording.steps or s.world_size > 1 or s.step_is != BY_MODULE
-        ]
+        judged = [state for state in running if state.recording.steps or state.world_size > 1]
         if not judged or not all(state.decided for state in judged):
             self._decided_at = None
             return False

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import signals as s
 from ..codec import encode
+from ..errors import from_a_signal_handler
 from ..probes import heap
 from ..probes.collector import collector_on
 from ..probes.workers import Request, SharedPage
@@ -67,6 +68,8 @@ def _guarded(case: Case) -> Iterator[None]:
     except OutOfBudget as limit:
         case.remark("stopped", limit=str(limit))
     except Exception as error:
+        if from_a_signal_handler(error):
+            raise
         case.remark("failed", error=f"{error!r:.200}")
 
 

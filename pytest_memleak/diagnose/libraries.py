@@ -6,6 +6,7 @@ import sys
 import types
 from typing import Any
 
+from ..probes.collector import objects_but_tuples
 from . import objects
 from .objects import Edge
 from .snapshot import Root
@@ -20,7 +21,7 @@ class Census:
     """The length of every container that could be a leak, to see later which have grown."""
 
     def __init__(self) -> None:
-        everything = gc.get_objects()
+        everything = objects_but_tuples()
         # A dict of plain values is not tracked by the collector, but its owner is.
         hidden = (
             o for o in gc.get_referents(*everything) if type(o) is dict and not gc.is_tracked(o)

@@ -1,6 +1,5 @@
 """A walk over the objects that the user's code can reach, with the weight of each."""
 
-import gc
 import math
 import mmap
 import signal
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..probes.collector import objects_but_tuples
 from ..torch_private import without_torch_function
 from . import objects
 from .case import Case
@@ -178,7 +178,7 @@ def user_instances() -> list[Root]:
     """Objects of the user's classes, such as a callback that only a framework refers to."""
     kinds: dict[type, bool] = {}
     found = []
-    for value in gc.get_objects():
+    for value in objects_but_tuples():
         kind = type(value)
         if kind not in kinds:
             kinds[kind] = is_user_module_name(getattr(kind, "__module__", None))

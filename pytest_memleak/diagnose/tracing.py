@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from ..errors import from_a_signal_handler
 from ..torch_private import COMPILER, jit_is_tracing, loaded
 from .case import Place
 
@@ -26,6 +27,7 @@ _NOT_THE_USERS = tuple(
         *getattr(importlib.util.find_spec("torch"), "submodule_search_locations", ()),
     )
 )
+_tracers: list[object] = []  # those at work
 _adopted: list[str] = []  # installed packages that count as the user's
 
 
@@ -69,6 +71,10 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def at_work() -> bool:
+    return bool(_tracers)
+
+
 def other_threads() -> bool:
     """Whether the user's code also runs on a thread that is not traced."""
     return sum(any(user_frames(top)) for top in sys._current_frames().values()) > 1
@@ -97,6 +103,8 @@ def lines(observe: Observer) -> Iterator[None]:
             if not jit_is_tracing():  # or looking at a tensor would enter the user's graph
                 observe(running, frame, value if event == "return" else None)
         except Exception as error:  # it must never surface in the user's step
+            if from_a_signal_handler(error):
+                raise
             errors.append(error)
         running = user_place(frame.f_back if event == "return" else frame)
         return local
@@ -115,10 +123,12 @@ def lines(observe: Observer) -> Iterator[None]:
     for frame, _ in under_way:  # such as the user's own loop
         frame.f_trace = local
     sys.settrace(start)
+    _tracers.append(start)
     try:
         yield
     finally:
         active = False
+        _tracers.remove(start)
         if sys.gettrace() is start:
             sys.settrace(previous)
         for frame, tracer in under_way:

@@ -45,7 +45,7 @@ class Meter:
         self._skipping = Skipping(self._plan, settings.host_budget * MB / 1000, may_skip)
         self._due, self._next_look = 1, self._plan.least  # steps
         self._began, self._glance_at, self._deadline = 0.0, 0.0, math.inf  # times
-        self._surge_at = math.inf  # resident bytes
+        self._surge_at = math.inf
 
     def recording(self) -> Recording:
         specs, table = tuple(self._table.rows), self._table.view()
@@ -68,12 +68,16 @@ class Meter:
         if self.steps < self._due and now < self._glance_at:
             return False
         self._glance_at = now + _GLANCE_SECONDS
-        surges = self._probes.glance()[1] > self._surge_at
+        surges = self._size(*self._probes.glance()) > self._surge_at
         if self.steps >= self._due or surges:
             self._probes.collect(freeze=self.steps in _FREEZE_AFTER)
         if self.steps >= self._due:
             return self._checkpoint(now)
         return surges and self._runs_away(self._sample()) and self.end(Ending.CAP, together=False)
+
+    def _size(self, address: float, resident: float) -> float:
+        """A run without a guard may be very long, and its samples too far apart for late growth."""
+        return resident if self._guard else address
 
     def _glance(self) -> Glance:
         return Glance(*self._probes.glance(), self._probes.descriptors())
@@ -82,7 +86,7 @@ class Meter:
         sample, glance = self._probes.read(self.steps), self._glance()
         self._table.add(self.steps, sample)
         self._skipping.note(self.steps - self._plan.warmup, sample, glance)
-        self._surge_at = glance.resident + _SURGE_BYTES
+        self._surge_at = self._size(glance.address, glance.resident) + _SURGE_BYTES
         return self._guard.check(self.steps, sample) if self._guard else Pressure()
 
     def _checkpoint(self, now: float) -> bool:

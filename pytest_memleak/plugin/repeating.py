@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .. import text
+from .. import pytest_private, text
 from ..errors import MemleakError
 from ..lazy import refuse_unrun
 from ..recording import Setup
@@ -62,13 +62,17 @@ def _unmarked(item: pytest.Item, settings: Settings) -> Callable[[dict[str, Any]
     plan = Plan.of(settings, Setup())
     needed, runs, since = plan.warmup + plan.least, 0, time.monotonic()
 
+    to_undo = 0
+
     @contextlib.contextmanager
     def once(fixtures: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        nonlocal runs, since
+        nonlocal runs, since, to_undo
         __tracebackhide__ = True
         spent = time.monotonic() - since
         if runs == 1:  # which may have imported or compiled
-            since += spent
+            since, to_undo = since + spent, pytest_private.things_to_undo(item)
+        elif runs == 2 and pytest_private.things_to_undo(item) > to_undo:
+            raise MemleakError("each run adds to what its teardown has to undo")
         takes = spent / (runs - 1) * needed if 1 < runs < needed else 0
         if takes > settings.max_seconds and spent > _FAIR_TRIAL * settings.max_seconds:
             raise MemleakError(

@@ -1,6 +1,9 @@
 """Python's collector. Freezing what exists cuts a collection from 0.1 s to microseconds."""
 
 import gc
+import itertools
+import operator
+from typing import Any
 
 # Python 3.12 starts with a few hundred objects frozen; a user's freeze takes in far more.
 _FROZEN_BY_PYTHON = 2000
@@ -13,3 +16,14 @@ def collector_on() -> bool:
 def may_freeze() -> bool:
     """A freeze can only be undone as a whole, so the user's own is left alone."""
     return gc.get_freeze_count() < _FROZEN_BY_PYTHON
+
+
+def objects_but_tuples() -> list[Any]:
+    """Another thread may be building a tuple, and fails if that has gained a reference.
+
+    So they are dropped in one compiled call, within which no other thread runs.
+    """
+    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    objects, same = itertools.tee(everything)
+    wanted = map(operator.is_not, map(type, same), itertools.repeat(tuple))
+    return list(itertools.compress(objects, wanted))

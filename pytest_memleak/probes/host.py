@@ -1,13 +1,12 @@
 """Read all host memory of a rank at once."""
 
-import gc
-
 from .. import signals as s
 from .. import text
 from ..torch_private import loaded
 from ..unpatched import os
 from . import heap, process
 from .children import Children
+from .collector import objects_but_tuples
 from .objects import GUESSED_BLOCK_BYTES, python_objects
 from .process import PROC, Process
 from .ram_files import FOLDER, RamFiles
@@ -88,7 +87,7 @@ class HostProbe:
 def _young_tensor_bytes() -> int:
     """CPU tensors made since the collector was frozen, which is what makes this quick."""
     storages, plain = {}, loaded() and loaded().Tensor
-    for candidate in gc.get_objects():
+    for candidate in objects_but_tuples():
         if type(candidate) is plain and candidate.is_cpu:
             try:
                 storage = candidate.untyped_storage()

@@ -6,7 +6,7 @@ import socket
 
 from .. import signals as s
 from .. import text
-from ..errors import MemleakError
+from ..errors import MemleakError, from_a_signal_handler
 from ..recording import Totals
 from ..torch_private import loaded
 from . import heap, limits, process
@@ -54,6 +54,8 @@ class Probes:
         try:
             return self.host.read(step) | self.cuda.read()
         except (OSError, TypeError, ValueError, AttributeError) as error:
+            if from_a_signal_handler(error):
+                raise
             raise MemleakError(
                 f"memory could not be read, so nothing was measured ({text.exception(error)}); "
                 "if the test patches the standard library, keep the patch inside the step"

@@ -52,7 +52,7 @@ class Kernel:
 
     def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:
         with contextlib.suppress(BlockingIOError):
-            while events := os.read(self._descriptor, 16384):
+            while self._is_open() and (events := os.read(self._descriptor, 16384)):
                 at = 0
                 while at < len(events):
                     length, _, _, _, mask, _, pid = _EVENT.unpack_from(events, at)
@@ -63,7 +63,14 @@ class Kernel:
                         yield Write(f"{folder}/{name}", created, is_ours(pid))
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        if self._is_open():
+            os.close(self._descriptor)
+
+    def _is_open(self) -> bool:
+        """A program may close descriptors that it does not know, and reuse their numbers."""
+        with contextlib.suppress(OSError):
+            return "[fanotify]" in os.readlink(f"/proc/self/fd/{self._descriptor}")
+        return False
 
 
 def _handle(data: bytes) -> bytes:

@@ -155,6 +155,7 @@ LAZY = {
     "coroutine": lambda: handle(),
     "chunks": lambda: chunks(),
     "tuple": lambda: (1, stream()),
+    "dict": lambda: {"tokens": enumerate(stream())},
     "map": lambda: map(print, [1]),
     "context": contextlib.contextmanager(stream).__call__,
 }

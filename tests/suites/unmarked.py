@@ -47,6 +47,10 @@ def test_patches(monkeypatch):
     monkeypatch.setattr(sys, "ballast", torch.ones(5000), raising=False)
 
 
+def test_finalizes(request):
+    request.addfinalizer(torch.ones(5000).zero_)
+
+
 def test_slow():
     time.sleep(0.3)
 
