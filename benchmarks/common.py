@@ -59,8 +59,8 @@ def _read(path):
 def show(label, value, most=None, least=None):
     target = f"at most {most}" if most is not None else f"at least {least}" * (least is not None)
     miss = (most is not None and value > most) or (least is not None and value < least)
-    missed.extend([label] * miss)
-    print(f"{label:66}{value:9.4g}  {target}{'  MISSED' * miss}", flush=True)
+    missed.extend([label] * bool(miss))
+    print(f"{label:66}{value:9.4g}  {target}{'  MISSED' * bool(miss)}", flush=True)
 
 
 def show_wrong(label, tests, is_right):

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import text
-from .command import cli
-from .command.assemble import join_nodes
+from .command import cli, nodes
 from .command.instrument import script_name
 from .command.watching import Command, refuse_launch_keywords
 from .errors import MemleakError
@@ -104,8 +103,8 @@ def _report(options: argparse.Namespace) -> int:
 
 def _one_of(runs: Sequence[Result], before: Result | None) -> Result:
     """The nodes of a job are one run. Of two runs the worse stands, and any over a skip."""
-    nodes = [run for run in runs if run.world_size]
-    whole = [run for run in runs if not run.world_size] + [join_nodes(nodes)] if nodes else runs
+    parts = [run for run in runs if run.world_size]
+    whole = [run for run in runs if not run.world_size] + ([nodes.join(parts)] if parts else [])
     reviewed = (baseline.review(before, run, run.settings.get("ignore") or ()) for run in whole)
     return Report(tuple(reviewed)[::-1]).worst_first()[0]
 

@@ -1,7 +1,7 @@
 """One rank's measurement as a plain value, to be saved and judged without torch or a process."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +106,10 @@ class Recording:
             if not missing.all() and not lost:
                 series[spec] = np.nan_to_num(values) if missing.any() else values
         return x, with_derived(series) if series else {}
+
+    def as_if_over(self) -> "Recording":
+        """For a verdict on the steps so far, as on a loop that its user has ended."""
+        return replace(self, ending=Ending.LENGTH, setup=replace(self.setup, loop=Loop.USERS))
 
     def to_json(self) -> Any:
         table = [[None if np.isnan(cell) else int(cell) for cell in row] for row in self.table]

@@ -1,5 +1,6 @@
 """How numbers and traces are written for people."""
 
+import signal
 from bisect import bisect_right
 from collections.abc import Sequence
 
@@ -74,6 +75,15 @@ def printable(words: str) -> str:
 
 def exception(error: BaseException) -> str:
     return printable(f"{type(error).__name__}: {error!s:.300}")
+
+
+def ending(code: int) -> str:
+    """Of a process. A negative code is a signal's."""
+    names = {int(known): known.name for known in signal.Signals}
+    if code < 0:
+        return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
+    by_a_shell = f", which a shell gives for {names[code - 128]}" if code - 128 in names else ""
+    return f"exited with code {code}{by_a_shell}"
 
 
 def step_sentence(step_is: str) -> str:

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import torch.distributed as dist
 import pytest_memleak
 from pytest_memleak import measure
 from pytest_memleak.probes import heap, limits, process
+from pytest_memleak.probes.collector import objects_but_tuples
 from pytest_memleak.ranks import collectives
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and glibc")
@@ -83,3 +85,17 @@ def test_the_flight_recorder_of_torchcomms_is_not_taken_for_torchs(monkeypatch):
         assert measure(int, steps=8).passed
     finally:
         dist.destroy_process_group()
+
+
+def test_a_list_of_all_objects_keeps_none_once_it_is_dropped():
+    tensor = torch.ones(1)
+    alive = weakref.ref(tensor)
+    gc.disable()
+    try:
+        found = objects_but_tuples()
+        assert any(each is tensor for each in found)
+        assert tuple not in map(type, found)
+        del found, tensor
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -1,25 +1,23 @@
-"""Make one result of a watched job's journals, or of the results of its nodes."""
+"""Make one result of a watched job's journals."""
 
-import hashlib
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import codec, text
-from ..recording import BY_MODULE, BY_OPTIMIZER, Ending, Loop, Totals
-from ..result import RankResult, Result, severity
+from ..recording import BY_MODULE, BY_OPTIMIZER, Ending
+from ..result import Result
 from ..settings import Settings
 from ..verdict import health, summary
 from ..verdict.decide import FEWEST_SAMPLES, Decision, Shapes, decide
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 from ..verdict.rules import Call
+from . import nodes
 from .journal import State
 
-_PLACEMENT = ("host", "used_group", "batches", "gpus", "visible_gpus")
+STILL_RUNNING = "The job had not ended when this was written."
 _LATE_BYTES = 50_000_000  # more than a job's last words take, or the first steps of one that died
 
 
@@ -52,12 +50,9 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
         absent = [first + rank for rank in range(size) if rank not in members]
         local = next(iter(members.values())).local_size or 0
         if outcome.launched_here and len(members) < local:
-            group += map(_absent, absent[: local - len(members)])
+            group += map(nodes.absent, absent[: local - len(members)])
         elif absent:
-            notes.append(
-                f"Not measured here: {text.rank_list(absent)}. Merge the files of all nodes with "
-                "`pytest-memleak report`."
-            )
+            notes.append(nodes.elsewhere(absent))
         groups.append(group)
         first += size
     reports = [report for group in groups for report in group]
@@ -73,42 +68,6 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
         world_size=partial,
     )
     return merge(base, reports, settings.ignore, [] if partial else groups)
-
-
-def join_nodes(parts: Sequence[Result]) -> Result:
-    """Of two results for one rank, the worse stands."""
-    reports: dict[int, RankReport] = {}
-    ranks = [(rank, part) for part in parts for rank in part.ranks if rank.signals]
-    for rank, part in sorted(ranks, key=lambda pair: severity(pair[0])):
-        findings = tuple(finding for finding in part.findings if finding.rank == rank.rank)
-        notes = tuple(note for note in rank.notes if not note.startswith("Not measured here"))
-        totals = codec.decode(Totals, rank.placement)
-        reports.setdefault(
-            rank.rank, RankReport(replace(rank, notes=notes), findings, part.checks, totals)
-        )
-    size = max(part.world_size or 0 for part in parts)
-    given = [
-        reports.get(rank) or _absent(rank, ": its node's file is missing") for rank in range(size)
-    ]
-    merged = merge(replace(parts[0], world_size=None), given, parts[0].settings.get("ignore") or ())
-    return replace(merged, outcome="passed" if merged.passed else "failed")
-
-
-def describe_exit(code: int, oom_killed: bool) -> str:
-    names = {int(known): known.name for known in signal.Signals}
-    how = f"exited with status {code}"
-    if code < 0:
-        how = f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
-    elif code - 128 in names:
-        how += f", which a shell gives for {names[code - 128]}"
-    return (
-        f"The command {how}."
-        + " The kernel's out-of-memory killer ended a process meanwhile." * oom_killed
-    )
-
-
-def _absent(rank: int, why: str = "") -> RankReport:
-    return RankReport(RankResult(rank, message=f"Rank {rank} measured nothing{why}."))
 
 
 def _without_bystanders(
@@ -143,9 +102,7 @@ def _decide(state: State, settings: Settings, rank: int = 0, died: bool = False)
     recording = replace(state.recording, setup=replace(state.recording.setup, rank=rank))
     if recording.ending is not Ending.NONE:
         return decide(recording, settings)
-    recording = replace(
-        recording, ending=Ending.LENGTH, setup=replace(recording.setup, loop=Loop.USERS)
-    )
+    recording = recording.as_if_over()
     decision = decide(recording, settings)
     if decision.leaks or (decision.call is Call.TOO_FEW and not died):
         return decision
@@ -176,36 +133,22 @@ def _report(
     if decision.call is Call.TOO_FEW:
         result = replace(result, message=f"{result.message} With --step you choose what a step is.")
     if outcome.running and not (state.established or state.decided):
-        result = replace(
-            result,
-            verdict="error",
-            confirmed=False,
-            message="The job had not ended when this was written.",
-        )
+        result = replace(result, verdict="error", confirmed=False, message=STILL_RUNNING)
     notes = [f"Rank {rank} is {state.script} (pid {state.pid})."] * named
     notes += state.notes
     notes += ["This process did not end in order, so its last steps are missing."] * unfinished
-    totals = replace(totals, host=hashlib.sha256(totals.host.encode()).hexdigest()[:12])
-    placement = {name: codec.encode(getattr(totals, name)) for name in _PLACEMENT}
-    result = replace(
-        result, notes=(*result.notes, *notes), placement=placement if state.world_size > 1 else {}
-    )
+    placement = nodes.placement(totals) if state.world_size > 1 else {}
+    result = replace(result, notes=(*result.notes, *notes), placement=placement)
     findings = tuple(replace(finding, rank=rank) for finding in state.findings)
     checks = tuple(health.of_rank(decision.shapes))
     if result.verdict == "pass":
         checks += tuple(health.within_epoch(decision.shapes, state.step_is, findings))
     if result.verdict != "leak":
         return RankReport(result, (), checks, totals)
-    if not state.diagnosed:
-        why = "The job ended before this growth could be diagnosed."
-        return RankReport(
-            result,
-            (),
-            checks,
-            totals,
-            (why,) * (settings.diagnose_seconds > 0 and not outcome.running),
-        )
-    return RankReport(result, findings, checks, totals, state.remarks)
+    if state.diagnosed:
+        return RankReport(result, findings, checks, totals, state.remarks)
+    why = ("No diagnosis of this growth was finished.",)
+    return RankReport(result, (), checks, totals, why * (settings.diagnose_seconds > 0))
 
 
 def _annotated(

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,69 +20,53 @@ _PAGE_SECONDS = 300.0  # it takes a second of a core
 _TIME_SHARE = 0.01
 
 
-def run(
-    command: Command, json: Path | None, folder: Path | None, baseline_path: Path | None
-) -> int:
-    reports = _Reports(json, folder, baseline_path, command.settings.ignore)
-    signals = Signals()
+def run(command: Command, json: Path | None, folder: Path | None, earlier: Path | None) -> int:
+    reports, signals = _Reports(json, folder, earlier, command.settings.ignore), Signals()
     with Watch.prepared(command) as watch, signals.caught():
-        announced = False
-        json_due = page_due = 0.0
+        commentary = _Commentary(watch, reports, announces=not command.stop)
 
         def meanwhile(job: Job) -> None:
-            nonlocal announced, json_due, page_due
             signals.pass_on(job)
-            began = time.monotonic()
-            ripe = (
-                s.diagnosed or not command.settings.diagnose_seconds
-                for s in watch.states
-                if s.established
-            )
-            news = not announced and not command.stop and any(ripe)
-            if news or began >= json_due:
-                result = watch.result()
-                page = news or began >= page_due
-                with contextlib.suppress(MemleakError):  # the last write reports it
-                    reports.write(result, page)
-                if news and result.verdict == "leak":
-                    _say(
-                        [
-                            "pytest-memleak: this job leaks. It runs on.",
-                            *console.quoted(result.message),
-                        ]
-                    )
-                announced |= news
-                page_due = began + _PAGE_SECONDS if page else page_due
-                json_due = began + max(
-                    _JSON_SECONDS, (time.monotonic() - began) / _TIME_SHARE * (not page)
-                )
+            # The job must outlast any fault in reporting on it. One that lasts shows at the end.
+            with contextlib.suppress(Exception):
+                commentary.keep_up()
 
-        stopping = ["pytest-memleak: the verdict is in, so the job is sent SIGTERM."]
-        watch.run(lambda job: _harmless(meanwhile, job), lambda: _say(stopping))
-        report, problem = reports.of(watch.result()), []
+        watch.run(meanwhile, lambda: _say(["pytest-memleak: the verdict is in; ending the job."]))
+        report = reports.of(watch.result())
+        status = int(not report.tests[0].passed)
+        lines = console.render(report, reports.earlier, sys.stderr.encoding)
+        lines += github.write_summary(report, reports.earlier)
         try:
-            reports.write(report.tests[0], page=True, final=True)
+            reports.write(report, page=True, final=True)
+            lines += [f"Report: {folder / 'index.html'}"] if folder else []
+            lines += [f"JSON report: {json}"] if json else []
         except MemleakError as error:
-            problem = [f"error: {error}"]
-        written = [f"Report: {folder / 'index.html'}"] if folder else []
-        written += [f"JSON report: {json}"] if json else []
-        summary = github.write_summary(report, reports.earlier)
-        _say(
-            [
-                "",
-                *console.render(report, reports.earlier, sys.stderr.encoding),
-                *summary,
-                *(problem or written),
-            ]
-        )
-    own = watch.code if watch.code >= 0 else 128 - watch.code
-    return own or (2 if problem and report.tests[0].passed else int(not report.tests[0].passed))
+            lines, status = [*lines, f"error: {error}"], status or 2
+        _say(["", *lines])
+    return (watch.code if watch.code >= 0 else 128 - watch.code) or status
 
 
-def _harmless(action: Callable[[Job], None], job: Job) -> None:
-    """The job must outlast any fault in reporting on it. One that lasts shows at the end."""
-    with contextlib.suppress(Exception):
-        action(job)
+class _Commentary:
+    def __init__(self, watch: Watch, reports: "_Reports", announces: bool) -> None:
+        self._watch, self._reports, self._announces = watch, reports, announces
+        self._json_due = self._page_due = 0.0
+
+    def keep_up(self) -> None:
+        began = time.monotonic()
+        ripe = any(state.established and not state.diagnosing for state in self._watch.states)
+        news = self._announces and ripe
+        if not news and began < self._json_due:
+            return
+        self._json_due, self._announces = began + _JSON_SECONDS, self._announces and not news
+        result = self._watch.result()
+        if page := news or began >= self._page_due:
+            self._page_due = began + _PAGE_SECONDS
+        with contextlib.suppress(MemleakError):
+            self._reports.write(self._reports.of(result), page, final=False)
+        if news and result.verdict == "leak":
+            _say(["pytest-memleak: this job leaks. It runs on.", *console.quoted(result.message)])
+        if not page:
+            self._json_due = max(self._json_due, began + (time.monotonic() - began) / _TIME_SHARE)
 
 
 def _say(lines: Sequence[str]) -> None:
@@ -111,22 +95,14 @@ class _Reports:
         outcome = "passed" if result.passed else "failed"
         return Report.of([replace(result, outcome=outcome, root=self._root)], self._commit)
 
-    def write(self, result: Result, page: bool, final: bool = False) -> None:
-        report = self.of(result)
-        # A stream such as /dev/stdout gets only the last report.
-        json = (
-            self._json
-            if final or not (self._json and self._json.exists()) or self._json.is_file()
-            else None
-        )
-        paths = [*filter(None, (json, self._folder and self._folder / "report.json"))]
-        if result.world_size:  # nodes that share a disk overwrite each other's, but for these
-            paths += [
-                path.with_stem(f"{path.stem}-rank{result.ranks[0].rank}")
-                for path in paths
-                if path.suffix
-            ]
+    def write(self, report: Report, page: bool, final: bool) -> None:
         if self._folder and page:
             files.write_folder(report, self.earlier, self._folder)
-        for path in paths:
-            files.write_json(report, path)
+        (result,) = report.tests
+        for path in filter(None, (self._json, self._folder and self._folder / "report.json")):
+            stream = path.exists() and not path.is_file()  # such as /dev/stdout
+            if final or not stream:
+                files.write_json(report, path)
+            # Nodes that share a disk overwrite each other's files, but for these.
+            if final and result.world_size and not stream:
+                files.write_json(report, path.with_stem(f"{path.stem}-rank{result.ranks[0].rank}"))

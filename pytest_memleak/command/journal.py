@@ -29,6 +29,7 @@ class State:
     environment: dict[str, Any] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     remarks: tuple[str, ...] = ()
+    diagnosing: bool = False
     diagnosed: bool = False  # the growth that goes on now is that of the findings
     established: bool = False  # it has grown for as long as a test would have waited
     decided: bool = False  # the meter has ended, and so has any diagnosis

@@ -37,7 +37,7 @@ _LOOK_SECONDS = 10.0  # or this long, if that comes sooner
 _WORTH_A_DIAGNOSIS_BYTES = 1_000_000
 _WORTH_A_DIAGNOSIS_STEPS = 128
 _UNJUDGED_BYTES = 100_000_000  # more than the steps since the last sample can hide
-_MOST_DIAGNOSES = 3  # the first growth may have been a cache's
+_MOST_DIAGNOSES = 3  # as the first growth may be a cache's; an established leak gets one more
 
 
 class Tracker:
@@ -46,7 +46,8 @@ class Tracker:
         self.step_is = step_is
         self._folder, self._root, self._stops = folder, Path(job["root"]), job["stop"]
         self._settings = merge(parse(job["settings"]))
-        rank, world_size, local_size = _seat()
+        self._long = self._settings.max_steps or DEFAULT_MAX_STEPS  # steps, as a test would wait
+        *_, local_size = seat = _seat()
         io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
         self._journal = Journal(folder, f"{os.getpid()}-{time.time_ns()}")
         self._probes = GentleProbes(folder, self._journal, local_size or 1)
@@ -59,10 +60,8 @@ class Tracker:
         self._meter = Meter(
             self._settings, setup, self._probes, may_skip=False, guarded=self._stops
         )
-        self._state = State(
-            self._meter.recording(), os.getpid(), script, step_is, time.time(),
-            rank, world_size, local_size,
-        )  # fmt: skip
+        bare = self._meter.recording()
+        self._state = State(bare, os.getpid(), script, step_is, time.time(), *seat)
         tracing.adopt_the_trainer(sys._getframe(), HEAVY_PACKAGES)
         collectives.fill_flight_recorder()
         self._collectives, self._used_group = collectives.started(), False
@@ -87,9 +86,7 @@ class Tracker:
             self._timed_steps += 1
             self._seconds += self._stepped_at - before
         self._calls += 1
-        self._tentative = tentative and self._calls < (
-            self._settings.max_steps or DEFAULT_MAX_STEPS
-        )
+        self._tentative = tentative and self._calls < self._long
         if self._diagnosis and next(self._diagnosis, False) is False:
             self._diagnosis = None
             self._save()
@@ -129,22 +126,15 @@ class Tracker:
     def _last_words(self) -> Iterator[str]:
         if error := getattr(sys, "last_value", None):
             yield f"This process ended with an uncaught {type(error).__name__}."
-        if (
-            gained := process.peak_resident()
-            - max(self._probes.peak_at_last_sample, self._probes.peak_before_diagnosis)
-        ) > _UNJUDGED_BYTES:
+        seen = max(self._probes.peak_at_last_sample, self._probes.peak_before_diagnosis)
+        if (gained := process.peak_resident() - seen) > _UNJUDGED_BYTES:
             yield f"Its peak rose by {text.size(gained)} after its last sample, unjudged."
 
     def _look(self) -> None:
         steps, now, settings = self._meter.steps, time.monotonic(), self._settings
-        most = settings.max_steps or DEFAULT_MAX_STEPS
-        self._look_at = min(int(steps * _LOOK_EVERY) + 1, steps + most // 4 + steps // 64)
+        self._look_at = min(int(steps * _LOOK_EVERY) + 1, steps + self._long // 4 + steps // 64)
         self._look_by = now + _LOOK_SECONDS
-        recording = self._recording()
-        so_far = replace(
-            recording, ending=Ending.LENGTH, setup=replace(recording.setup, loop=Loop.USERS)
-        )
-        decision = decide(so_far, settings)
+        decision = decide(self._recording().as_if_over(), settings)
         if not decision.leaks or self._tentative:
             self._growing_since, self._state.established = None, False
             self._state.diagnosed = False
@@ -155,14 +145,13 @@ class Tracker:
             math.inf if decision.signal in HANDLES else CAP_BYTES, room.free
         )
         waited = steps >= decision.shapes.plan.least and now - then >= settings.max_seconds
-        self._state.established = bool(large or waited or steps - step >= most)
+        self._state.established = bool(large or waited or steps - step >= self._long)
         if large or shape.growth >= _WORTH_A_DIAGNOSIS_BYTES or steps >= _WORTH_A_DIAGNOSIS_STEPS:
             self._diagnose(decision)
 
     def _diagnose(self, decision: Decision) -> None:
-        allowed = self._settings.diagnose_seconds and (
-            self._diagnoses < _MOST_DIAGNOSES or not self._measuring
-        )
+        settled = self._state.established or not self._measuring
+        allowed = self._settings.diagnose_seconds and self._diagnoses < _MOST_DIAGNOSES + settled
         if allowed and decision.leaks and not (self._diagnosis or self._state.diagnosed):
             case = Case.of(decision, self._probes, {}, self._step_seconds)
             assert case
@@ -176,12 +165,8 @@ class Tracker:
             yield from diagnose(case)
         finally:
             if self._owned:
-                state = self._state
-                state.findings, state.remarks = (
-                    wording.findings(case, self._root, 0),
-                    wording.remarks(case),
-                )
-                state.diagnosed = not case.paused
+                self._state.findings = wording.findings(case, self._root, 0)
+                self._state.remarks, self._state.diagnosed = wording.remarks(case), not case.paused
                 del case
                 self._probes.end_diagnosis(self._meter.steps)
 
@@ -206,6 +191,7 @@ class Tracker:
         state = self._state
         if self._measuring or state.recording.ending is Ending.NONE:
             state.recording = self._recording()
+        state.diagnosing = self._diagnosis is not None
         state.decided = not (self._measuring or self._diagnosis or self._tentative)
         self._journal.save(state)
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .. import text
 from ..errors import MemleakError
 from ..probes import limits
 from ..result import Result
 from ..settings import Settings
 from ..unpatched import io, json, read_bytes, time
 from . import faults, instrument
-from .assemble import Outcome, assemble, describe_exit
+from .assemble import STILL_RUNNING, Outcome, assemble
 from .job import Job, alive
 from .journal import State, journals
 
@@ -49,9 +50,7 @@ class Watch:
         self._command, self._folder = command, folder
         self._began, self._oom_kills = time.monotonic(), limits.oom_kills()
         self._decided_at: float | None = None
-        self._outcome = Outcome(
-            running=True, no_steps="The job had not ended when this was written."
-        )
+        self._outcome = Outcome(running=True, no_steps=STILL_RUNNING)
 
     @classmethod
     @contextlib.contextmanager
@@ -97,8 +96,9 @@ class Watch:
             time.sleep(_POLL_SECONDS)
             meanwhile(job)
         self.code = 0 if stopped else job.process.returncode
-        oom_killed = (limits.oom_kills() or 0) > (self._oom_kills or 0)
-        failure = describe_exit(self.code, oom_killed) if self.code else None
+        failure = f"The command {text.ending(self.code)}." if self.code else None
+        if failure and (limits.oom_kills() or 0) > (self._oom_kills or 0):
+            failure += " The kernel's out-of-memory killer ended a process meanwhile."
         self._outcome = Outcome(False, stopped, failure, no_steps=self._no_steps())
 
     def result(self) -> Result:

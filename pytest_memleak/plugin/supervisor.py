@@ -101,11 +101,7 @@ class Supervisor:
                     f"{self._who(rank)} hung {_when(progress)}, until the test's Timeout ended it."
                 )
                 return Ending(rank, f"{head}\n{stacks}", progress.steps)
-        how = f"exited with code {code}"
-        if code < 0:
-            names = {int(known): known.name for known in signal.Signals}
-            how = f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
-        lines = [f"{self._who(rank)} {how} {_when(progress)}."]
+        lines = [f"{self._who(rank)} {text.ending(code)} {_when(progress)}."]
         if code == -getattr(signal, "SIGKILL", 9):
             lines.append(f"  {self._who_killed()}")
         lines.append(_stack(folder))

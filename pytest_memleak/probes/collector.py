@@ -26,4 +26,7 @@ def objects_but_tuples() -> list[Any]:
     everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
     objects, same = itertools.tee(everything)
     wanted = map(operator.is_not, map(type, same), itertools.repeat(tuple))
-    return list(itertools.compress(objects, wanted))
+    found = list(itertools.compress(objects, wanted))
+    others = [each for each in found if each is not found]
+    found.clear()  # it holds itself, and would keep everything until the next collection
+    return others

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import psutil
 
 from ..torch_private import loaded
@@ -32,14 +33,12 @@ def find_heap() -> Heap | None:
     partial, torch = None, loaded()
 
     def allocate() -> object:
-        return (
-            torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu") if torch else bytes(TEST_BYTES)
-        )
+        return torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu") if torch else _malloc()
 
     for name, read in _candidates():
         if _moves(read, allocate):
             return Heap(name, read, sees_tensors=True, knows_reserved=name.startswith("glibc"))
-        if partial is None and _moves(read, lambda: bytes(TEST_BYTES)):
+        if partial is None and _moves(read, _malloc):
             partial = Heap(name, read, sees_tensors=False, knows_reserved=False)
     return partial
 
@@ -48,6 +47,10 @@ def trim() -> None:
     """Give free heap back to the system, so that a leak cannot hide in it."""
     if hasattr(psutil, "heap_trim"):
         psutil.heap_trim()
+
+
+def _malloc() -> object:
+    return np.empty(TEST_BYTES, np.uint8)  # Python's own objects may go to another allocator
 
 
 def _moves(read: Reader, allocate: Callable[[], object]) -> bool:

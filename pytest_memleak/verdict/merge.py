@@ -36,6 +36,7 @@ def merge(
     ]
     findings = _distinct(f for report in worst_first for f in report.findings)
     alike = [r for r in ranks if r.verdict == worst.verdict]
+    details = _details(worst_first[0], alike, ranks, findings, base.step_is)
     return replace(
         base,
         verdict=worst.verdict,
@@ -45,9 +46,7 @@ def merge(
         cuda_mb_per_1k=_highest(rank.cuda_mb_per_1k for rank in ranks),
         peak_host_mb=_highest(rank.peak_host_mb for rank in ranks),
         peak_cuda_mb=_highest(rank.peak_cuda_mb for rank in ranks),
-        message="\n".join(_message(worst_first[0], alike, ranks, findings, base.step_is))
-        if worst.message
-        else "",
+        message=worst.message and "\n".join([worst.message, *map(text.printable, details)]),
         ranks=tuple(r if r.rank in with_samples else _without_samples(r) for r in ranks),
         findings=findings,
         checks=tuple(c for c in (*checks.values(), *together) if c.name not in ignore),
@@ -68,17 +67,6 @@ def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     for finding in findings:
         first.setdefault((finding.file, finding.line, finding.holder), finding)
     return tuple(first.values())[:FINDINGS]
-
-
-def _message(
-    worst: RankReport,
-    alike: Sequence[RankResult],
-    ranks: Sequence[RankResult],
-    findings: Sequence[Finding],
-    step_is: str,
-) -> Iterator[str]:
-    yield worst.result.message
-    yield from map(text.printable, _details(worst, alike, ranks, findings, step_is))
 
 
 def _details(
