@@ -64,6 +64,7 @@ class Setup:
     blind: bool = False  # the allocators' statistics miss some live bytes
     start_bytes: int = 0
     sharers: int = 1  # ranks on this machine
+    thrifty: bool = False  # a real job pays for each sample, so it takes fewer
 
 
 @dataclass(frozen=True)

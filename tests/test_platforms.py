@@ -1,6 +1,7 @@
 """Systems and libraries that behave unlike this one, each met or imitated at its boundary."""
 
 import ctypes
+import gc
 import json
 import os
 import shutil

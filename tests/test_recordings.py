@@ -73,7 +73,10 @@ def test_each_rule_is_needed(monkeypatch, name, ending, right, owner, rule, with
 
 def test_a_recording_is_saved_whole():
     stored = json.loads((FOLDER / "teeth.json").read_bytes())
-    assert json.loads(json.dumps(Recording.from_json(stored).to_json())) == stored
+    saved = json.loads(json.dumps(Recording.from_json(stored).to_json()))
+    for part in ("setup", "totals"):  # which may have gained fields since
+        assert stored.pop(part).items() <= saved.pop(part).items()
+    assert saved == stored
 
 
 def test_judging_needs_neither_torch_nor_a_process():

@@ -56,6 +56,7 @@ class Tracker:
             blind=self._probes.host.blind,
             start_bytes=process.glance()[1],
             sharers=local_size or 1,
+            thrifty=True,
         )
         self._meter = Meter(
             self._settings, setup, self._probes, may_skip=False, guarded=self._stops

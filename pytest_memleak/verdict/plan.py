@@ -10,6 +10,7 @@ from ..settings import DEFAULT_MAX_STEPS, DEFAULT_MIN_STEPS, MOST_STEPS, PERIODS
 DENSE_STEPS = 8  # sampled closely, to catch a runaway
 _SAMPLES = 32  # in a run of the least length: a few to a bin
 _STRIDE = 8  # steps, unless that gives far more or fewer
+_THRIFT_AT = (256, 1024)  # steps at which a thrifty run doubles its stride early
 _DOUBLES_AT_BITS = 7  # 64 samples each time that a long run doubles
 # A loop that the user ends may be shorter than an adaptive run, but not by just any amount.
 FEWEST_WATCHED_STEPS = 32
@@ -27,6 +28,7 @@ class Plan:
     fit_all: bool  # the user chose the warm-up and the length, so every measured step is fitted
     adaptive: bool  # the verdict decides when the run ends
     open_ended: bool  # the user's loop decides
+    thrifty: bool
 
     @classmethod
     def of(cls, s: Settings, setup: Setup) -> Plan:
@@ -49,6 +51,7 @@ class Plan:
             fit_all=s.steps is not None and s.warmup is not None,
             adaptive=s.steps is None and not observe,
             open_ended=open_ended,
+            thrifty=setup.thrifty and open_ended,
         )
 
     def sample_after(self, step: int) -> int:
@@ -64,6 +67,7 @@ class Plan:
             return done + 1 + (done in (4, 6) and self.least > 64 and not self.open_ended)
         usual = 1 << (done.bit_length() - 4) if self.open_ended else self.least // _SAMPLES
         widest = max(_STRIDE, min(self.least // (2 * _SAMPLES), 2 * _STRIDE))
+        widest <<= self.thrifty * sum(done >= length for length in _THRIFT_AT)
         stride = max(min(usual, widest), 1 << max(done.bit_length() - _DOUBLES_AT_BITS, 0))
         period, skips_warm_up = self.period, not self.fit_all
         if not period:
