@@ -14,8 +14,9 @@ import numpy as np
 
 from .common import SUITES, show
 
-ROUNDS, STEPS = 2, 3000
-PEER_STEPS = 150  # Scalene runs torch's profiler, and takes minutes to digest many more
+ROUNDS, STEPS = 2, 2000
+# Scalene runs torch's profiler, and afterwards takes minutes and gigabytes for 150 steps.
+SCALENE_STEPS = 8
 SCRIPT = str(SUITES / "script.py")
 PYTHON = sys.executable
 OURS = [PYTHON, "-m", "pytest_memleak", "run", "--json=out.json"]
@@ -65,10 +66,10 @@ def main():
     for _ in range(2):
         size = round(size * 0.01 / loop(train(TOOLS["bare"], size, 100)[1]))
     tools = {name: command for name, command in TOOLS.items() if installed(name, command)}
-    own = take_turns(["bare", "pytest-memleak"], size, STEPS)
+    own = take_turns(tools, size)
+    own = {name: own[name] for name in ("bare", "pytest-memleak")}
     bare, ours = (median(share_of_ours(run[1]) for run in turns) for turns in own.values())
     show("a watched step against the bare one, by the time in our hook", 1 + ours - bare, 1.01)
-    take_turns(tools, size, PEER_STEPS)
     *_, weights, said = train([*TOOLS["pytest-memleak"], "leak"], size, STEPS)
     show("diagnoses that named the line", "kept.append" in said, least=1)
     different = {weights, *(run[2] for turns in own.values() for run in turns)}
@@ -77,18 +78,20 @@ def main():
     show("start-up added to a Python that is not watched, ms", start_up(), 1)
 
 
-def take_turns(names, size, steps):
+def take_turns(names, size):
     """As a shared machine's speed drifts."""
     runs = {name: [] for name in names}
     for _ in range(ROUNDS):
         for name in names:
+            steps = SCALENE_STEPS if name == "scalene" else STEPS
             runs[name].append(train(TOOLS[name], size, steps))
     loops = {name: median(loop(run[1]) for run in turns) for name, turns in runs.items()}
     whole = {name: median(run[0] for run in turns) for name, turns in runs.items()}
-    show(f"{steps:,} bare steps, ms each", 1000 * loops["bare"])
+    show(f"{STEPS:,} bare steps, ms each", 1000 * loops["bare"])
     for name in list(names)[1:]:
         show(f"  {name}: the loop against the bare one", loops[name] / loops["bare"])
-        show("    the whole command against the bare one", whole[name] / whole["bare"])
+        if name != "scalene":
+            show("    the whole command against the bare one", whole[name] / whole["bare"])
     return runs
 
 

@@ -23,10 +23,12 @@ def objects_but_tuples() -> list[Any]:
 
     So they are dropped in one compiled call, within which no other thread runs.
     """
-    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    objects, same = itertools.tee(everything)
-    wanted = map(operator.is_not, map(type, same), itertools.repeat(tuple))
-    found = list(itertools.compress(objects, wanted))
+    everything: list[Any] = []
+    fill = map(everything.extend, itertools.starmap(gc.get_objects, [()]))
+    wanted = map(operator.is_not, map(type, everything), itertools.repeat(tuple))
+    drop = itertools.starmap(everything.clear, [()])
+    kept = itertools.compress(everything, wanted)
+    found = list(itertools.chain(filter(None, fill), kept, filter(None, drop)))
     others = [each for each in found if each is not found]
     found.clear()  # it holds itself, and would keep everything until the next collection
     return others
