@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,8 +16,8 @@ import numpy as np
 from .common import SUITES, show
 
 ROUNDS, STEPS = 2, 2000
-# Scalene runs torch's profiler, and afterwards takes minutes and gigabytes for 150 steps.
-SCALENE_STEPS = 8
+# Scalene runs torch's profiler, and afterwards takes minutes and gigabytes. It is ended then.
+SCALENE_STEPS = 150
 SCRIPT = str(SUITES / "script.py")
 PYTHON = sys.executable
 OURS = [PYTHON, "-m", "pytest_memleak", "run", "--json=out.json"]
@@ -42,12 +43,21 @@ def train(command, size, steps):
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"SCRIPT": f"{size} {steps}", "FIGURES": f"{folder}/figures"}
         began = time.perf_counter()
-        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+        figures, log = Path(folder, "figures"), Path(folder, "log")
+        with open(log, "w") as out:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
+            job = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
+        while "scalene" in command and job.poll() is None:
+            time.sleep(0.2)
+            if figures.exists():
+                os.killpg(job.pid, signal.SIGKILL)
+                break
+        job.wait()
         seconds = time.perf_counter() - began
-        if not Path(folder, "figures").exists():
-            sys.exit(done.stdout + done.stderr)
-        figures = json.loads(Path(folder, "figures").read_text())
-    return seconds, np.array(figures["stamps"]), figures["weights"], done.stderr
+        if not figures.exists():
+            sys.exit(log.read_text())
+        found = json.loads(figures.read_text())
+        return seconds, np.array(found["stamps"]), found["weights"], log.read_text()
 
 
 def loop(stamps):

@@ -26,6 +26,7 @@ for index in range(steps):
     optimizer.step()
     stamps[index, 2] = time.perf_counter()
 weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
-with open(os.environ["FIGURES"], "w") as file:
+with open("partial", "w") as file:
     figures = {"stamps": stamps.tolist(), "weights": hashlib.sha256(weights).hexdigest()}
     json.dump(figures, file)
+os.replace("partial", os.environ["FIGURES"])
