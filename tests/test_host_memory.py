@@ -47,7 +47,7 @@ def test_leaks(suite, name, rate, said):
         "workers_restart",
         "first_pass_over_a_fixed_buffer",
         "one_huge_jump",
-        "garbage_is_collected_in_a_lull",
+        "garbage_is_collected_between_samples",
         "tiny_budget[0]",
         "a_huge_buffer_fills_during_the_warmup",
     ],
@@ -57,9 +57,15 @@ def test_no_false_alarm(suite, name):
 
 
 def test_what_begins_between_samples_is_judged_in_time(suite):
-    suite["descriptors_after_a_lull"].assert_failed("leak", "open descriptors on rank 0 grows")
-    suite["untouched_memory_after_a_lull"].assert_failed("leak", "Host memory on rank 0 grows")
-    suite["does_not_fit_in_a_lull"].assert_failed("error", "in step 70, because it doesn't fit")
+    suite["descriptors_after_a_calm_start"].assert_failed(
+        "leak", "open descriptors on rank 0 grows"
+    )
+    suite["untouched_memory_after_a_calm_start"].assert_failed(
+        "leak", "Host memory on rank 0 grows"
+    )
+    suite["does_not_fit_between_samples"].assert_failed(
+        "error", "in step 70, because it doesn't fit"
+    )
 
 
 def test_handles_stop_the_run_before_they_run_out(suite):

@@ -227,10 +227,13 @@ def _remedy(growth: Growth, source: str) -> str:
     remedies = {
         "graph": "Store `.item()` or `.detach()`, or run under torch.no_grad(); and clear it.",
         "pins": "Store a `.clone()`, which lets go of the storage behind the view.",
-        "shared": "A worker's batch holds shared memory and a descriptor: keep a small `.clone()`.",
+        "shared": "A worker's batch holds shared memory and a descriptor: keep less, as a "
+        "`.clone()`.",
         "bound": "It is bounded: raise `max_steps` past its `maxlen`, or make that smaller.",
-        "in_library": "This line feeds it: do it once, outside the step, or release its result.",
-        "is_cache": "Bound the cache, as with functools.lru_cache(maxsize=...), or evict entries.",
+        "in_library": "This line feeds it: do it once, outside the step, or release what it "
+        "returns.",
+        "is_cache": "Bound the cache, as with functools.lru_cache(maxsize=...), or evict old "
+        "entries.",
     }
     usual = "Clear it each epoch, bound it with deque(maxlen=...), or keep a running figure."
     return next((remedy for fact, remedy in remedies.items() if facts.get(fact)), usual)

@@ -167,7 +167,7 @@ def test_out_of_memory_by_growth(memleak):
 
 
 # With room for this many steps, samples are left out while nothing moves.
-after_a_lull = pytest.mark.memleak(max_steps=2000)
+with_skipping = pytest.mark.memleak(max_steps=2000)
 
 
 def limit_descriptors():
@@ -176,16 +176,16 @@ def limit_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
 
-@after_a_lull
-def test_descriptors_after_a_lull(memleak):
+@with_skipping
+def test_descriptors_after_a_calm_start(memleak):
     limit_descriptors()
     for index in memleak.steps():
         for _ in range(10 * (index > 128)):
             os.open(os.devnull, os.O_RDONLY)
 
 
-@after_a_lull
-def test_untouched_memory_after_a_lull(memleak):
+@with_skipping
+def test_untouched_memory_after_a_calm_start(memleak):
     limit_address_space(0.5)
     kept = []
     for index in memleak.steps():
@@ -193,8 +193,8 @@ def test_untouched_memory_after_a_lull(memleak):
             kept.append(torch.empty(20_000_000, dtype=torch.uint8))
 
 
-@after_a_lull
-def test_garbage_is_collected_in_a_lull(memleak):
+@with_skipping
+def test_garbage_is_collected_between_samples(memleak):
     limit_descriptors()
 
     def step():
@@ -205,7 +205,7 @@ def test_garbage_is_collected_in_a_lull(memleak):
         memleak(step)
 
 
-@after_a_lull
+@with_skipping
 @pytest.mark.memleak(warmup=50)
-def test_does_not_fit_in_a_lull(memleak):
+def test_does_not_fit_between_samples(memleak):
     memleak(raising_at(70, lambda: torch.empty(2**50, dtype=torch.uint8)))
