@@ -52,7 +52,8 @@ def test_xdist_and_coverage(run_suite):
 def test_reruns_strict_warnings_and_no_capture(run_suite):
     suite = run_suite(
         "company",
-        *("--flavour=salty", "--reruns=1", "-Werror", "-s", "--log-file=test.log", "-pno:randomly"),
+        *("--flavour=salty", "--reruns=1", "-Werror", "-s", "--log-file=test.log"),
+        *("-pno:randomly", "-pno:asyncio"),  # which warns of its own settings
         files={"conftest.py": CONFTEST},
         plugins=True,
     )
