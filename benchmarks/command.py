@@ -15,9 +15,9 @@ import numpy as np
 
 from .common import SUITES, show
 
-ROUNDS, STEPS = 2, 2000
-# Scalene runs torch's profiler, and afterwards takes minutes and gigabytes. It is ended then.
-SCALENE_STEPS = 150
+ROUNDS, STEPS = 1, 2000
+# Scalene runs torch's profiler, and takes minutes for 150 steps. It is ended after its loop.
+SCALENE_STEPS = 8
 SCRIPT = str(SUITES / "script.py")
 PYTHON = sys.executable
 OURS = [PYTHON, "-m", "pytest_memleak", "run", "--json=out.json"]
