@@ -28,7 +28,7 @@ def as_step(step: object) -> Callable[[], object]:
 
 def refuse_unrun(returned: object) -> None:
     """For what a step returns."""
-    if returned is None:
+    if returned is None or type(returned).__name__ == "Tensor":
         return
     for value in _with_parts(returned, _DEPTH):
         if unrun := _unrun(value):

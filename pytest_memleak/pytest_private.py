@@ -56,10 +56,11 @@ def ini_as_written(config: pytest.Config, name: str) -> object:
     return written.value if hasattr(written, "mode") else config.getini(name)
 
 
-def capture_descriptor(config: Any, stream: str) -> int:
-    """Of the file in which --capture=fd gathers "out" or "err"."""
-    capturing = config.pluginmanager.get_plugin("capturemanager")._global_capturing
-    return int(getattr(capturing, stream).tmpfile.fileno())
+def capture_into(config: Any, stream: str, descriptor: int, take: Callable[[], str]) -> None:
+    """Have --capture=fd gather "out" or "err" in another file, and `take` it after each phase."""
+    capture = getattr(config.pluginmanager.get_plugin("capturemanager")._global_capturing, stream)
+    os.dup2(descriptor, capture.tmpfile.fileno())
+    capture.snap = take
 
 
 def capture_buffer(stream: object) -> io.BytesIO | None:

@@ -54,6 +54,42 @@ class Copying(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Event:
+    """Something that the code will do later."""
+
+    file: str
+    line: int
+    source: str
+    first: int  # step
+    period: int | None = None  # if it recurs
+    seconds: float | None = None  # if the clock sets it off; its steps are then estimates
+    by_chance: bool = False  # so are they if a random number does
+    perhaps_the_end: bool = False  # of the job, going by the name of its limit
+
+
+class Reach(NamedTuple):
+    """How a run is laid out to cover events."""
+
+    period: int = 0
+    start: int = 0  # the steps up to here are warm-up
+    beyond: bool = False  # they do not count against the greatest length
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """Growth that is subtracted, as it is allowed or has a bound."""
+
+    holder: str
+    rate: float  # bytes a step
+    device: int | None = None
+    pattern: str | None = None  # of `allow`
+    handles: tuple[str, ...] = ()  # the kinds of them that are allowed with it
+    size: float | None = None  # when it is full
+    full_at: int | None = None  # step
+    claim: str | None = None  # the line with a limit that has not been shown to work
+
+
+@dataclass(frozen=True)
 class Setup:
     """What is known before the first step."""
 
@@ -81,6 +117,7 @@ class Totals:
     notes: tuple[str, ...] = ()  # what could not be measured
     parts: dict[str, int] = field(default_factory=dict)  # known pieces of the peak
     step_seconds: float | None = None  # of a watched job
+    pace: float | None = None  # seconds a step, with the sampling
     host: str = ""
     used_group: bool = True
     batches: str = ""  # a digest of the first ones from a loader
@@ -96,6 +133,12 @@ class Recording:
     passed: bool = False  # at an earlier look; it went on for the sake of other ranks
     runaway_from: float | None = None  # the step from which growth ran into a cap
     totals: Totals = field(default_factory=Totals)
+    looked: bool = False  # ahead
+    events: tuple[Event, ...] = ()
+    reach: Reach = Reach()  # noqa: RUF009 - a tuple
+    excuses: tuple[Excuse, ...] = ()
+    unused: tuple[str, ...] = ()  # patterns of `allow` that matched none of its holders
+    cut_short: str = ""  # what a step raised that was taken only to cover an event
 
     def series(self, since: int = 0) -> tuple[Array, dict[SignalSpec, Array]]:
         """Steps from `since` on, and each signal that was read, the derived ones included."""

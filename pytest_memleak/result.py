@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     import pandas
 
 # Worst first.
-VERDICTS = ("leak", "over_peak", "regression", "error", "inconclusive", "pass", "skipped")
+VERDICTS = (
+    *("leak", "over_peak", "regression", "error", "inconclusive", "unhealthy"),
+    *("pass", "skipped"),
+)
 SAMPLE_COLUMNS = ("nodeid", "rank", "signal", "unit", "step", "value")
 
 

@@ -1,5 +1,7 @@
 """Validate and merge the settings of one measurement."""
 
+import ast
+import contextlib
 import difflib
 import math
 import numbers
@@ -21,9 +23,11 @@ DEFAULT_MAX_STEPS = 10_000
 PERIODS_COVERED = 3
 
 CHECKS = (
+    "allow-unused",
     "baseline-differs",
     "copy-on-write",
     "epoch-not-covered",
+    "event-not-covered",
     "foreign-gpu",
     "group-unused",
     "grows-within-epoch",
@@ -110,6 +114,24 @@ def _checks(value: object) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+def _checks_or_all(value: object) -> tuple[str, ...]:
+    return ("all",) if _words(value) == ("all",) else _checks(value)
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    """One pattern, a list of them, or such a list as text. A holder may hold any character."""
+    if isinstance(value, str):
+        text = value.strip()
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(text) if text.startswith(("[", "'", '"')) else value
+    given = value.split("\n") if isinstance(value, str) else value
+    if not isinstance(given, list | tuple | set | frozenset) or not all(
+        isinstance(pattern, str) for pattern in given
+    ):
+        raise MemleakError("must be a pattern such as 'vendor.cache*', or a list of them")
+    return tuple(sorted({pattern.strip() for pattern in given} - {""}))
+
+
 @dataclass(frozen=True)
 class Settings:
     """Validated settings. `None` stands for "adaptive" or "no limit". Each has its parser."""
@@ -132,6 +154,13 @@ class Settings:
     timeout: Annotated[float, partial(_number, zero=False)] = 300.0
     diagnose_seconds: Annotated[float, _number] = 30.0
     ignore: Annotated[tuple[str, ...], _checks] = ()
+    look_ahead: Annotated[bool, _flag] = True
+    max_bounded_mb: Annotated[float, _number] = 1000.0
+    allow: Annotated[tuple[str, ...], _patterns] = ()
+    fail_on: Annotated[tuple[str, ...], _checks_or_all] = ()
+
+    def fails_on(self, check: str) -> bool:
+        return check not in self.ignore and not {check, "all"}.isdisjoint(self.fail_on)
 
     @property
     def host_budget(self) -> float:
@@ -214,6 +243,8 @@ def _contradictions(s: Settings) -> Iterable[str]:
         yield "max_peak_host_mb needs a fresh process, so isolate=False cannot be set with it"
     if not isinstance(s.device, str) and len(s.device) != (s.ranks or 1):
         yield f"device lists {len(s.device)} devices for ranks={s.ranks or 1}; give one per rank"
+    for name in set(s.fail_on) & set(s.ignore):
+        yield f"{name} is in both fail_on and ignore"
     if s.cuda_limit and set(s.devices) == {"cpu"}:
         yield f"{s.cuda_limit} cannot be measured with device='cpu'"
     if s.backend == "nccl" and "cpu" in s.devices:

@@ -34,6 +34,7 @@ RESIDENT, CHILDREN_RESIDENT, ADDRESS, MAPPED, FREE_HEAP = (
     SignalSpec(kind, exact=False)
     for kind in ("resident", "children_resident", "address", "mapped", "free_heap")
 )
+REMAINDER = SignalSpec("remainder")  # live bytes, less what is bounded or allowed
 HANDLES = DESCRIPTORS, THREADS, PROCESSES = [
     SignalSpec(kind, "count") for kind in ("descriptors", "threads", "processes")
 ]

@@ -21,6 +21,7 @@ owners_in_cpp = methodcaller("_use_count")
 node_number = methodcaller("_sequence_nr")
 loader_dataset = attrgetter("_dataset")
 loader_batch_sampler = attrgetter("_index_sampler")
+loader_position = attrgetter("_num_yielded")
 
 
 def loaded() -> Any:
@@ -32,6 +33,10 @@ def loaded() -> Any:
 def is_torch(kind: type, name: str) -> bool:
     """Whether `kind` derives from a class such as "Tensor" or "nn.Module"."""
     return bool(loaded()) and issubclass(kind, attrgetter(name)(loaded()))
+
+
+def is_loader_iterator(value: object) -> bool:
+    return is_torch(type(value), "utils.data.dataloader._BaseDataLoaderIter")
 
 
 def local_part(tensor: Any) -> Any:

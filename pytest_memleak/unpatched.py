@@ -24,5 +24,11 @@ if not TYPE_CHECKING:
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    with io.FileIO(os.fspath(path)) as file:
-        return file.readall()
+    """In half the system calls that a file object makes, which are much of a sample's time."""
+    descriptor, data = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), b""
+    try:
+        while part := os.read(descriptor, max(len(data), 4096)):
+            data += part
+        return data
+    finally:
+        os.close(descriptor)

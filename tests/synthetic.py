@@ -19,10 +19,14 @@ class Formula:
     """In the place of a rank's probes."""
 
     def __init__(self, values):
-        self.values, self.step = values, 0
+        self.values, self.step, self.whole_at = values, 0, 0
 
-    def read(self, step):
-        return QUIET | {spec: QUIET.get(spec, 0) + y[step] for spec, y in self.values.items()}
+    def read(self, step, whole=False):
+        self.whole_at = step if whole else self.whole_at
+        return QUIET | {
+            spec: QUIET.get(spec, 0) + y[self.whole_at if spec == s.OBJECTS else step]
+            for spec, y in self.values.items()
+        }
 
     def glance(self):
         sample = self.read(self.step)
@@ -30,6 +34,9 @@ class Formula:
 
     def descriptors(self):
         return self.read(self.step)[s.DESCRIPTORS]
+
+    def last_glance(self):
+        return *self.glance(), self.descriptors()
 
     def room(self, spec, value):
         return 1e15

@@ -167,9 +167,16 @@ def test_pytest(pytester):
             assert plugin not in [each.plugin for each in hook.get_hookimpls()]
 
         def test_capture(pytestconfig, capsys):
-            assert os.path.sameopenfile(pytest_private.capture_descriptor(pytestconfig, "out"), 1)
             print("said")
             assert pytest_private.capture_buffer(sys.stdout).getvalue() == b"said\\n"
+
+        def test_capture_into(pytestconfig, tmp_path):
+            capture = pytestconfig.pluginmanager.get_plugin("capturemanager")
+            with open(tmp_path / "err", "w") as file:
+                pytest_private.capture_into(pytestconfig, "err", file.fileno(), lambda: "taken")
+            sys.stderr.write("said")
+            assert (tmp_path / "err").read_text() == "said"
+            assert capture.read_global_capture().err == "taken"
 
         def helper():
             raise pytest_private.skip_at_the_test("why")
@@ -189,6 +196,6 @@ def test_pytest(pytester):
         """
     )
     result = pytester.runpytest_subprocess("--cov=.", "--junitxml=out.xml", "-rs", "-pno:randomly")
-    result.assert_outcomes(passed=4, skipped=1)
-    result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:43: why"])
+    result.assert_outcomes(passed=5, skipped=1)
+    result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:50: why"])
     assert not os.path.exists("out.xml")

@@ -30,13 +30,13 @@ class GentleProbes(Probes):
     def thaw(self) -> None:
         pass
 
-    def read(self, step: int) -> s.Sample:
-        sample = self._corrected(step)
+    def read(self, step: int, whole: bool = True) -> s.Sample:
+        sample = self._corrected(step, whole)
         if self._line:
             sample |= {
                 spec: sample[spec] - over for spec, over in self._excess(step, sample).items()
             }
-        self._last, self.peak_at_last_sample = (step, sample), process.peak_resident()
+        self._last, self.peak_at_last_sample = (step, sample), self.host.status.peak
         self._journal.add(step, sample)
         return sample
 
@@ -53,8 +53,8 @@ class GentleProbes(Probes):
         if process.peak_resident() > self.peak_before_diagnosis:
             process.reset_peak_resident()
 
-    def _corrected(self, step: int) -> s.Sample:
-        sample = super().read(step)
+    def _corrected(self, step: int, whole: bool = True) -> s.Sample:
+        sample = super().read(step, whole)
         return sample | {
             spec: sample[spec] - ours for spec, ours in self._ours.items() if spec in sample
         }

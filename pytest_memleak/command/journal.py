@@ -49,7 +49,7 @@ class Journal:
             lines.append({"specs": list(self._specs)})
         lines.append([step, *map(sample.get, self._specs)])
         # Not held open: a job may close descriptors that it does not know.
-        with io.open(f"{self._path}.samples", "ab") as file:
+        with io.open(f"{self._path}.samples", "ab", buffering=0) as file:
             file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
 
     def save(self, state: State) -> None:

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import text
+from ..ahead.scout import Scout
 from ..diagnose import tracing, wording
 from ..diagnose.case import Case
-from ..diagnose.inquiry import diagnose
 from ..meter.guard import CAP_BYTES
 from ..meter.meter import Meter
 from ..probes import process
@@ -20,6 +20,7 @@ from ..ranks.launcher import HEAVY_PACKAGES
 from ..ranks.link import Link
 from ..recording import Ending, Loop, Recording, Setup
 from ..run import environment
+from ..run.examination import Examination
 from ..settings import DEFAULT_MAX_STEPS, merge, parse
 from ..signals import HANDLES
 from ..torch_private import loaded, process_groups
@@ -31,7 +32,7 @@ from .gentle import GentleProbes
 from .journal import Journal, State
 
 LINK = Link()  # where the digest of this process's first batches is left
-_LOOK_EVERY = 1.25  # times the length at the last look
+_LOOK_EVERY = 1.5  # times the length at the last look
 _LOOK_SECONDS = 10.0  # or this long, if that comes sooner
 # The job may end at any time, so growth is diagnosed as soon as it is more than a start-up's.
 _WORTH_A_DIAGNOSIS_BYTES = 1_000_000
@@ -58,9 +59,18 @@ class Tracker:
             sharers=local_size or 1,
             thrifty=True,
         )
+        # A job that runs to its end shows all that it does.
+        looks = self._stops and self._settings.look_ahead
+        self._scout = Scout(self._root, again=self._settings.steps is None) if looks else None
         self._meter = Meter(
-            self._settings, setup, self._probes, may_skip=False, guarded=self._stops
+            self._settings,
+            setup,
+            self._probes,
+            may_skip=False,
+            guarded=self._stops,
+            scout=self._scout,
         )
+        self._examination = Examination(self._settings, setup, self._open_case)
         bare = self._meter.recording()
         self._state = State(bare, os.getpid(), script, step_is, time.time(), *seat)
         tracing.adopt_the_trainer(sys._getframe(), HEAVY_PACKAGES)
@@ -87,6 +97,8 @@ class Tracker:
             self._timed_steps += 1
             self._seconds += self._stepped_at - before
         self._calls += 1
+        if self._scout:
+            self._scout.pause()  # before a diagnosis can begin to trace
         self._tentative = tentative and self._calls < self._long
         if self._diagnosis and next(self._diagnosis, False) is False:
             self._diagnosis = None
@@ -111,12 +123,14 @@ class Tracker:
     def disown(self) -> None:
         """Write no more, as in a forked child, and stop tracing."""
         self._owned = False
+        self._meter.stop_looking()
         if self._diagnosis:
             self._diagnosis.close()
 
     def _exit(self) -> None:
         if self._owned:
             with faults.kept_from_the_job(self._folder):
+                self._meter.stop_looking()
                 if self._diagnosis:
                     self._diagnosis.close()
                 self._state.exited, self._diagnosis = True, None
@@ -128,7 +142,7 @@ class Tracker:
         if error := getattr(sys, "last_value", None):
             yield f"This process ended with an uncaught {type(error).__name__}."
         seen = max(self._probes.peak_at_last_sample, self._probes.peak_before_diagnosis)
-        if (gained := process.peak_resident() - seen) > _UNJUDGED_BYTES:
+        if seen and (gained := process.peak_resident() - seen) > _UNJUDGED_BYTES:
             yield f"Its peak rose by {text.size(gained)} after its last sample, unjudged."
 
     def _look(self) -> None:
@@ -154,22 +168,33 @@ class Tracker:
         settled = self._state.established or not self._measuring
         allowed = self._settings.diagnose_seconds and self._diagnoses < _MOST_DIAGNOSES + settled
         if allowed and decision.leaks and not (self._diagnosis or self._state.diagnosed):
-            case = Case.of(decision, self._probes, {}, self._step_seconds)
-            assert case
-            case.gentle = True
             self._diagnoses += 1
-            self._diagnosis = self._searching(case)
+            self._diagnosis = self._searching(decision)
 
-    def _searching(self, case: Case) -> Generator[None, None, None]:
-        self._probes.begin_diagnosis(case.leak.rates)
+    def _open_case(self, decision: Decision) -> Case | None:
+        case = Case.of(decision, self._probes, {}, self._step_seconds)
+        return case and replace(case, gentle=True)
+
+    def _searching(self, decision: Decision) -> Generator[None, None, None]:
+        examination, meter, state = self._examination, self._meter, self._state
+        self._probes.begin_diagnosis({k: v.drift.rate for k, v in decision.shapes.gross.items()})
+        limits = self._scout.limits if self._scout else ()
         try:
-            yield from diagnose(case)
+            yield from examination.search(decision, self._calls, limits, self._step_seconds)
         finally:
             if self._owned:
-                self._state.findings = wording.findings(case, self._root, 0)
-                self._state.remarks, self._state.diagnosed = wording.remarks(case), not case.paused
+                case, examination.case = examination.case, None
+                state.findings = wording.findings(case, self._root, 0) if case else ()
+                state.remarks = wording.remarks(case) if case else ()
+                state.diagnosed = bool(case and not case.paused)
                 del case
-                self._probes.end_diagnosis(self._meter.steps)
+                self._probes.end_diagnosis(meter.steps)
+                meter.amend(excuses=tuple(examination.excuses))
+        claimed = any(excuse.claim for excuse in examination.excuses)
+        if examination.reach.start and (claimed or not self._measuring):
+            meter.resume(self._calls - 1, examination.reach)
+            examination.goes_on()
+            self._measuring = True
 
     @property
     def _step_seconds(self) -> float:
@@ -184,14 +209,17 @@ class Tracker:
         )
         if self._diagnoses:  # a worker's walk over its objects copies their pages
             totals = replace(totals, copying=self._state.recording.totals.copying)
+        pace, notes = self._step_seconds, totals.notes + (self._scout.notes if self._scout else ())
         return replace(
-            self._meter.recording(), totals=replace(totals, step_seconds=self._step_seconds)
+            self._meter.recording(),
+            totals=replace(totals, step_seconds=pace, pace=pace, notes=notes),
         )
 
     def _save(self) -> None:
         state = self._state
         if self._measuring or state.recording.ending is Ending.NONE:
             state.recording = self._recording()
+        state.recording = self._examination.amended(state.recording)
         state.diagnosing = self._diagnosis is not None
         state.decided = not (self._measuring or self._diagnosis or self._tentative)
         self._journal.save(state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .. import signals as s
+from ..ahead.scout import Limit
 from ..probes.rank import Probes
 from ..trend.shape import Moves
 from ..unpatched import time
@@ -55,6 +57,28 @@ class Leak:
 
 
 @dataclass(frozen=True)
+class Bound:
+    """Where a holder's growth would end."""
+
+    size: float  # bytes
+    step: int  # counted from the start of the diagnosis
+    limit: str  # as in "`maxlen=100`"
+    shown: bool | None = None  # that this frees memory; False if it was shown not to
+
+
+@dataclass(frozen=True)
+class Terms:
+    """On which growth may be excused."""
+
+    allow: tuple[str, ...] = ()
+    most_bytes: float = 0
+    limits: tuple[Limit, ...] = ()  # in the source; their steps count from the run's start
+    now: int = 0  # the step at which the diagnosis starts
+    reachable: float = 0  # steps from then, which the run could afford to go on for
+    step: Callable[[], object] | None = None  # if a forked copy may call it
+
+
+@dataclass(frozen=True)
 class Growth:
     """What a search found. `wording` has the sentences for each cause."""
 
@@ -63,6 +87,11 @@ class Growth:
     rate: float | None  # the bytes a step that it accounts for, if they are known
     path: str | None = None  # to the holder
     facts: dict[str, Any] = field(default_factory=dict)
+    bound: Bound | None = None
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(*self.place).strip()[:200] if self.place else ""
 
 
 @dataclass
@@ -82,6 +111,9 @@ class Case:
     growths: list[Growth] = field(default_factory=list)
     remarks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     ruled_out: list[str] = field(default_factory=list)
+    terms: Terms = Terms()
+    overran: set[str] = field(default_factory=set)  # holders whose limit the run has gone past
+    excused: list[Growth] = field(default_factory=list)  # by an earlier search, and not found again
 
     @classmethod
     def of(
@@ -133,11 +165,16 @@ class Case:
         place: Place | None,
         rate: float | None,
         path: str | None = None,
+        bound: Bound | None = None,
         **facts: Any,
     ) -> None:
         """The fact `whole` says that it accounts for everything, though its bytes are unknown."""
-        if not place or all(growth.place != place for growth in self.growths):
-            self.growths.append(Growth(cause, place, rate, path, facts))
+        if path is None:
+            known = any(place and g.place == place for g in (*self.growths, *self.excused))
+        else:  # one line may feed several holders
+            known = any(g.path == path for g in (*self.growths, *self.excused))
+        if not known:
+            self.growths.append(Growth(cause, place, rate, path, facts, bound))
 
     def remark(self, about: str, **facts: Any) -> None:
         self.remarks.append((about, facts))

@@ -1,13 +1,12 @@
 """An object that keeps the growth, and what kind of keeping that is."""
 
-import collections
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from . import objects, source, tensors
-from .case import Case, Place
+from .case import Bound, Case, Place
 from .objects import Edge
 
 _STATE_ITEMS = 8  # a few tensors in a tuple or dict are a state, not a history
@@ -26,14 +25,12 @@ class Holder:
     cause: str = ""  # if it is known already. "opaque": `rate` is only what Python can see
     link: str = ""  # the type of the objects, if they form a chain
     place: Place | None = None  # the guilty line, if it is known without tracing
+    parent: Any = None  # of the owner
+    bound: Bound | None = None
 
     @property
     def value(self) -> Any:
         return objects.follow(self.owner, self.edge) if self.edge else self.owner
-
-    @property
-    def bound(self) -> int | None:
-        return self.owner.maxlen if type(self.owner) is collections.deque else None
 
 
 def report(case: Case, holder: Holder, place: Place | None) -> None:
@@ -45,13 +42,13 @@ def report(case: Case, holder: Holder, place: Place | None) -> None:
         place,
         None if holder.cause == "opaque" else holder.rate,
         holder.name,
+        holder.bound,
         count=count,
         value=_specimen(value),
         example=None if example is None or example is value else _specimen(example),
         nodes=holder.nodes,
         link=holder.link,
         added=added,
-        bound=holder.bound,
         in_library=holder.in_library,
         is_dict=isinstance(value, dict),
     )

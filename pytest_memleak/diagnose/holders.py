@@ -1,13 +1,14 @@
 """Find what keeps the memory: compare three snapshots, then see which line changes the holder."""
 
 import collections
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..torch_private import is_torch
-from . import blame, chains, objects, source
+from . import allowed, blame, bounds, chains, objects, source
 from .case import EXPLAINS, LEAST_SHARE, Case, Search
 from .holder import Holder, report
 from .libraries import Census, name_of
@@ -17,6 +18,7 @@ from .tensors import Weigher
 
 _TRACED_HOLDERS = 6
 _WATCHED_OWNERS = 2000
+_WEIGHING_GAP = 128
 
 # An object that lived through all snapshots, and the variable or attribute of it that the
 # weight hangs from. No edge means its own size and its items.
@@ -57,21 +59,37 @@ def find(case: Case, gap: int, thorough: bool) -> Search:
             return count, 0, 1.0
         return SAMPLE, max(count - before, 0), 1.0
 
-    snapshots = []
+    snapshots, comes_last = [], functools.partial(bounds.comes_last, case)
     for round_ in range(3):
         yield from case.advance(gap * bool(round_))
         roots = [*user_roots(case), *census.generators, *(census.grown() if round_ else ())]
         weigher = Weigher(case.leak.device, graphs, 200_000 if round_ else 2000)
         most = 1_000_000 if thorough else 200_000
-        snapshots.append(Snapshot(case, roots, sampler, weigher, most, keep_values=round_ == 2))
+        snapshots.append(Snapshot(case, roots, sampler, weigher, most, round_ == 2, comes_last))
     holders = _holders(case, snapshots, gap, census)
     del snapshots, census
     graphs.clear()
+    # What is to be subtracted has to be weighed over more steps than what is only named.
+    wide = min(_WEIGHING_GAP, int(case.seconds / 12 / max(case.step_seconds, 1e-9)))
+    if wide >= 4 * gap and case.affords(2 * wide - 1) and any(_excusable(case, h) for h in holders):
+        del holders
+        yield from find(case, wide, thorough)
+        return
     places = yield from blame.lines(case, holders, gap)
     for holder, place in zip(holders, places, strict=True):
-        report(
-            case, holder, holder.place or place or source.line_that_feeds(holder.name, holder.owner)
-        )
+        holder.place = holder.place or place or source.line_that_feeds(holder.name, holder.owner)
+    try:
+        if not case.leak.within_epoch:
+            yield from bounds.find(case, holders, case.fitting(gap, 2))
+    finally:
+        for holder in holders:
+            report(case, holder, holder.place)
+
+
+def _excusable(case: Case, holder: Holder) -> bool:
+    if case.leak.within_epoch:
+        return False
+    return bool(allowed.pattern_for(holder.name, case.terms.allow) or bounds.capacity(holder.value))
 
 
 def tally(snapshot: Snapshot, old: set[int], only: set[int] | None = None) -> dict[Key, Tally]:
@@ -153,11 +171,12 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
             unweighed.append(replace(holder, example=kept, cause="opaque"))
     if sum(holder.rate for holder in holders) < EXPLAINS * case.leak.rate:
         holders += unweighed
-    holders.sort(key=lambda holder: (holder.bound is not None, -holder.rate))
-    for holder in holders[:_TRACED_HOLDERS]:
+    holders.sort(key=lambda holder: -holder.rate)
+    excused = {growth.path for growth in case.excused}
+    for holder in holders[: _TRACED_HOLDERS + len(excused)]:
         if holder.name.startswith("<"):
             holder.name, holder.in_library = name_of(holder.owner), True
-    return holders[:_TRACED_HOLDERS]
+    return [holder for holder in holders if holder.name not in excused][:_TRACED_HOLDERS]
 
 
 def _holder(
@@ -174,7 +193,7 @@ def _holder(
         example=heaviest and heaviest.value,
         slots=[(last.branches[where[owner]], edge) for owner, edge in group.keys[:_WATCHED_OWNERS]],
     )
-    parent = last.branches[last.links[where[key[0]]][0]]
+    parent = holder.parent = last.branches[last.links[where[key[0]]][0]]
     if is_torch(type(parent), "optim.Optimizer") and holder.owner is parent.state:
         # step() only follows suit: the cause is the line that changes the parameters.
         groups = parent.param_groups

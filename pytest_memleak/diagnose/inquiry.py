@@ -102,7 +102,12 @@ def _searches(case: Case) -> Iterator[Search]:
     gains: list[float] = []
     if on_heap and not case.buffered:
         yield _gains_in_short_stretches(case, gains)
-    if case.gentle and gains and not leak.stairs and max(gains) < leak.rate / 5:
+    if (
+        (case.gentle or case.terms.reachable)
+        and gains
+        and not leak.stairs
+        and max(gains) < leak.rate / 5
+    ):
         case.paused = (
             leak.signal == s.LIVE and sum(map(leak.rate_of, (s.HEAP, s.OBJECTS))) > leak.rate / 2
         )

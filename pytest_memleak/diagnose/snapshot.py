@@ -15,7 +15,7 @@ from ..torch_private import without_torch_function
 from . import objects
 from .case import Case
 from .objects import Edge
-from .tensors import Weigher
+from .tensors import Weigher, in_malloc
 from .tracing import is_user_module, is_user_module_name, user_frames
 
 SAMPLE = 32
@@ -23,6 +23,9 @@ WIDE = 256
 _PLAIN = frozenset((str, bytes, bytearray, int, float, complex, bool, type(None), range))
 
 Root = tuple[Edge, Any]
+Pending = tuple[
+    int, Edge, Any, float
+]  # a parent, its edge to a value, and how many that stands for
 # For a container, its parent and their edge: how many items to visit at the front and at the
 # back, and how many items each visited one stands for.
 Sampler = Callable[[Any, Any, Edge], tuple[int, int, float]]
@@ -51,6 +54,7 @@ class Snapshot:
         weigher: Weigher,
         most: int,
         keep_values: bool,
+        comes_last: Callable[[Any], bool] = lambda value: False,
     ) -> None:
         self.branches: list[Any] = [None]
         self.links: list[tuple[int, Edge]] = [(0, Edge(""))]
@@ -60,16 +64,21 @@ class Snapshot:
         self._on_host = case.leak.device == "cpu"
         self._weigher, self._keep = weigher, keep_values
         self._seen: dict[int, Any] = {}
-        self._graphs: list[tuple[int, Edge, Any, float]] = []
+        self._graphs: list[Pending] = []
+        self._comes_last, self._put_off = comes_last, list[Pending]()
         for edge, root in roots:  # one after the other, so that the first has the first claim
-            self._walk(case, edge, root, sampler, most)
+            self._walk(case, (0, edge, root, 1.0), sampler, most)
+        self._comes_last = lambda value: False
+        for start in self._put_off:
+            self._seen.pop(id(start[2]))
+            self._walk(case, start, sampler, most)
         # Last, so that a parameter is charged to its model and not to a graph that saved it.
         for parent, edge, tensor, scale in self._graphs:
             case.check_time()
             weight, nodes = weigher.graph(tensor)
             self._add(parent, edge, tensor, weight * scale, nodes)
         weigher.close()
-        del self._seen, self._graphs, self._weigher
+        del self._seen, self._graphs, self._weigher, self._put_off, self._comes_last
 
     def path(self, branch: int, edge: Edge | None = None, wildcard: bool = False) -> str:
         """As the user would write it."""
@@ -97,8 +106,8 @@ class Snapshot:
             depths[parent] = max(depths[parent], depths[index] + 1)
         return weights, depths
 
-    def _walk(self, case: Case, edge: Edge, root: Any, sampler: Sampler, most: int) -> None:
-        pending: deque[tuple[int, Edge, Any, float]] = deque([(0, edge, root, 1.0)])
+    def _walk(self, case: Case, start: Pending, sampler: Sampler, most: int) -> None:
+        pending = deque([start])
         limit = len(self.loads) + most
         while pending and len(self.loads) < limit:
             parent, edge, value, scale = pending.popleft()
@@ -110,6 +119,9 @@ class Snapshot:
             if not len(self._seen) % 4096:
                 case.check_time()
             if self._weigh_leaf(parent, edge, value, scale) or objects.is_boundary(value):
+                continue
+            if self._comes_last(value):
+                self._put_off.append((parent, edge, value, scale))
                 continue
             index = len(self.branches)
             self.branches.append(value)
@@ -126,7 +138,7 @@ class Snapshot:
     def _weigh_leaf(self, parent: int, edge: Edge, value: Any, scale: float) -> bool:
         kind = type(value)
         if kind in _PLAIN:
-            weight = objects.size_of(value) * self._on_host
+            weight = in_malloc(id(value), objects.size_of(value)) * self._on_host
         elif objects.is_tensor(value):
             weight = self._weigh_tensor(parent, edge, value, scale)
         elif issubclass(kind, np.ndarray):
@@ -146,7 +158,9 @@ class Snapshot:
             return self._weigher.tensor(tensor)
 
     def _weigh_array(self, array: np.ndarray) -> int:
-        weight = objects.size_of(array)
+        weight = in_malloc(
+            np.ndarray.__array_interface__.__get__(array)["data"][0], objects.size_of(array)
+        )
         base: Any = array.base
         if base is not None and id(base) not in self._seen:
             self._seen[id(base)] = base

@@ -1,5 +1,6 @@
 """Weigh tensors and the autograd graphs behind them."""
 
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from .objects import is_tensor
 # Measured on torch 2.13: what a tensor and a graph node cost beyond their data.
 TENSOR_BYTES = 400
 NODE_BYTES = 520
+_BLOCK = 512  # to which CUDA tensors are rounded up
+_MAPPED_FROM = 128 * 1024
 
 
 def storage_of(tensor: Any) -> Any:
@@ -82,7 +85,14 @@ class Weigher:
         if storage.data_ptr() in self._storages:
             return 0
         self._storages.add(storage.data_ptr())
-        return int(storage.nbytes())
+        size = int(storage.nbytes())
+        return in_malloc(storage.data_ptr(), size) if self._on_host else -(-size // _BLOCK) * _BLOCK
+
+
+def in_malloc(address: int, size: int) -> int:
+    """A large block that begins just after a page does is mapped by itself, in whole pages."""
+    mapped = size >= _MAPPED_FROM and 0 < address % mmap.PAGESIZE <= 64
+    return -(-(size + 64) // mmap.PAGESIZE) * mmap.PAGESIZE if mapped else size
 
 
 def _saved(node: Any) -> Iterator[Any]:

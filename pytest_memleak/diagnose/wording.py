@@ -1,12 +1,11 @@
 """The one place where what the searches found becomes sentences."""
 
-import linecache
 from pathlib import Path
 from typing import Any
 
 from .. import text
 from ..result import Finding
-from .case import Case, Growth
+from .case import Bound, Case, Growth
 
 _GAINS = ", and gains {rate} a step"
 _GRAPH = "{holder} holds an autograd graph that gains {nodes} nodes a step"
@@ -142,6 +141,8 @@ _REMARKS = {
     "that runs longer, the line can be found.",
     "other-child": "The growth is in a child process that cannot be looked into: only DataLoader "
     "workers started during the test can. With num_workers=0 the line would be named.",
+    "unweighed": "`{holder}` is allowed, but its growth could not be weighed to subtract it.",
+    "overran": "The run went on past the limit of `{holder}`, which did not end its growth.",
     "no-snapshot": "No CUDA snapshot was saved: {error}",
     "snapshot": "Open {file} at https://pytorch.org/memory_viz",
 }
@@ -165,10 +166,12 @@ def findings(case: Case, root: Path, rank: int) -> tuple[Finding, ...]:
     """Files under `root` are named relative to it."""
     made, doubt = [], ""
     for growth in case.growths:
-        source = linecache.getline(*growth.place).strip()[:200] if growth.place else ""
+        source = growth.source
         words = _words(growth, source)
         kind = _KINDS.get(growth.cause, growth.cause)
         holds, fix = (part.format_map(words) for part in _CAUSES[growth.cause])
+        if growth.bound:
+            fix = _beyond_its_bound(growth.bound, case) or fix
         if "worker" in words:
             holds = f"In DataLoader worker {words['worker']}: {holds}"
         if case.leak.fragmented and "value" in words:
@@ -189,6 +192,19 @@ def findings(case: Case, root: Path, rank: int) -> tuple[Finding, ...]:
         path, holds, fix = (text.printable(part) for part in (growth.path or "", holds, fix))
         made.append(Finding(kind, name, line, source, path or None, holds, fix, share, rank))
     return tuple(made)
+
+
+def _beyond_its_bound(bound: Bound, case: Case) -> str | None:
+    if bound.shown is False:
+        return (
+            f"Filled up to its limit, {bound.limit}, it went on growing: let go of old items there."
+        )
+    if bound.size > case.terms.most_bytes:
+        return (
+            f"Its limit, {bound.limit}, lets it reach about {text.size(bound.size)}. Lower that, "
+            "or raise `max_bounded_mb` if you have the memory."
+        )
+    return None
 
 
 def _words(growth: Growth, source: str) -> dict[str, Any]:
@@ -229,7 +245,6 @@ def _remedy(growth: Growth, source: str) -> str:
         "pins": "Store a `.clone()`, which lets go of the storage behind the view.",
         "shared": "A worker's batch holds shared memory and a descriptor: keep less, as a "
         "`.clone()`.",
-        "bound": "It is bounded: raise `max_steps` past its `maxlen`, or make that smaller.",
         "in_library": "This line feeds it: do it once, outside the step, or release what it "
         "returns.",
         "is_cache": "Bound the cache, as with functools.lru_cache(maxsize=...), or evict old "

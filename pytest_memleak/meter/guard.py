@@ -26,13 +26,13 @@ class Pressure(NamedTuple):
 
 class Guard:
     def __init__(self, plan: Plan, room: Callable[[s.SignalSpec, float], float]) -> None:
-        self._plan, self._room = plan, room
+        self.plan, self._room = plan, room
         self._lowest: s.Sample = {}
         self._previous: s.Sample = {}
         self._previous_step = 0
 
     def check(self, step: int, sample: s.Sample) -> Pressure:
-        plan, sample = self._plan, s.with_derived(sample)
+        plan, sample = self.plan, s.with_derived(sample)
         if not step:  # the first step builds gradients, optimizer state and caches
             return Pressure()
         if step == plan.warmup:  # what grew until now was expected

@@ -3,23 +3,27 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from ..ahead.scout import FIRST_LOOK, Scout
 from ..probes.rank import Probes
 from ..ranks.link import Ballot, PeerLeft
-from ..recording import Ending, Recording, Setup
+from ..recording import Ending, Event, Reach, Recording, Setup
 from ..settings import MB, Settings
 from ..signals import LIVE
 from ..unpatched import time
+from ..verdict import coverage
 from ..verdict.decide import decide, rehearse, runaway_from
 from ..verdict.plan import DENSE_STEPS, Plan
 from ..verdict.rules import Call
 from .guard import Guard, Pressure
-from .skipping import Glance, Skipping
+from .skipping import Glance, Skipping, Sparing
 from .table import Table
 
 # A rise in resident memory that is sampled at once, without waiting for the stride.
 _SURGE_BYTES = 64 * MB
 _GLANCE_SECONDS = 0.025  # in which a process can fill about that much
+_UNGUARDED = 4  # times as long, where nothing would be stopped in time anyway
 _LOOK_EVERY = 1.05  # times the length at the last look
 _FREEZE_AFTER = (1, DENSE_STEPS)  # steps, by which most lasting objects are made
 
@@ -33,6 +37,7 @@ class Meter:
         vote: Callable[[Ballot], Ballot] = lambda ballot: ballot,
         may_skip: bool = True,
         guarded: bool = True,
+        scout: Scout | None = None,
     ) -> None:
         self.steps = 0
         self.rate = math.nan  # of live host bytes, at the last look
@@ -43,9 +48,28 @@ class Meter:
         self._state = Recording(setup, (), None, 0)  # all of a recording but its samples
         self._guard = Guard(self._plan, probes.room) if guarded else None
         self._skipping = Skipping(self._plan, settings.host_budget * MB / 1000, may_skip)
+        self._sparing = Sparing(settings.host_budget * MB / 1000)
         self._due, self._next_look = 1, self._plan.least  # steps
         self._began, self._glance_at, self._deadline = 0.0, 0.0, math.inf  # times
         self._surge_at = math.inf
+        self._scout = scout if self._plan.window_opens > FIRST_LOOK[-1] else None
+        self._wish, self._wished_at = Reach(), 0  # the scout's count of changes
+        self._settled_at = 0, 0.0  # a step after the first slow ones, and its time
+        self._extended = False  # the least length has moved, and is not reached yet
+
+    @property
+    def pace(self) -> float:
+        """Seconds a step."""
+        step, then = self._settled_at
+        return (time.monotonic() - then) / max(self.steps - step, 1)
+
+    @property
+    def only_looks_ahead(self) -> bool:
+        """It has passed, and goes on for the sake of an event."""
+        return self._extended and self._state.passed
+
+    def amend(self, **fields: Any) -> None:
+        self._state = replace(self._state, **fields)
 
     def recording(self) -> Recording:
         specs, table = tuple(self._table.rows), self._table.view()
@@ -56,24 +80,56 @@ class Meter:
         self._probes.prepare()
         self._sample()
         self._began = time.monotonic()
+        self._settled_at = 0, self._began
 
     def end(self, ending: Ending, together: bool = True) -> bool:
-        self._state, self.together = replace(self._state, ending=ending), together
+        self.stop_looking()
+        self.amend(ending=ending, events=self._events())
+        self.together, state = together, self._state
+        short = self.steps < self._plan.warmup + self._plan.least
+        if short or self._plan.open_ended:  # it is judged for the events that it did get past
+            reach = coverage.reach(state.events, self._settings, state.setup, 0, self.steps)
+            self.amend(reach=reach if self._plan.adaptive or reach.start else Reach())
         return True
+
+    def stop_looking(self) -> None:
+        if self._scout:
+            self._scout.close()
+
+    def resume(self, steps: int, reach: Reach) -> None:
+        """Measure anew from the start of `reach` on. `steps` have been taken by now."""
+        self.steps, self._settled_at = steps, (steps, time.monotonic())
+        self._deadline = time.monotonic() + self._settings.max_seconds
+        self.amend(ending=Ending.NONE, passed=False, runaway_from=None)
+        self._adopt(reach)
+        self._probes.collect(freeze=True)
 
     def tick(self) -> bool:
         """Count a finished step. True once the run is over."""
         self.steps += 1
+        if not self._scout or not 0 <= self._scout.due <= self.steps:
+            return self._tick()
+        self._scout.pause()
+        if not (over := self._tick()):
+            self._scout.between(self.steps)
+            if self._scout.changes or self.steps >= FIRST_LOOK[-1]:
+                self.amend(looked=True, events=self._events())
+        return over
+
+    def _events(self) -> tuple[Event, ...]:
+        return self._scout.events(self.pace) if self._scout else ()
+
+    def _tick(self) -> bool:
         now = time.monotonic()
         if self.steps < self._due and now < self._glance_at:
             return False
-        self._glance_at = now + _GLANCE_SECONDS
-        surges = self._size(*self._probes.glance()) > self._surge_at
-        if self.steps >= self._due or surges:
-            self._probes.collect(freeze=self.steps in _FREEZE_AFTER)
+        self._glance_at = now + _GLANCE_SECONDS * (1 if self._guard else _UNGUARDED)
         if self.steps >= self._due:
             return self._checkpoint(now)
-        return surges and self._runs_away(self._sample()) and self.end(Ending.CAP, together=False)
+        if self._size(*self._probes.glance()) <= self._surge_at:
+            return False
+        self._probes.collect(freeze=False)
+        return self._runs_away(self._sample()) and self.end(Ending.CAP, together=False)
 
     def _size(self, address: float, resident: float) -> float:
         """A run without a guard may be very long, and its samples too far apart for late growth."""
@@ -82,8 +138,9 @@ class Meter:
     def _glance(self) -> Glance:
         return Glance(*self._probes.glance(), self._probes.descriptors())
 
-    def _sample(self) -> Pressure:
-        sample, glance = self._probes.read(self.steps), self._glance()
+    def _sample(self, whole: bool = True) -> Pressure:
+        sample, glance = self._probes.read(self.steps, whole), Glance(*self._probes.last_glance())
+        self._sparing.note(self.steps, sample, whole)
         self._table.add(self.steps, sample)
         self._skipping.note(self.steps - self._plan.warmup, sample, glance)
         self._surge_at = self._size(glance.address, glance.resident) + _SURGE_BYTES
@@ -92,34 +149,71 @@ class Meter:
     def _checkpoint(self, now: float) -> bool:
         plan, measured = self._plan, self.steps - self._plan.warmup
         self._due = plan.sample_after(self.steps)
+        if self._settled_at[0] < DENSE_STEPS <= self.steps:
+            self._settled_at = self.steps, now
         affordable = self._settings.max_seconds * self.steps / max(now - self._began, 1e-9)
-        if self._skipping.may_skip(measured, affordable, self._glance()):
+        self._probes.collect(freeze=self.steps in _FREEZE_AFTER)
+        if self._skipping.may_skip(measured, affordable, self._glance):
             return False
-        pressure = self._sample()
+        judged = measured >= plan.least and not plan.open_ended
+        pressure = self._sample(whole=judged or not self._sparing.may_spare(self.steps))
         if plan.adaptive and measured >= self._next_look:
             self._look(measured)
         late = time.monotonic() > self._deadline
         mine = Ballot(not self._state.passed, self._runs_away(pressure), late, pressure.hurry)
+        wish = self._wanted(measured) if plan.adaptive else Reach()
         try:
-            agreed = self._vote(mine)
+            agreed = self._vote(mine._replace(period=wish.period, start=wish.start))
         except PeerLeft:
             return self.end(Ending.CAP if mine.capped else Ending.LENGTH, together=False)
+        if (reach := wish._replace(period=agreed.period, start=agreed.start)) != self._state.reach:
+            self._adopt(reach)
+            plan, measured = self._plan, self.steps - self._plan.warmup
         if agreed.hurry:
             self._due = self.steps + 1
-        if agreed.capped or measured >= plan.most or not agreed.more:
+        if agreed.capped or measured >= plan.most or (not agreed.more and measured >= plan.least):
             return self.end(Ending.CAP if agreed.capped else Ending.LENGTH)
         return agreed.late and self.end(Ending.CLOCK)
 
+    def _wanted(self, measured: int) -> Reach:
+        """Nothing until the least length, by when the pace of the steps is known."""
+        scout, plan, state = self._scout, self._plan, self._state
+        if state.reach.beyond:
+            return state.reach
+        if (
+            scout
+            and scout.changes != self._wished_at
+            and (measured >= plan.least or any(self._wish))
+        ):
+            seconds = min(self._deadline - time.monotonic(), self._settings.max_seconds)
+            most = max(self.steps + seconds / max(self.pace, 1e-9), plan.warmup + plan.least)
+            self._wished_at = scout.changes
+            self._wish = coverage.reach(
+                self._events(), self._settings, state.setup, self.steps, most
+            )
+        return self._wish
+
+    def _adopt(self, reach: Reach) -> None:
+        self.amend(reach=reach)
+        plan = self._plan = Plan.of(self._settings, self._state.setup, reach)
+        self._skipping = Skipping(plan, 0, allowed=False)
+        self._due, self._next_look = plan.sample_after(self.steps), plan.least
+        self._extended = self.steps < plan.warmup + plan.least
+        if self._guard:
+            self._guard.plan = plan
+
     def _look(self, measured: int) -> None:
         call, _, shapes = decide(self.recording(), self._settings)
+        self.amend(passed=call is Call.UNDER)
+        if self._extended:
+            self._deadline, self._extended = math.inf, False
         if call is not Call.TOO_FEW:
             self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
             self._next_look = int(measured * _LOOK_EVERY) + 1
             self.rate = shapes.rate(LIVE) * 1000 / MB
-            self._state = replace(self._state, passed=call is Call.UNDER)
 
     def _runs_away(self, pressure: Pressure) -> bool:
         if pressure.capped:
             since = runaway_from(self.recording(), self._settings, pressure.capped, pressure.urgent)
-            self._state = replace(self._state, runaway_from=since)
+            self.amend(runaway_from=since)
         return self._state.runaway_from is not None

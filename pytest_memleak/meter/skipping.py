@@ -1,5 +1,6 @@
 """Leave samples out while nothing moves. They are most of what a clean run costs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import signals as s
@@ -9,6 +10,8 @@ from ..verdict.rules import NOISY_SUSPECT_BYTES
 _SHARE_OF_BUDGET = 0.1
 _MOST_BYTES_A_STEP = 500
 _LONGEST_GAP = 32
+_STILL_BYTES, _STILL_BYTES_A_STEP = 4096, 50  # what free lists and a list of numbers gain
+_MOST_SPARED = 4  # samples in a row
 _ALWAYS_STEPS = 3  # so that there is a line to fit, wherever a step raises
 # A stair in a gap is seen late, which blurs the rate. No fit reaches back into the first fifth of
 # a run, so samples are left out only where the run could become this many times longer.
@@ -39,14 +42,13 @@ class Skipping:
         self._sampled_at = self._moved_at = 0
 
     def note(self, measured: int, sample: s.Sample, glance: Glance) -> None:
-        if self._moves(sample, measured):
+        if self._allowed and self._moves(sample, measured):
             self._last_moved, self._moved_at = sample, measured
         self._last, self._sampled_at, self._glance = sample, measured, glance
 
-    def may_skip(self, measured: int, affordable: float, glance: Glance) -> bool:
+    def may_skip(self, measured: int, affordable: float, glance: Callable[[], Glance]) -> bool:
         """`affordable` steps fit into `max_seconds`."""
         plan = self._plan
-        following = plan.sample_after(plan.warmup + measured) - plan.warmup
         return (
             self._allowed
             and _ALWAYS_STEPS < measured < plan.least
@@ -54,8 +56,9 @@ class Skipping:
             # Calm for as long as it took to get calm: one tread of a staircase is not calm.
             and self._moved_at < self._sampled_at
             and measured >= 2 * self._moved_at
-            and following - self._sampled_at <= min(plan.least // 8, _LONGEST_GAP)
-            and all(a - b <= calm for a, b, calm in zip(glance, self._glance, _CALM, strict=True))
+            and plan.sample_after(plan.warmup + measured) - plan.warmup - self._sampled_at
+            <= min(plan.least // 8, _LONGEST_GAP)
+            and all(a - b <= calm for a, b, calm in zip(glance(), self._glance, _CALM, strict=True))
         )
 
     def _moves(self, sample: s.Sample, measured: int) -> bool:
@@ -71,3 +74,27 @@ class Skipping:
             else abs(value - self._last_moved[spec]) > NOISY_SUSPECT_BYTES
             for spec, value in sample.items()
         )
+
+
+class Sparing:
+    """Python's small objects take half of a sample's time, and in most steps they never move."""
+
+    def __init__(self, budget: float) -> None:
+        self._pace = min(budget * _SHARE_OF_BUDGET, _STILL_BYTES_A_STEP)
+        self._read_at, self._bytes = 0, 0.0
+        self._still = self._spared = 0  # readings and samples in a row
+        self._moved = False  # after the first steps
+
+    def note(self, step: int, sample: s.Sample, whole: bool) -> None:
+        self._spared = 0 if whole else self._spared + 1
+        if whole:
+            allowed = self._pace * (step - self._read_at) + _STILL_BYTES
+            allowed += NOISY_SUSPECT_BYTES * (self._read_at < DENSE_STEPS)
+            still = abs(sample[s.OBJECTS] - self._bytes) <= allowed
+            self._still = (self._still + 1) * still
+            self._moved |= not still and self._read_at >= _LONGEST_GAP
+            self._read_at, self._bytes = step, sample[s.OBJECTS]
+
+    def may_spare(self, step: int) -> bool:
+        soon = self._spared < min(2 * self._still, _MOST_SPARED)
+        return soon and not self._moved and step > _ALWAYS_STEPS

@@ -2,14 +2,17 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import pytest
 
 from .. import text
 from ..errors import MemleakError, MemleakWarning
-from ..result import Check
-from . import options
+from ..result import Check, Result
+from ..settings import Settings
+from ..verdict.gate import gated
+from . import options, outcome, records
 from .options import COLLECTED, is_memory_test
 
 
@@ -26,16 +29,40 @@ def warn_of_unused_markers(items: Sequence[pytest.Item]) -> None:
         marked = any(mark.name == "memleak" for mark in node.own_markers)
         if not marked or not isinstance(node, pytest.Collector) or _may_measure(node):
             continue
+        settings = Settings()
         with contextlib.suppress(MemleakError):  # a bad marker is unused all the same
-            if "marker-unused" in options.resolve(node).ignore:
-                continue
+            settings = options.resolve(node)
+        if "marker-unused" in settings.ignore:
+            continue
         message = (
             f"{text.printable(node.nodeid)} has the memleak marker, but none of its tests "
             "measures anything: on a class or module the marker only sets defaults. Put it on "
             "each test, or give the tests the memleak fixture."
         )
         line = node.reportinfo()[1] if isinstance(node, pytest.Class) else None
-        warn(Check("marker-unused", message), str(node.path), (line or 0) + 1)
+        warn(check := Check("marker-unused", message), str(node.path), (line or 0) + 1)
+        if settings.fails_on(check.name):
+            base = Result("", "pass", checks=(check,), settings=settings.to_json())
+            node.config.pluginmanager.register(_Unhealthy(node, gated(base)))
+
+
+class _Unhealthy:
+    """Fails the tests under an unused marker."""
+
+    def __init__(self, node: pytest.Collector, result: Result) -> None:
+        self._node, self._result = node, result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        due = call.when == "call" and not call.excinfo and self._node in item.listchain()
+        if due:
+            outcome.enforce(call, self._result, None, [])
+        report = yield
+        if due:
+            records.attach(report, replace(self._result, nodeid=item.nodeid), item.nodeid)
+        return report
 
 
 def _may_measure(node: pytest.Item | pytest.Collector) -> bool:

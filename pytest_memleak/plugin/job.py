@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
+import mmap
 import pickle
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -71,33 +73,63 @@ def _describe(value: object, depth: int = 0) -> str:
     return name if isinstance(name, str) else type(value).__name__
 
 
+class Extent(NamedTuple):
+    """Where captured output lies in a rank's folder."""
+
+    file: str
+    start: int
+    size: int
+
+
 class Outbox:
     """A rank's end. Its files are opened before a fixture can get in the way."""
 
     def __init__(self, folder: Path) -> None:
         self._events = io.open(folder / "events", "ab")
         self._output = io.open(folder / "output", "ab")
-        self._stored: dict[int, tuple[str, tuple[int, int]]] = {}
+        self._folder = folder
+        self._stored: dict[int, tuple[str, Extent]] = {}
 
     def post(self, kind: str, data: object = None) -> None:
         self._events.write(json.dumps([kind, data]).encode() + b"\n")
         self._events.flush()
 
-    def store(self, output: str) -> tuple[int, int]:
-        """Where captured output lies. Each report repeats that of the phases before it."""
+    def capture_file(self, name: str) -> tuple[int, Callable[[], str]]:
+        """Its descriptor, and a function that takes what has been written since its last call.
+
+        The launcher reads the output where it lies. In the rank, hooks see only its end.
+        """
+        file, taken = io.FileIO(self._folder / name, "a+"), 0
+
+        def take() -> str:
+            nonlocal taken
+            start, taken = taken, file.seek(0, io.SEEK_END)
+            file.seek(max(start, taken - _CHUNK))
+            output = file.readall().decode(errors="replace")
+            if output and taken - start > _CHUNK:
+                self._stored[id(output)] = output, Extent(name, start, taken - start)
+            return output
+
+        return file.fileno(), take
+
+    def store(self, output: str) -> Extent:
+        """Each report repeats the output of the phases before it."""
         if id(output) not in self._stored:
             start = self._output.tell()
             for at in range(0, len(output), _CHUNK):
-                self._output.write(output[at : at + _CHUNK].encode("utf-8", "surrogatepass"))
+                self._output.write(output[at : at + _CHUNK].encode(errors="replace"))
             self._output.flush()
-            self._stored[id(output)] = output, (start, self._output.tell() - start)
+            self._stored[id(output)] = output, Extent("output", start, self._output.tell() - start)
         return self._stored[id(output)][1]
 
 
-def stored_output(folder: Path, start: int, size: int) -> str:
-    with io.open(folder / "output", "rb") as file:
-        file.seek(start)
-        return file.read(size).decode("utf-8", "surrogatepass")
+def stored_output(folder: Path, name: str, start: int, size: int) -> str:
+    if not size:
+        return ""
+    with io.FileIO(folder / name) as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # which spares a copy
+    with pages, memoryview(pages) as view:
+        return str(view[start : start + size], "utf-8", "replace")
 
 
 def events(folder: Path, kind: str) -> list[Any]:

@@ -110,8 +110,8 @@ class Rank:
                 config.pluginmanager.unregister(plugin)
         # Captured output goes to files with names, so that the launcher finds it after a crash.
         for stream in ("out", "err") if getattr(config.option, "capture", "") == "fd" else ():
-            with open(self.folder / f"captured-std{stream}", "w+b") as file:
-                os.dup2(file.fileno(), pytest_private.capture_descriptor(config, stream))
+            file = self._outbox.capture_file(f"captured-std{stream}")
+            pytest_private.capture_into(config, stream, *file)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

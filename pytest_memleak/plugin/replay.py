@@ -50,9 +50,9 @@ def _posted(item: pytest.Item, folders: Sequence[Path], first: int) -> Iterator[
                 if other["when"] == report.when
             }
         report.sections = [
-            (_titled(title, rank, folders), read(folders[rank], start, size))
+            (_titled(title, rank, folders), read(folders[rank], *extent))
             for rank, output in outputs.items()
-            for title, start, size in output
+            for title, *extent in output
         ]
         yield report
 

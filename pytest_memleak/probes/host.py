@@ -7,7 +7,7 @@ from ..unpatched import os
 from . import heap, process
 from .children import Children
 from .collector import objects_but_tuples
-from .objects import GUESSED_BLOCK_BYTES, python_objects
+from .objects import GUESSED_BLOCK_BYTES, Usage, python_objects
 from .process import PROC, Process
 from .ram_files import FOLDER, RamFiles
 
@@ -19,10 +19,12 @@ class HostProbe:
         self.heap = heap.find_heap()
         self.children = Children()
         self._objects = python_objects()
+        self._small = Usage(0, 0)
         self._sees_tensors = bool(self.heap and self.heap.sees_tensors)
         # Some live bytes are out of sight, so resident memory has to stand in.
         self.blind = not self._sees_tensors or self._objects.mimalloc
         self._process = Process(os.getpid())
+        self.status, self.descriptors = self._process.status(), 0  # at the last reading
         self._files = RamFiles(self.children.family) if PROC else None
 
     def close(self) -> None:
@@ -56,10 +58,12 @@ class HostProbe:
     def own_descriptors(self) -> int:
         return self._process.descriptors()
 
-    def read(self, step: int) -> s.Sample:
-        objects = self._objects.read()
+    def read(self, step: int, whole: bool) -> s.Sample:
+        """Unless the sample is to be `whole`, small objects stay as they were last read."""
+        objects = self._small = self._objects.read() if whole else self._small
         usage = self.heap.read() if self.heap else None
-        status, descriptors = self._process.status(), self.own_descriptors()
+        status = self.status = self._process.status()
+        descriptors = self.descriptors = self.own_descriptors()
         sample: s.Sample = {s.OBJECTS: objects.used}
         children = self.children.read(step)
         if self._files:

@@ -19,7 +19,7 @@ GONE = (OSError, psutil.Error)
 TELLS_ANONYMOUS = b"RssAnon" in read_bytes("/proc/self/status") if PROC else sys.platform == "win32"
 TELLS_PRIVATE = os.path.exists("/proc/self/smaps_rollup")
 
-_STATUS = re.compile(rb"\n(Vm(?:Size|RSS|Data|Swap)|RssAnon|Threads):\s+(\d+)")
+_STATUS = re.compile(rb"\n(Vm(?:Size|HWM|RSS|Data|Swap)|RssAnon|Threads):\s+(\d+)")
 _SHARED = re.compile(
     rb"^(\w+)-(\w+) ...s (\w+) \S+ (\d+) +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)",
     re.MULTILINE,
@@ -31,6 +31,8 @@ class Status(NamedTuple):
     address: int  # private writable address space
     other_mappings: int  # the rest of the address space
     threads: int
+    glance: tuple[int, int]  # as `glance` reads it
+    peak: int = 0  # resident, where the kernel tells it here
 
 
 def kilobytes(path: str, name: bytes) -> int:
@@ -51,13 +53,20 @@ class Process:
         if not PROC:
             info = self._psutil.memory_info()
             resident = int(getattr(info, "private", info.rss))
-            return Status(resident, resident, 0, self._psutil.num_threads())
+            return Status(resident, resident, 0, self._psutil.num_threads(), (info.vms, info.rss))
         fields = dict(_STATUS.findall(read_bytes(f"/proc/{self.pid}/status")))
         if not int(fields.get(b"VmSize", 0)):
             raise ProcessLookupError(self.pid)  # a zombie
         resident = int(fields.get(b"RssAnon", fields[b"VmRSS"])) + int(fields.get(b"VmSwap", 0))
         data, total = int(fields[b"VmData"]), int(fields[b"VmSize"])
-        return Status(1024 * resident, 1024 * data, 1024 * (total - data), int(fields[b"Threads"]))
+        return Status(
+            1024 * resident,
+            1024 * data,
+            1024 * (total - data),
+            int(fields[b"Threads"]),
+            (1024 * total, 1024 * int(fields[b"VmRSS"])),
+            1024 * int(fields.get(b"VmHWM", 0)),
+        )
 
     def shared_segments(self, status: Status) -> dict[tuple[bytes, bytes], int]:
         """Sizes of mapped shared memory, keyed so that two processes' views of one agree.

@@ -50,9 +50,9 @@ class Probes:
         if self._freezes:
             gc.unfreeze()
 
-    def read(self, step: int) -> s.Sample:
+    def read(self, step: int, whole: bool = True) -> s.Sample:
         try:
-            return self.host.read(step) | self.cuda.read()
+            return self.host.read(step, whole) | self.cuda.read()
         except (OSError, TypeError, ValueError, AttributeError) as error:
             if from_a_signal_handler(error):
                 raise
@@ -60,6 +60,10 @@ class Probes:
                 f"memory could not be read, so nothing was measured ({text.exception(error)}); "
                 "if the test patches the standard library, keep the patch inside the step"
             ) from error
+
+    def last_glance(self) -> tuple[int, int, int]:
+        """What `glance` and `descriptors` would have said at the last reading."""
+        return *self.host.status.glance, self.host.descriptors
 
     def room(self, spec: s.SignalSpec, value: float) -> float:
         """How much a signal that reads `value` could still gain."""

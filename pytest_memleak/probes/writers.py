@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import select
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -38,6 +39,8 @@ class Kernel:
         self._descriptor: int = start(_CLOEXEC_NONBLOCK_AND_NAMES, os.O_RDONLY)
         if self._descriptor < 0:
             raise OSError("fanotify is not available")
+        self._poll = select.poll()
+        self._poll.register(self._descriptor, select.POLLIN)
 
     def watch(self, folder: str) -> bool:
         name, mount = os.fsencode(folder), ctypes.c_int()
@@ -52,7 +55,11 @@ class Kernel:
 
     def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:
         with contextlib.suppress(BlockingIOError):
-            while self._is_open() and (events := os.read(self._descriptor, 16384)):
+            while (
+                self._poll.poll(0)
+                and self._is_open()
+                and (events := os.read(self._descriptor, 16384))
+            ):
                 at = 0
                 while at < len(events):
                     length, _, _, _, mask, _, pid = _EVENT.unpack_from(events, at)

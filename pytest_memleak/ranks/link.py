@@ -9,12 +9,14 @@ from ..verdict.health import RankReport
 
 
 class Ballot(NamedTuple):
-    """One rank's vote. Each flag is carried if any rank raises it."""
+    """One rank's vote. The highest value of each field is carried."""
 
     more: bool = False
     capped: bool = False
     late: bool = False
     hurry: bool = False
+    period: int = 0
+    start: int = 0
     left: bool = False
 
 

@@ -74,7 +74,7 @@ class Peers(Link):
             flags[-1] = 1
         finally:
             self.on_wait(False)
-        agreed = Ballot(*map(bool, flags.tolist()))
+        agreed = Ballot(*flags.tolist())
         if agreed.left:
             self._voting = False
             raise PeerLeft

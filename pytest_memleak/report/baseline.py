@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from .. import text
 from ..result import Check, RankResult, Result
+from ..verdict.gate import gated
 from .model import Report
 
 WORSE_RATE_MB = 1.0
@@ -21,7 +22,11 @@ _SOMETIMES_LOADED = ("transformers", "lightning", "accelerate")
 
 
 def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> Result:
-    """`now`, failed as a regression if it passed its budget but is worse than `before`."""
+    """`now`, failed if it passed its budget but is worse than `before`, or is unhealthy."""
+    return gated(_compared(before, now, ignore))
+
+
+def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Result:
     if before is None or not before.ranks or not now.ranks:
         return now
     checks = [check for check in now.checks if check.name != "baseline-differs"]
@@ -32,7 +37,8 @@ def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> 
         )
         checks.append(Check("baseline-differs", message))
     now = replace(now, checks=tuple(checks))
-    worse = list(_regressions(before, now)) if now.passed and before.verdict != "error" else []
+    within = now.verdict in ("pass", "unhealthy")
+    worse = list(_regressions(before, now)) if within and before.verdict != "error" else []
     if not worse:
         return now
     hint = "To find the line, set a budget under the new rate with --memleak-set max_mb_per_1k=..."

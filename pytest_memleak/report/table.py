@@ -1,6 +1,7 @@
 """The terminal table."""
 
 import collections
+import re
 import textwrap
 
 from .. import text
@@ -10,6 +11,7 @@ from .rows import rows
 
 _HEADER = ("test", "verdict", "host", "CUDA", "budget", "peak", "steps", "trend")
 _LISTED = 20
+_SAID_BY_THE_TABLE = re.compile(r"This pass saw [\d,]+ steps(, and found nothing .*)?\.")
 
 
 def render(report: Report, earlier: Report | None, width: int, encoding: str | None) -> list[str]:
@@ -46,7 +48,7 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
             lines += wrapped(f"baseline: {row.was}", "  ")
         if row.test.passed:
             for note in dict.fromkeys(n for rank in row.test.ranks[:2] for n in rank.notes):
-                lines += wrapped(note, "  ")
+                lines += wrapped(note, "  ") * (not _SAID_BY_THE_TABLE.fullmatch(note))
     lines += wrapped(
         f"{report.tally()}." + " Rates in MB per 1,000 steps, peaks in MB." * bool(found)
     )

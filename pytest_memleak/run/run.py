@@ -7,26 +7,30 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .. import signals as s
 from .. import text
+from ..ahead.scout import Scout
 from ..diagnose import wording
 from ..diagnose.case import Case
-from ..diagnose.inquiry import diagnose, diagnose_at_rest
 from ..lazy import refuse_unrun
 from ..meter.meter import Meter
 from ..probes import process
 from ..probes.rank import Probes
 from ..ranks import collectives
 from ..ranks.link import Ballot, Link, PeerLeft
-from ..recording import Ending, Loop, Setup
+from ..recording import Ending, Loop, Reach, Setup
 from ..result import RankResult, Result
 from ..settings import Settings
 from ..unpatched import os, time
 from ..verdict import health, summary
 from ..verdict.decide import Decision, decide
+from ..verdict.gate import gated
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
+from ..verdict.plan import Plan
 from ..verdict.rules import Call
 from . import environment, oom
+from .examination import Examination
 
 A_CALL = "a call of the given function"
 
@@ -46,7 +50,7 @@ class Surroundings:
         contextlib.nullcontext(lambda run: None)
     )
     progress: Callable[[int], None] = lambda steps: None  # of a watched command
-    review: Callable[[Result], Result] = lambda result: result  # applied once, on rank 0
+    review: Callable[[Result], Result] = gated  # applied once, on rank 0
 
 
 @dataclass
@@ -85,18 +89,28 @@ class Run:
             around.start_bytes,
             link.local_size,
         )
-        self.meter = Meter(settings, setup, self._probes, self._vote, may_skip=alone)
-        self._case: Case | None = None
+        again = Plan.of(settings, setup).adaptive
+        self._scout = Scout(around.root, again) if settings.look_ahead else None
+        self.meter = Meter(
+            settings, setup, self._probes, self._vote, may_skip=alone, scout=self._scout
+        )
+        self._examination = Examination(settings, setup, self._open_case)
+        self._step: Callable[[], object] | None = None
         self._may_diagnose = settings.diagnose_seconds > 0
         self.steps = self._steps()
 
     def drive(self, step: Callable[[], object]) -> Exception | None:
         """Call `step` until the run is over. An error after the verdict is returned, not raised."""
         __tracebackhide__ = True
+        self._step = step
         try:
             for _ in self.steps:
                 refuse_unrun(step())
         except Exception as error:
+            if self.meter.only_looks_ahead and self._link.world_size == 1 and not oom.side(error):
+                self.meter.amend(cut_short=text.exception(error))
+                self.steps.close()
+                self.judged = True
             if not self.judged:
                 raise
             return error
@@ -107,54 +121,104 @@ class Run:
             collectives.fill_flight_recorder()
             before = collectives.started()
             self.meter.start()
-            try:
-                while True:
-                    yield self.calls
-                    self.calls += 1
-                    after_step(self)
-                    if self.meter.tick():
-                        break
-            except GeneratorExit:  # the user's loop ended, or its body raised
-                self._probes.reserve.close()
-                self.meter.end(Ending.LENGTH, together=False)
-                self._decide(before)
-                raise
+            while True:
+                yield from self._measure(after_step, before)
+                self.judged = True
+                after_step(self)
+                with contextlib.closing(self._examine()) as examination:
+                    for _ in examination:
+                        yield self.calls
+                        self.calls += 1
+                        after_step(self)
+                if not self._resumes():
+                    return
+
+    def _measure(
+        self, after_step: Callable[[Run], None], before: int
+    ) -> Generator[int, None, None]:
+        try:
+            while True:
+                yield self.calls
+                self.calls += 1
+                after_step(self)
+                if self.meter.tick():
+                    break
+        except GeneratorExit:  # the user's loop ended, or its body raised
+            self._probes.reserve.close()
+            self.meter.end(Ending.LENGTH, together=False)
             self._decide(before)
-            self.judged = True
-            after_step(self)
-            with contextlib.closing(self._diagnosis()) as diagnosis:
-                for _ in diagnosis:
-                    yield self.calls
-                    self.calls += 1
-                    after_step(self)
+            raise
+        finally:
+            self.meter.stop_looking()
+        self._decide(before)
 
     def _decide(self, collectives_before: int) -> None:
-        settings, steps, goes_on = self._settings, self.meter.steps, self.meter.together
+        settings, meter = self._settings, self.meter
         expected = self.work.communicates and settings.ranks
+        totals = self._probes.totals(meter.steps)
         totals = replace(
-            self._probes.totals(steps),
+            totals,
             parts=self.work.parts(),
             used_group=not expected or collectives.started() > collectives_before,
             batches=self._link.batches,
+            notes=(*totals.notes, *(self._scout.notes if self._scout else ())),
+            pace=meter.pace,
         )
-        self.decision = decide(replace(self.meter.recording(), totals=totals), settings)
-        # A run of a fixed length takes no further steps unless it has failed.
-        teeth = goes_on and settings.steps is None and "grows-within-epoch" not in settings.ignore
-        if self._may_diagnose and (self.decision.leaks or teeth):
-            step_seconds = (time.monotonic() - self._began) / max(steps, 1)
-            self._case = Case.of(self.decision, self._probes, self.work.roots, step_seconds)
-        if self._case and self._around.artifacts:
-            stem = "".join(c if c.isalnum() else "-" for c in self._around.name)[-120:]
-            self._case.artifact = self._around.artifacts / f"{stem}-rank{self._link.rank}.pickle"
-        if self._case and not goes_on:
-            diagnose_at_rest(self._case, steps)
+        self.decision = decide(replace(meter.recording(), totals=totals), settings)
+        if self._may_diagnose and self.decision.leaks and not meter.together:
+            self.decision = self._examination.at_rest(self.decision)
 
-    def _diagnosis(self) -> Generator[None, None, None]:
+    def _open_case(self, decision: Decision) -> Case | None:
+        pace = decision.shapes.recording.totals.pace or 0.0
+        case = Case.of(decision, self._probes, self.work.roots, pace)
+        if case and self._around.artifacts:
+            stem = "".join(c if c.isalnum() else "-" for c in self._around.name)[-120:]
+            case.artifact = self._around.artifacts / f"{stem}-rank{self._link.rank}.pickle"
+        return case
+
+    def _examine(self) -> Generator[None, None, None]:
         """Further steps, for as long as any rank wants them."""
-        mine = diagnose(self._case) if self._case else (None for _ in ())
-        with contextlib.closing(mine), contextlib.suppress(PeerLeft):
-            while self.meter.together and self._vote(Ballot(more=next(mine, False) is None)).more:
-                yield
+        settings, decision, examination = self._settings, self.decision, self._examination
+        if not self.meter.together or decision is None:
+            return
+        # A run of a fixed length takes no further steps unless it has failed.
+        teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
+        mine: Generator[None, None, None] = (None for _ in ())
+        if self._may_diagnose and (decision.leaks or teeth):
+            recording, shapes = decision.shapes.recording, decision.shapes
+            limits = self._scout.limits if self._scout else ()
+            # A forked copy would share its peers, its workers and their memory with this process.
+            alone = self._link.world_size == 1 and not any(
+                spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED)
+            )
+            step = self._step if alone else None
+            mine = examination.search(
+                decision, self.calls, limits, recording.totals.pace or 0, step
+            )
+        try:
+            with contextlib.closing(mine):
+                while self._vote(Ballot(more=next(mine, False) is None)).more:
+                    yield
+        except PeerLeft:
+            self.meter.together = False
+        finally:
+            amended = examination.amended(decision.shapes.recording)
+            if amended.excuses or amended.unused or decision.shapes.recording.excuses:
+                self.decision = decide(amended, settings)
+
+    def _resumes(self) -> bool:
+        """Whether any rank wants to go on to a limit."""
+        wish = self._examination.reach
+        with contextlib.suppress(PeerLeft):
+            agreed = self.meter.together and self._vote(
+                Ballot(period=wish.period, start=wish.start)
+            )
+            if agreed and agreed.start:
+                self.meter.amend(excuses=tuple(self._examination.excuses))
+                self.meter.resume(self.calls, Reach(agreed.period, agreed.start, beyond=True))
+                self._examination.goes_on()
+                self.judged = False
+        return not self.judged
 
     def abandon(self) -> None:
         """Put everything back, with no result."""
@@ -164,7 +228,8 @@ class Run:
 
     def _release(self) -> None:
         self._probes.close()
-        self.work, self._case = Work(), None  # a failed test's leak must not live on through us
+        # A failed test's leak must not live on through us.
+        self.work, self._step, self._examination.case = Work(), None, None
 
     def end(self, error: BaseException | None = None) -> Result:
         """Put everything back and merge the ranks' results. Notes the step on an `error`."""
@@ -195,7 +260,7 @@ class Run:
         return reading if self.calls else replace(reading, message=nothing)
 
     def _report(self, error: BaseException | None) -> RankReport:
-        reading, case = self._reading(), self._case
+        reading, case = self._reading(), self._examination.case
         if self.decision is None:
             return RankReport(reading)
         shapes = self.decision.shapes

@@ -14,6 +14,7 @@ from ..settings import MB, Settings
 from ..signals import SignalSpec
 from ..trend.line import WINDOW_OPENS, window_start
 from ..trend.shape import Shape, Teeth
+from .excuses import subtracted
 from .plan import Plan
 from .rules import (
     NOISY_SUSPECT_BYTES,
@@ -33,17 +34,21 @@ _A_QUARTER = 0.25  # of some growth: less does not account for it
 
 
 class Shapes(dict[SignalSpec, Shape]):
-    """The signals of a recording, each with the window that the settings give it."""
+    """The signals of a recording, each with the window that the settings give it.
+
+    What is excused is taken out of them, but not out of `gross`.
+    """
 
     def __init__(self, recording: Recording, settings: Settings, start: float | None = None):
         self.recording, self.settings = recording, settings
-        self.plan = plan = Plan.of(settings, recording.setup)
+        self.plan = plan = Plan.of(settings, recording.setup, recording.reach)
         self.measured = recording.steps - plan.warmup
         self.x, series = recording.series(plan.warmup if self.measured >= FEWEST_SAMPLES else 0)
         start = recording.runaway_from if start is None else start
         self.period = plan.period if start is None else None
         self.start = self._window_start() if start is None else start
-        self.update({spec: Shape(self.x, y, self.start, self.period) for spec, y in series.items()})
+        self.gross = {spec: Shape(self.x, y, self.start, self.period) for spec, y in series.items()}
+        self.update(subtracted(self.gross, recording.excuses))
 
     @property
     def lives(self) -> list[SignalSpec]:
@@ -67,7 +72,9 @@ class Shapes(dict[SignalSpec, Shape]):
         limit = next(
             (gpu.total for gpu in totals.gpus if gpu.number == spec.device), limits.get(spec)
         )
-        return totals.host_room if limit is None else Room(int(limit - self[spec].y[-1]), limit)
+        return (
+            totals.host_room if limit is None else Room(int(limit - self.gross[spec].y[-1]), limit)
+        )
 
     def teeth(self, spec: SignalSpec) -> Teeth | None:
         """Short ones show only at the start of a run, where samples lie closest."""
@@ -112,6 +119,9 @@ def decide(recording: Recording, settings: Settings) -> Decision:
     worst = _worst(shapes, ending)
     if recording.passed and not worst.leaks:
         return Decision(Call.UNDER, s.LIVE, shapes)
+    excused = recording.excuses and shapes.measured >= _least(shapes)
+    if excused and _worst(shapes, Ending.NONE).call is Call.UNDER:
+        return Decision(Call.UNDER, s.LIVE, shapes)  # only what is excused had kept it going
     if ending is Ending.CLOCK and worst.call is Call.UNDER:
         return Decision(Call.OPEN, s.LIVE, shapes)  # the clock never yields a pass
     return worst

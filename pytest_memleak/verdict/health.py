@@ -9,6 +9,7 @@ from .. import signals, text
 from ..recording import Totals
 from ..result import Check, Finding, RankResult
 from ..settings import MB, PERIODS_COVERED
+from . import coverage
 from .decide import Shapes
 from .messages import subject
 
@@ -35,6 +36,16 @@ def of_rank(shapes: Shapes) -> Iterator[Check]:
             f"An epoch is {epoch:,} steps and the run took {recording.steps:,}, so a leak that "
             f"comes once per epoch would be missed. Use less data, or allow "
             f"{PERIODS_COVERED * epoch:,} steps with `max_steps` or `steps`.",
+        )
+    if not epoch > 1 or shapes.plan.period:  # that one says the same of a loader that we were given
+        yield from (Check("event-not-covered", said) for said in coverage.advice(shapes))
+    if recording.unused:
+        yield Check(
+            "allow-unused",
+            text.printable(
+                f"No holder matched {' or '.join(map(repr, recording.unused))} in `allow`. Copy "
+                "the pattern from the failure, or remove it if that leak is gone."
+            ),
         )
     if copying := recording.totals.copying:
         yield Check(

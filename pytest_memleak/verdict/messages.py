@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .. import signals as s
 from .. import text
-from ..recording import Ending
+from ..recording import Ending, Excuse
 from ..result import RankResult
 from ..settings import MB, Settings
 from ..signals import SignalSpec
@@ -66,6 +66,28 @@ def inconclusive(decision: Decision) -> str:
         f"Inconclusive after {decision.shapes.recording.steps:,} steps. {_headline(decision)}\n  "
         f"The {decision.signal.name!r} signal is not shown to be over the budget, nor under it: "
         + _how_to_settle(decision.shapes)
+    )
+
+
+def unproven(shapes: Shapes, excuse: Excuse) -> str:
+    recording, settings, full_at = shapes.recording, shapes.settings, excuse.full_at or 0
+    steps, seconds = 2 * full_at, math.ceil(1.5 * full_at * (recording.totals.pace or 0))
+    if shapes.plan.open_ended:
+        remedy = f"Let the loop run for {3 * full_at:,} steps"
+    else:
+        wanted = [f"`steps={3 * full_at}`"] * bool(settings.steps)
+        wanted += [f"`max_steps={steps}`"] * ((settings.max_steps or steps) < steps)
+        wanted += [f"`max_seconds={seconds}`"] * (
+            shapes.plan.adaptive and seconds > settings.max_seconds
+        )
+        remedy = (
+            f"Set {' and '.join(wanted)}" if wanted else f"Let the loop run for {steps:,} steps"
+        )
+    return text.printable(
+        f"Inconclusive after {recording.steps:,} steps. On rank {recording.setup.rank}, "
+        f"`{excuse.holder}` grows {text.rate(excuse.rate)}. {excuse.claim} may end that at about "
+        f"step {text.about(full_at)}, with {text.size(excuse.size or 0)}, but the run could not "
+        f"get there to show it. {remedy}, or make the limit smaller in the test."
     )
 
 

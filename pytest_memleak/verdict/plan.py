@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..recording import Loop, Setup
+from ..recording import Loop, Reach, Setup
 from ..settings import DEFAULT_MAX_STEPS, DEFAULT_MIN_STEPS, MOST_STEPS, PERIODS_COVERED, Settings
+from ..trend.line import WINDOW_OPENS
 
 DENSE_STEPS = 8  # sampled closely, to catch a runaway
 _SAMPLES = 32  # in a run of the least length: a few to a bin
 _STRIDE = 8  # steps, unless that gives far more or fewer
-_THRIFT_AT = (256, 1024)  # steps at which a thrifty run doubles its stride early
+_THRIFT_AT = (256, 512, 1024)  # steps at which a thrifty run doubles its stride early
 _DOUBLES_AT_BITS = 7  # 64 samples each time that a long run doubles
 # A loop that the user ends may be shorter than an adaptive run, but not by just any amount.
 FEWEST_WATCHED_STEPS = 32
@@ -31,21 +32,25 @@ class Plan:
     thrifty: bool
 
     @classmethod
-    def of(cls, s: Settings, setup: Setup) -> Plan:
+    def of(cls, s: Settings, setup: Setup, reach: Reach = Reach()) -> Plan:  # noqa: B008
         """The length of the data is the period, if none is set and it can be covered."""
         epoch, observe = setup.epoch, setup.loop is Loop.USERS
         covered = PERIODS_COVERED * (s.period or 0)
         most = s.steps or s.max_steps or max(DEFAULT_MAX_STEPS, s.min_steps or 0, 2 * covered)
         most = min(most, MOST_STEPS)
         period = s.period or (epoch if epoch and PERIODS_COVERED * epoch <= most else None)
+        period = max(period or 0, reach.period) or None
         least = s.steps or s.min_steps or min(DEFAULT_MIN_STEPS, most)
         least = max(least, PERIODS_COVERED * (period or 0))
         fewest = (s.steps or s.min_steps or FEWEST_WATCHED_STEPS) if observe else least
         open_ended = observe and s.steps is None
+        most = MOST_STEPS if open_ended else max(most, least)
+        delay = max(reach.start - (s.warmup or 0), 0)
+        delay *= reach.beyond or delay + least <= most  # ranks may want more together than fits
         return cls(
-            warmup=s.warmup or 0,
+            warmup=(s.warmup or 0) + delay,
             least=least,
-            most=MOST_STEPS if open_ended else most,
+            most=most if reach.beyond else most - delay,
             fewest=max(fewest, PERIODS_COVERED * (period or 0)),
             period=period if period != 1 else None,
             fit_all=s.steps is not None and s.warmup is not None,
@@ -53,6 +58,11 @@ class Plan:
             open_ended=open_ended,
             thrifty=setup.thrifty and open_ended,
         )
+
+    @property
+    def window_opens(self) -> float:
+        """The earliest step that can be fitted."""
+        return self.warmup + (0 if self.fit_all else WINDOW_OPENS * self.fewest)
 
     def sample_after(self, step: int) -> int:
         """The next step to sample at. The same on every rank."""

@@ -10,7 +10,8 @@ from ..result import RankResult, Signal
 from ..settings import MB
 from ..signals import SignalSpec
 from ..trend.line import BINS, thin
-from . import messages
+from ..trend.shape import Shape
+from . import coverage, excuses, messages
 from .decide import FEWEST_SAMPLES, Decision, Shapes
 from .rules import Call, bounded_growth
 
@@ -31,6 +32,8 @@ def conclude(decision: Decision) -> RankResult:
         return replace(result, verdict="over_peak", confirmed=True, message=over)
     if decision.call is Call.OPEN:
         return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
+    if claims := excuses.unproven(shapes.recording.excuses, shapes.start):
+        return replace(result, verdict="inconclusive", message=messages.unproven(shapes, claims[0]))
     return _pass(shapes, result)
 
 
@@ -50,25 +53,29 @@ def figures(shapes: Shapes) -> RankResult:
         parts["activations and the rest"] = max(rest, 0)
     stored = sorted(series.keys() - {s.LIVE, s.ADDRESS, s.FREE_HEAP}, key=lambda spec: spec.name)
     signals = {
-        spec: _signal(spec, x, series[spec], shapes)
+        spec: _signal(spec, x, series[spec], shapes.gross.get(spec))
         for spec in (s.LIVE, *stored)
         if series[spec].any() or spec == s.LIVE
     }
-    cuda = [signals.get(spec) or Signal(spec.name) for spec in shapes.lives[1:]]
+    judged = {live: live for live in shapes.lives}
+    for live in (live for live in judged if shapes.get(live) is not shapes.gross.get(live)):
+        left = judged[live] = s.REMAINDER.on(live.device)
+        signals[left] = _signal(left, shapes.x, shapes[live].y, shapes[live])
+    host, *cuda = (signals.get(spec) or Signal(spec.name) for spec in judged.values())
     worst = max(cuda, key=lambda signal: signal.rate or 0, default=None)
     return RankResult(
         rank=setup.rank,
         steps=recording.steps,
         warmup=int(shapes.start),
-        host_mb_per_1k=signals[s.LIVE].rate,
+        host_mb_per_1k=host.rate,
         cuda_mb_per_1k=worst.rate if worst else None,
-        host_signal=s.LIVE.name,
+        host_signal=host.name,
         cuda_signal=worst.name if worst else None,
         start_host_mb=_mb(setup.start_bytes),
         peak_host_mb=_mb(peak_host),
         peak_cuda_mb=None if peak_cuda is None else _mb(peak_cuda),
         breakdown_mb={name: _mb(count) for name, count in parts.items()},
-        notes=totals.notes,
+        notes=(*totals.notes, *excuses.notes(recording.excuses, shapes.start)),
         signals=tuple(signals.values()),
     )
 
@@ -76,10 +83,12 @@ def figures(shapes: Shapes) -> RankResult:
 def _leak(decision: Decision, result: RankResult) -> RankResult:
     spec, shapes = decision.signal, decision.shapes
     rate, room = shapes.rate(spec), shapes.room(spec)
+    remains = spec in shapes.lives and shapes[spec] is not shapes.gross[spec]
+    name = (s.REMAINDER.on(spec.device) if remains else spec).name
     if spec.device is not None:
-        result = replace(result, cuda_mb_per_1k=_per_1k(spec, rate), cuda_signal=spec.name)
+        result = replace(result, cuda_mb_per_1k=_per_1k(spec, rate), cuda_signal=name)
     elif spec not in s.HANDLES:
-        result = replace(result, host_mb_per_1k=_per_1k(spec, rate), host_signal=spec.name)
+        result = replace(result, host_mb_per_1k=_per_1k(spec, rate), host_signal=name)
     reached = room.limit < UNLIMITED and rate > 0
     steps_left = int(result.steps + max(room.free, 0) / rate) if reached else None
     return replace(
@@ -95,7 +104,7 @@ def _leak(decision: Decision, result: RankResult) -> RankResult:
 def _pass(shapes: Shapes, result: RankResult) -> RankResult:
     """Growth that came to an end is told apart, and the rates are those after it."""
     notes, level_from = list(result.notes), shapes.start
-    for spec in shapes.lives:
+    for spec in shapes.lives if not shapes.recording.excuses else ():
         if (bounded := bounded_growth(shapes[spec], shapes.budget(spec))) and not shapes.teeth(
             spec
         ):
@@ -110,14 +119,18 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
         result = figures(Shapes(shapes.recording, shapes.settings, level_from))
     if shapes.recording.ending is Ending.CAP:
         notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
+    notes.append(coverage.seen(shapes))
     return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
 
 
-def _signal(spec: SignalSpec, x: Array, y: Array, shapes: Shapes) -> Signal:
+def _signal(spec: SignalSpec, x: Array, y: Array, shape: Shape | None) -> Signal:
     kept = thin(y, STORED_SAMPLES)
     signal = Signal(spec.name, spec.unit, steps=(*map(int, x[kept]),), values=(*map(int, y[kept]),))
-    fitted = len(shapes.x) >= FEWEST_SAMPLES and spec in shapes
-    if not fitted or not math.isfinite((line := shapes[spec].drift).margin):
+    if (
+        not shape
+        or len(shape.x) < FEWEST_SAMPLES
+        or not math.isfinite((line := shape.drift).margin)
+    ):
         return signal
     rate, low, high = (_per_1k(spec, value) for value in (line.rate, line.low, line.high))
     return replace(signal, rate=rate, low=low, high=high, level=float(round(line.level)))

@@ -1,0 +1,115 @@
+"""Find the limit of a holder that is still filling, and whether reaching it will free memory."""
+
+import collections
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..ahead.scout import Limit
+from ..torch_private import owners_in_cpp
+from . import objects, rehearsal
+from .case import Bound, Case, Place, Search
+from .holder import Holder
+
+_LRU_CACHE = type(functools.lru_cache(print))
+_SAME_STEP = 0.02  # an estimate of when a buffer is full is this exact
+
+
+def capacity(value: Any) -> int | None:
+    """Of a container that Python itself keeps from growing further."""
+    if issubclass(type(value), collections.deque):
+        return collections.deque.maxlen.__get__(value)  # type: ignore[no-any-return]
+    return value.cache_info().maxsize if type(value) is _LRU_CACHE else None
+
+
+def comes_last(case: Case, value: Any) -> bool:
+    """A walk charges these only with what nothing else keeps, which is what evicting frees."""
+    return capacity(value) is not None or (
+        objects.container_base(type(value)) not in (None, tuple)
+        and any(limit.length and id(value) in limit.touched for limit in case.terms.limits)
+    )
+
+
+def may_have_one(case: Case, holder: Holder) -> bool:
+    return capacity(holder.value) is not None or bool(_limits(case, holder, holder.place))
+
+
+def find(case: Case, holders: Sequence[Holder], gap: int) -> Search:
+    """Sets the `bound` of each holder that has one."""
+    holders = [h for h in holders if h.cause in ("", "opaque") and may_have_one(case, h)]
+    before = [_count(holder) for holder in holders]
+    yield from case.advance(gap * bool(holders))
+    for holder, count in zip(holders, before, strict=True):
+        holder.bound = _bound(case, holder, (_count(holder) - count) / gap)
+
+
+def _values(holder: Holder) -> list[Any]:
+    return [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
+
+
+def _count(holder: Holder) -> int:
+    return sum(
+        value.cache_info().currsize if type(value) is _LRU_CACHE else objects.length(value)
+        for value in _values(holder)
+        if type(value) is _LRU_CACHE or objects.container_base(type(value))
+    )
+
+
+def _limits(case: Case, holder: Holder, place: Place | None) -> list[Limit]:
+    """Those that read the holder or its owner, or lie in the function that feeds it."""
+    near = {id(holder.value), id(holder.owner), id(holder.parent)}
+    limits = [
+        limit
+        for limit in case.terms.limits
+        if limit.event.first > case.terms.now
+        if near & limit.touched or (place and place[0] == limit.file and place[1] in limit.lines)
+    ]
+    return sorted(
+        limits, key=lambda limit: (id(holder.value) not in limit.touched, limit.event.first)
+    )
+
+
+def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
+    terms, value, count = case.terms, holder.value, _count(holder)
+    limits = _limits(case, holder, holder.place)
+    capacities = [capacity(value) for value in _values(holder)]
+    if None not in capacities:
+        most = sum(filter(None, capacities))
+        left = (most - count) / items_a_step if items_a_step > 0 else 0
+        step = case.steps_taken + math.ceil(left)
+        size = holder.rate * (most / items_a_step if items_a_step > 0 else terms.now + step)
+        name = "maxsize" if type(value) is _LRU_CACHE else "maxlen"
+        # Other code may wake when it is full, such as code that keeps what is about to be evicted.
+        wakes = any(
+            math.isclose(x.event.first, terms.now + step, rel_tol=_SAME_STEP) for x in limits
+        )
+        shown = holder.cause != "opaque" and not wakes and not _held_in_cpp(value)
+        bound = Bound(size, step, f"`{name}={most}`", shown or None)
+        return bound if shown else _rehearsed(case, holder, bound, most)
+    for limit in limits[:1]:
+        event, step = limit.event, limit.event.first - terms.now
+        said = f"{event.file}:{event.line} ({event.source})"
+        length = limit.length if id(value) in limit.touched else None
+        return _rehearsed(case, holder, Bound(holder.rate * event.first, step, said), length)
+    return None
+
+
+def _held_in_cpp(container: Any) -> bool:
+    """Which no walk over Python's objects would show."""
+    oldest = objects.items(container, 1, 0) if objects.container_base(type(container)) else ()
+    parts = (p for _, item in oldest for p in (item if type(item) in (tuple, list) else [item]))
+    return any(owners_in_cpp(part) > 1 for part in parts if objects.is_tensor(part))
+
+
+def _rehearsed(case: Case, holder: Holder, bound: Bound, length: int | None) -> Bound:
+    """Going on until the limit is the better proof, where the run can afford it."""
+    terms = case.terms
+    if terms.step is None or not length or bound.step <= terms.reachable or len(holder.slots) > 1:
+        return bound
+    if bound.size > terms.most_bytes or holder.cause == "opaque" or _held_in_cpp(holder.value):
+        return bound
+    saved = rehearsal.saved_when_full(case, terms.step, holder.value, length)
+    if saved is None or 0.5 * holder.rate < saved < 0.9 * holder.rate:
+        return bound
+    return Bound(bound.size, bound.step, bound.limit, saved > 0.5 * holder.rate)

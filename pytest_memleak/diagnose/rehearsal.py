@@ -1,0 +1,99 @@
+"""Take steps in a forked copy whose container is filled up to its limit.
+
+The copy can open nothing, and what was open leads nowhere, so its steps leave no trace.
+"""
+
+import collections
+import copy
+import gc
+import itertools
+import select
+import signal
+import struct
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ..probes import heap
+from ..torch_private import loaded
+from ..unpatched import os, time
+from . import objects
+from .case import Case
+
+_STEPS = 64
+_MODELS = 64  # the newest items, which are copied in turn
+_CHANGES_THE_WORLD = ("os.", "shutil.", "subprocess.", "socket.", "sqlite3.", "signal.")
+_ONLY_READS = ("os.listdir", "os.scandir", "os.walk", "os.getxattr")
+
+
+def saved_when_full(case: Case, step: Callable[[], object], full: Any, length: int) -> float | None:
+    """By how many bytes a step the growth falls, or None if that could not be tried."""
+    torch = loaded()
+    paddable = objects.container_base(type(full)) in (list, dict, collections.deque)
+    if not paddable or not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
+        return None  # a process with a CUDA context must not be forked
+    steps, (answers, answer) = case.fitting(_STEPS, 4), os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which it does not need
+        child = os.fork()
+    if not child:
+        try:
+            gc.freeze()
+            _seal(answer)
+            before = _gain(step, steps)
+            _pad(full, length)
+            os.write(answer, struct.pack("d", before - _gain(step, steps)))
+        finally:
+            os._exit(0)
+    os.close(answer)
+    try:
+        wait = min(max(case.deadline - time.monotonic(), 0), 3600)
+        said = os.read(answers, 8) if select.select([answers], [], [], wait)[0] else b""
+    finally:
+        os.close(answers)
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    return struct.unpack("d", said)[0] if said else None
+
+
+def _seal(answer: int) -> None:
+    import resource
+
+    if loaded():
+        loaded().set_num_threads(1)  # OpenMP's threads were not copied
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {*map(int, os.listdir("/dev/fd"))} - {answer, nowhere}:
+        os.dup2(nowhere, descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+
+    def refuse(event: str, _: object) -> None:
+        if event.startswith(_CHANGES_THE_WORLD) and event not in _ONLY_READS:
+            os._exit(0)
+
+    sys.addaudithook(refuse)
+
+
+def _pad(container: Any, length: int) -> None:
+    base = objects.container_base(type(container))
+    newest = [
+        *itertools.islice(reversed(dict.values(container) if base is dict else container), _MODELS)
+    ]
+    copies = map(copy.deepcopy, itertools.cycle(newest))
+    for item in itertools.islice(copies, max(length - objects.length(container), 0)):
+        if base is dict:
+            ordered = isinstance(container, collections.OrderedDict)
+            (collections.OrderedDict if ordered else dict).__setitem__(container, object(), item)
+        else:
+            base.append(container, item)
+    gc.freeze()
+
+
+def _gain(step: Callable[[], object], steps: int) -> float:
+    readings = []
+    for count in (min(steps, 4), steps):
+        for _ in range(count):
+            step()
+        gc.collect()
+        readings.append(heap.live_bytes())
+    return (readings[1] - readings[0]) / steps

@@ -1,0 +1,70 @@
+"""Take growth that is bounded or allowed out of the signals, and say that this was done."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .. import signals as s
+from .. import text
+from ..recording import Excuse
+from ..trend.shape import Shape
+
+_FOLLOWS_LIVE = (s.LIVE, s.RESIDENT, s.ADDRESS, s.MAPPED, s.ALLOCATED, s.RESERVED, s.DRIVER)
+
+
+def subtracted(
+    shapes: dict[s.SignalSpec, Shape], excuses: Sequence[Excuse]
+) -> dict[s.SignalSpec, Shape]:
+    """It is taken to have come when live bytes rose, so that their stairs and noise go with it."""
+    left = dict(shapes)
+    for device in {excuse.device for excuse in excuses}:
+        if (live := shapes.get(s.LIVE.on(device))) is None or live.drift.rate <= 0:
+            continue
+        rate = sum(_rate(excuse, live) for excuse in excuses if excuse.device == device)
+        rate = min(rate, live.drift.rate)
+        course = (live.floor - live.floor[0]) / live.drift.rate  # in steps' worth of growth
+        holes = shapes[s.FREE_HEAP].drift.rate if device is None and s.FREE_HEAP in shapes else 0
+        parts = sorted(
+            (part for part in s.LIVE_PARTS if part in shapes and device is None),
+            key=lambda part: -shapes[part].drift.rate,
+        )
+        specs = [spec.on(device) for spec in (*_FOLLOWS_LIVE, *parts[:1])]
+        for spec in specs + [s.CHILDREN_RESIDENT] * (parts[:1] == [s.CHILDREN]):
+            if shape := shapes.get(spec):
+                # What is kept also pins free space, and the allocators reserve in its proportion.
+                pinned = 0 if spec.exact else max(holes, 0) * rate / live.drift.rate
+                taken = min(rate + pinned, max(shape.drift.rate, 0))
+                left[spec] = replace(shape, y=shape.y - taken * course)
+    for spec in s.HANDLES:
+        if spec in shapes and any(spec.kind in excuse.handles for excuse in excuses):
+            left[spec] = replace(shapes[spec], y=0 * shapes[spec].y)
+    return left
+
+
+def _rate(excuse: Excuse, live: Shape) -> float:
+    """Over the window, which a buffer may have filled before or within."""
+    until = live.x[-1] if excuse.full_at is None else min(excuse.full_at, live.x[-1])
+    return excuse.rate * max(float(until) - live.start, 0) / max(live.span, 1)
+
+
+def unproven(excuses: Sequence[Excuse], window_start: float) -> list[Excuse]:
+    return [e for e in excuses if e.claim and (e.full_at or 0) > window_start]
+
+
+def notes(excuses: Sequence[Excuse], window_start: float) -> Iterator[str]:
+    for excuse in excuses:
+        grows = f"`{excuse.holder}` grows {text.rate(excuse.rate)}"
+        if excuse.size is None:
+            why = (
+                f"allow={excuse.pattern!r} accepts it" if excuse.pattern else "it is a test tool's"
+            )
+            grows = (
+                f"`{excuse.holder}` leaves {' and '.join(excuse.handles)} behind"
+                * bool(excuse.handles)
+                or grows
+            )
+            yield text.printable(f"{grows}. That is subtracted, as {why}.")
+        elif excuse not in unproven([excuse], window_start):
+            yield text.printable(
+                f"{grows} until it is full, with about {text.size(excuse.size)}, at about step "
+                f"{text.about(excuse.full_at or 0)}. That is bounded, and is not counted."
+            )
