@@ -123,6 +123,10 @@ def test_loaders(data):
     loader, fetcher = seen
     assert torch_private.loader_dataset(loader) is fetcher.dataset is data
     assert torch_private.loader_batch_sampler(loader).batch_size == 1
+    assert torch_private.is_loader_iterator(loader)
+    before = torch_private.loader_position(loader)
+    next(loader)
+    assert torch_private.loader_position(loader) == before + 1
     ((owner, name),) = torch_private.loader_parts()["worker"]
     assert f"worker.{name}" in inspect.getsource(torch.utils.data.dataloader)
     assert callable(getattr(owner, name))

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 from ..recording import Event
 from . import course
-from .syntax import Kind, Site
+from .syntax import Kind, Site, calls, names
 from .tracer import Step, Tracer, Visit
 
 FIRST_LOOK = (3, 4, 5, 6)  # steps; the first two are unlike the rest
 _MOST_STEPS = 32  # that are followed in one run
 _SHORT = 40  # a period of which three passes are followed, not two
+_FEW_VISITS = 8
+_CAPACITY = re.compile(r"(?i).*(cap|size|len|limit|full|items|entries|keep|window)")
 _TICK = 0.01  # seconds, in which a clock's course is counted
 _LAST_STEP = re.compile(
     r"(?i)_*(maximum$|(max|total|num)_?(train(ing)?_?)?(time)?(step|iter|update))"
@@ -32,6 +34,7 @@ class Limit(NamedTuple):
     lines: range  # of its function
     touched: frozenset[int]  # the objects that it reads
     length: int | None  # if it tests a length: what that will be then
+    steers: frozenset[str] | None  # the names in its branches, unless it looks like a limit anyway
 
 
 class Scout:
@@ -44,7 +47,7 @@ class Scout:
         self._planned = set(self._looks)
         self._seen: dict[int, Step] = {}
         self._following = contextlib.ExitStack()
-        self._events: dict[Site, list[Event]] = {}
+        self._events: dict[tuple[Site, int], list[Event]] = {}
         self._limits: dict[Site, Limit] = {}
 
     @property
@@ -90,34 +93,40 @@ class Scout:
     def _learn(self, look: Sequence[int]) -> None:
         steps, gap = [self._seen[step] for step in look], look[1] - look[0]
         for site in steps[-1].visits:
-            # Steps that lie apart would see a known period at one phase only.
-            if (gap > 1 and site in self._events) or not all(site in s.visits for s in steps):
+            # In an inner loop, two readings will often look like a counter's by chance.
+            inner = len(steps) < 3 and len(steps[-1].visits[site]) > _FEW_VISITS
+            if inner or not all(site in step.visits for step in steps):
                 continue
-            if site.kind is Kind.LOOP:
-                events = [*self._epochs(site, steps, gap)]
-            else:
-                events = self._turns(site, steps, look[-1], gap)
-            if events and site.kind is not Kind.WRAP and not self._is_no_event(site):
-                self._keep(site, events, look[-1], gap)
+            # One line may serve several triggers, so a step's nth visit is set against the nth.
+            for nth, visits in enumerate(zip(*(s.visits[site] for s in steps), strict=False)):
+                if gap > 1 and (site, nth) in self._events:
+                    continue  # steps that lie apart would see a known period at one phase only
+                if site.kind is Kind.LOOP:
+                    events = [] if nth else [*self._epochs(site, steps, gap)]
+                else:
+                    events = self._turns(site, visits, look[-1], gap)
+                if events and site.kind is not Kind.WRAP and not self._is_no_event(site):
+                    self._keep(site, nth, events, look[-1], gap)
 
     def _is_no_event(self, site: Site) -> bool:
-        """The job's end, or a bend in a schedule. A loop that another follows ends only a phase."""
+        """The job's end, or a bend in a schedule. A like loop after it makes it a phase's end."""
         code, outline, _ = self._tracer.spots[site]
         ends = site.ends is not None and site.ends is self._tracer.outermost
         last = getattr(site.ends, "end_lineno", 0)
+        later = (loop for loop in outline.loops if loop.lineno > last)
         return code in self._tracer.schedules or (
-            ends and not any(loop.lineno > last for loop in outline.loops)
+            ends and not any(calls(loop) & calls(site.ends or loop) for loop in later)
         )
 
-    def _keep(self, site: Site, events: list[Event], now: int, gap: int) -> None:
-        match self._events.get(site), events:
+    def _keep(self, site: Site, nth: int, events: list[Event], now: int, gap: int) -> None:
+        match self._events.get((site, nth)), events:
             case [before], [again] if not (before.period or again.period) and before.first <= now:
                 # It has come, and lies ahead once more: a count was reset, or a deadline moved.
                 events = [replace(before, period=again.first - before.first, perhaps_the_end=False)]
                 self._limits.pop(site, None)
             case [_, *_], _:
                 return
-        self._events[site] = events
+        self._events[site, nth] = events
         self.changes += 1
         for event in events if self._again else ():
             if event.period and event.period > 1 and not event.seconds:
@@ -150,34 +159,32 @@ class Scout:
             once = site.ends is self._tracer.outermost
             yield self._event(site, period + 1, None if once else period)
 
-    def _turns(self, site: Site, steps: Sequence[Step], now: int, gap: int) -> list[Event]:
-        """Of the visits within a step, the first is set against the first, and so on."""
-        for visits in zip(*(step.visits[site] for step in steps), strict=False):
-            columns = dict(
-                zip(site.leaves, zip(*(v.readings for v in visits), strict=True), strict=True)
-            )
-            leaves = {leaf: course.by_visit(column, gap) for leaf, column in columns.items()}
-            times = [visit.time for visit in visits]
-            clocks = {
-                leaf: clock
-                for leaf, column in columns.items()
-                if not leaves[leaf] and (clock := course.by_clock(column, times, _TICK))
-            }
-            moves = any(leaf and leaf.slope for leaf in leaves.values())
-            if moves and (flips := course.flips(site.test, leaves)):
-                events = self._pattern(site, [now + flip * gap for flip in flips], gap)
+    def _turns(self, site: Site, visits: Sequence[Visit], now: int, gap: int) -> list[Event]:
+        columns = dict(
+            zip(site.leaves, zip(*(v.readings for v in visits), strict=True), strict=True)
+        )
+        leaves = {leaf: course.by_visit(column, gap) for leaf, column in columns.items()}
+        times = [visit.time for visit in visits]
+        clocks = {
+            leaf: clock
+            for leaf, column in columns.items()
+            if not leaves[leaf] and (clock := course.by_clock(column, times, _TICK))
+        }
+        moves = any(leaf and leaf.slope for leaf in leaves.values())
+        if moves and (flips := course.flips(site.test, leaves)):
+            events = self._pattern(site, [now + flip * gap for flip in flips], gap)
+            fixed = (node for node, leaf in leaves.items() if leaf and not leaf.slope)
+            last = any(_LAST_STEP.match(name) for node in fixed for name in names(node))
+            if not (last or self._is_no_event(site)):
                 self._note_limit(site, events[0], visits[-1], leaves, flips[0])
-                fixed = (node for node, leaf in leaves.items() if leaf and not leaf.slope)
-                names = (getattr(node, "attr", getattr(node, "id", "")) for node in fixed)
-                last = any(map(_LAST_STEP.match, names))
-                return [replace(e, perhaps_the_end=last and not e.period) for e in events]
-            still = {k: leaf and course.Course(leaf.value) for k, leaf in leaves.items()}
-            if clocks and (flips := course.flips(site.test, still | clocks)):
-                return [replace(self._event(site, now, 1), seconds=flips[0] * _TICK)]
-            drawn = any(leaf and type(leaf.value) is course.Chance for leaf in leaves.values())
-            if drawn and (chance := course.chance(site.test, leaves)):
-                wait = math.ceil(gap / chance)
-                return [replace(self._event(site, wait, wait), by_chance=True)]
+            return [replace(e, perhaps_the_end=last and not e.period) for e in events]
+        still = {k: leaf and course.Course(leaf.value) for k, leaf in leaves.items()}
+        if clocks and (flips := course.flips(site.test, still | clocks)):
+            return [replace(self._event(site, now, 1), seconds=flips[0] * _TICK)]
+        drawn = any(leaf and type(leaf.value) is course.Chance for leaf in leaves.values())
+        if drawn and (chance := course.chance(site.test, leaves)):
+            wait = math.ceil(gap / chance)
+            return [replace(self._event(site, wait, wait), by_chance=True)]
         return []
 
     def _pattern(self, site: Site, flips: Sequence[int], gap: int) -> list[Event]:
@@ -200,5 +207,7 @@ class Scout:
         ]
         code, outline, _ = self._tracer.spots[site]
         touched, length = frozenset(visit.touched), next(iter(lengths), None)
-        limit = Limit(event, code.co_filename, outline.lines, touched, length)
+        alike = not site.statement or any(map(_CAPACITY.match, names(site.test)))
+        steers = None if alike else frozenset(names(site.statement or site.test))
+        limit = Limit(event, code.co_filename, outline.lines, touched, length, steers)
         self._limits.setdefault(site, limit)

@@ -1,6 +1,7 @@
 """The places in a function's source at which it could take another way."""
 
 import ast
+import builtins
 import enum
 import linecache
 import re
@@ -28,6 +29,7 @@ class Site:
     test: ast.expr
     line: int
     ends: ast.AST | None = None  # the loop that it leaves
+    statement: ast.AST | None = None  # that it steers
     leaves: list[ast.expr] = field(default_factory=list)
     members: set[ast.expr] = field(default_factory=set)  # the leaves that stand after `in`
 
@@ -77,6 +79,14 @@ def called(node: ast.AST) -> str:
     """The last name of what a call calls."""
     function = getattr(node, "func", None)
     return str(getattr(function, "attr", getattr(function, "id", "")))
+
+
+def names(node: ast.AST) -> set[str]:
+    return {getattr(part, "attr", getattr(part, "id", "")) for part in ast.walk(node)} - {""}
+
+
+def calls(node: ast.AST) -> set[str]:
+    return set(map(called, ast.walk(node))).difference(vars(builtins), [""])
 
 
 def outline(code: CodeType, module: dict[str, Any]) -> Outline | None:
@@ -252,7 +262,9 @@ def _sites(
                 yield Site(Kind.WRAP, longer, node.lineno)
     for index, test in enumerate(tests):
         line = getattr(test, "lineno", statement.lineno)
-        yield Site(Kind.TEST, _expanded(test, definitions), line, None if index else ends)
+        yield Site(
+            Kind.TEST, _expanded(test, definitions), line, None if index else ends, statement
+        )
 
 
 def _call(name: str, argument: ast.expr) -> ast.Call:

@@ -28,6 +28,7 @@ _PLUMBING = frozenset(
     }
 )
 _STANDARD = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "scripts")})
+_LAUNCHERS = ("_pytest.", "multiprocessing.")
 _MOST_VISITS = 32  # of a site or a function in one step; what runs more often is an inner loop
 _MOST_LINES = 5000  # of a frame that does not outlast the step
 _MOST_EVENTS = 300_000  # in one step, a few seconds' worth
@@ -234,10 +235,10 @@ class _Follower:
 
 
 def _stack() -> list[FrameType]:
-    """The outermost first."""
+    """The outermost first, from the test or the process's own function on."""
     frames: list[FrameType] = []
     frame = sys._getframe(1).f_back
-    while frame:
+    while frame and not str(frame.f_globals.get("__name__")).startswith(_LAUNCHERS):
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]

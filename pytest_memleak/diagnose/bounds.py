@@ -8,7 +8,7 @@ from typing import Any
 
 from ..ahead.scout import Limit
 from ..torch_private import owners_in_cpp
-from . import objects, rehearsal
+from . import objects, rehearsal, source
 from .case import Bound, Case, Place, Search
 from .holder import Holder
 
@@ -57,13 +57,15 @@ def _count(holder: Holder) -> int:
 
 
 def _limits(case: Case, holder: Holder, place: Place | None) -> list[Limit]:
-    """Those that read the holder or its owner, or lie in the function that feeds it."""
+    """Those that read the holder, or that steer it from its owner or the function that feeds it."""
+    name = source.last_name(holder.name)
     near = {id(holder.value), id(holder.owner), id(holder.parent)}
     limits = [
         limit
         for limit in case.terms.limits
         if limit.event.first > case.terms.now
         if near & limit.touched or (place and place[0] == limit.file and place[1] in limit.lines)
+        if id(holder.value) in limit.touched or limit.steers is None or name in limit.steers
     ]
     return sorted(
         limits, key=lambda limit: (id(holder.value) not in limit.touched, limit.event.first)

@@ -66,7 +66,8 @@ def find(case: Case, gap: int, thorough: bool) -> Search:
         weigher = Weigher(case.leak.device, graphs, 200_000 if round_ else 2000)
         most = 1_000_000 if thorough else 200_000
         snapshots.append(Snapshot(case, roots, sampler, weigher, most, round_ == 2, comes_last))
-    holders = _holders(case, snapshots, gap, census)
+    # A stair that fell into a short gap stands for a whole cycle.
+    holders = _holders(case, snapshots, max(gap, round(case.leak.cycle) * case.leak.stairs), census)
     del snapshots, census
     graphs.clear()
     # What is to be subtracted has to be weighed over more steps than what is only named.

@@ -82,8 +82,15 @@ class Snapshot:
 
     def path(self, branch: int, edge: Edge | None = None, wildcard: bool = False) -> str:
         """As the user would write it."""
-        edges = [edge] if edge else []
+        edges, own = [edge] if edge else [], None
         while branch and not (edges and edges[-1].kind == "name") and len(edges) < 12:
+            kind = type(self.branches[branch])
+            users = is_user_module_name(kind.__module__)
+            if users and edges and not own:
+                own = [*edges, Edge("name", kind.__name__)]
+            elif own and not users and str(edges[-1]).startswith("._"):
+                edges = own  # a library's private names tell less than the user's class
+                break
             branch, above = self.links[branch]
             edges.append(above)
         if wildcard:

@@ -18,10 +18,13 @@ _GROWERS = {
 }
 
 
+def last_name(holder: str) -> str:
+    return "".join(re.findall(r"[A-Za-z_]\w*", re.sub(r"\[[^]]*\]", "", holder))[-1:])
+
+
 def line_that_feeds(holder: str, owner: Any) -> Place | None:
     """The one line of the user's that adds to this name. Of several, none is chosen."""
-    names: list[str] = re.findall(r"[A-Za-z_]\w*", re.sub(r"\[[^]]*\]", "", holder))
-    name = "".join(names[-1:])
+    name = last_name(holder)
 
     def feeds(node: ast.AST) -> bool:
         match node:

@@ -107,6 +107,7 @@ def advice(shapes: Shapes) -> Iterator[str]:
 
 
 def _listed(events: list[Event], with_source: bool) -> str:
+    events = [*{_when(event): event for event in reversed(events)}.values()][::-1]
     named = [
         f"{event.file}:{event.line} ({f'{event.source}, ' * with_source}{_when(event)})"
         for event in events[:_NAMED]

@@ -1,0 +1,219 @@
+"""Steps whose growth comes seldom, starts late, or has a limit."""
+
+import collections
+import functools
+import itertools
+import random
+import time
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytestmark = pytest.mark.memleak(max_steps=3000)
+
+
+class Job:
+    """Each method is a step whose event comes every 400 steps, or begins at the 400th."""
+
+    def __init__(self, leaks):
+        self.leaks, self.kept, self.count, self.left, self.due = leaks, [], 0, 400, 400
+        self.loader = torch.utils.data.DataLoader(range(800), batch_size=2)
+        self.batches, self.phases = iter(self.loader), self.two_phases()
+
+    def event(self, size=8_000_000):
+        self.kept[len(self.kept) * self.leaks :] = [bytes(size)]  # culprit: event
+
+    def modulo(self):
+        self.count += 1
+        if self.count % 400 == 0:
+            self.event()
+
+    def countdown(self):
+        self.left -= 1
+        if not self.left:
+            self.left = 400
+            self.event()
+
+    def deadline(self):
+        self.count += 1
+        if self.count >= self.due:
+            self.due += 400
+            self.event()
+
+    def crosses(self, every):
+        return self.count // every > (self.count - 1) // every
+
+    def triggers(self):
+        self.count += 1
+        for every, action in ((10, int), (400, self.event)):
+            if self.crosses(every):
+                action()
+
+    def epochs(self):
+        if next(self.batches, None) is None:
+            self.batches = iter(self.loader)
+            next(self.batches)
+            self.event()
+
+    def late(self):
+        self.count += 1
+        if self.count > 400:
+            self.event(20_000)
+
+    def two_phases(self):
+        for _ in range(400):
+            yield self.event(0) if self.count else None
+        while True:
+            yield self.event(20_000)
+
+    def generator(self):
+        next(self.phases)
+
+
+SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_leaks(memleak, spelling):
+    memleak(getattr(Job(True), spelling))
+
+
+@pytest.mark.parametrize("spelling", ["modulo", "late"])
+def test_clean(memleak, spelling):
+    memleak(getattr(Job(False), spelling))
+
+
+@pytest.mark.memleak(look_ahead=False)
+def test_not_looking(memleak):
+    memleak(Job(True).modulo)
+
+
+def test_own_loop(memleak):
+    job = Job(True)
+    for step in memleak.steps():
+        if (step + 1) % 400 == 0:
+            job.event()
+
+
+@pytest.mark.memleak(ranks=2)
+def test_on_one_rank(memleak):
+    job = Job(True)
+    for _ in memleak.steps():
+        torch.distributed.barrier()
+        if memleak.rank:
+            job.modulo()
+
+
+@pytest.mark.parametrize(
+    "gate", ["warns", pytest.param("fails", marks=pytest.mark.memleak(fail_on="all"))]
+)
+def test_out_of_reach(memleak, gate):
+    for step in memleak.steps():
+        if step % 50_000 == 49_999:  # culprit: reach
+            print(step)
+
+
+def test_leaves_the_state_alone(memleak):
+    class Counter:
+        reads = 0
+
+        @property
+        def value(self):
+            self.reads += 1
+            return self.reads
+
+    counter, twin = Counter(), random.Random(0)
+    random.seed(0)
+    for step in memleak.steps():
+        if random.random() < 2 and counter.value % 300 == 0:
+            time.sleep(0)
+        assert counter.reads == step + 1
+        twin.random()
+    assert random.getstate() == twin.getstate()
+
+
+def test_without_source(memleak):
+    scope = {}
+    exec("def step():\n    return 1", scope)
+    memleak(scope["step"])
+
+
+def test_deque(memleak):
+    buffer = collections.deque(maxlen=50_000)
+    memleak(lambda: buffer.append(bytes(10_000)))
+
+
+def test_lru_cache(memleak):
+    cached, keys = functools.lru_cache(30_000)(lambda key: bytes(10_000)), itertools.count()
+    memleak(lambda: cached(next(keys)))
+
+
+@pytest.mark.parametrize("evicts", [False, True])
+def test_a_limit_in_the_source(memleak, evicts):
+    items = []
+
+    def step():
+        items.append(bytearray(10_000))
+        if len(items) > 20_000 and evicts:
+            items.pop(0)
+
+    memleak(step)
+
+
+def test_a_limit_out_of_reach(memleak):
+    items = []
+    for _ in memleak.steps():
+        items.append(bytes(10_000))
+        if len(items) > 20_000:
+            items.pop(0)
+
+
+def test_an_event_is_no_limit(memleak):
+    items, rate = [], 1.0
+    for step in memleak.steps():
+        items.append(bytes(10_000))
+        if step > 20_000:
+            rate /= 2
+
+
+def test_too_large(memleak):
+    buffer = collections.deque(maxlen=500_000)
+    memleak(lambda: buffer.append(bytes(10_000)))
+
+
+def test_evicted_and_still_kept(memleak):
+    buffer, archive = collections.deque(maxlen=50_000), []
+    for _ in memleak.steps():
+        buffer.append(bytes(10_000))
+        archive.append(buffer[-1])
+
+
+def test_under_a_buffer(memleak):
+    buffer, debug = collections.deque(maxlen=20_000), []
+    for _ in memleak.steps():
+        buffer.append(bytes(30_000))
+        debug.append(bytes(8000))
+
+
+@pytest.mark.memleak(allow=["vendor*", "gone"])
+@pytest.mark.parametrize("own", [0, 8000])
+def test_allow(memleak, own):
+    vendor_cache, mine = [], []
+    for _ in memleak.steps():
+        vendor_cache.append(bytes(30_000))
+        mine.append(bytes(own))
+
+
+@pytest.mark.memleak(max_steps=600)
+@settings(max_examples=5, database=None, deadline=None)
+@given(st.lists(st.integers()))
+def test_hypothesis(numbers):
+    assert sorted(sorted(numbers)) == sorted(numbers)
+
+
+@pytest.mark.memleak(fail_on="marker-unused")
+class TestUnused:
+    def test_under_an_unused_marker(self):
+        assert Job(False).kept == []

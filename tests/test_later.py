@@ -1,0 +1,141 @@
+"""Looking ahead, proving a bound, `allow` and `fail_on`."""
+
+import ast
+import json
+
+import pytest
+from harness import SUITES, Watched, marked_line
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_memleak.ahead import course
+from pytest_memleak.ahead.syntax import Kind, Site
+
+SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
+
+
+@pytest.fixture(scope="module")
+def suite(run_suite):
+    return run_suite("later")
+
+
+def notes(case):
+    return " ".join(case.entry["ranks"][0]["notes"])
+
+
+@pytest.mark.parametrize("name", [*map("leaks[{}]".format, SPELLINGS), "own_loop", "on_one_rank"])
+def test_a_rare_or_late_leak(suite, name):
+    suite[name].assert_failed("leak")
+    assert suite[name].entry["host_mb_per_1k"] == pytest.approx(20, rel=0.05)
+    assert suite[name].entry["findings"][0]["line"] == marked_line(SUITES / "later.py", "event")
+
+
+@pytest.mark.parametrize(("name", "when"), [("modulo", "every 400 steps"), ("late", "at step 401")])
+def test_a_pass_says_what_it_covered(suite, name, when):
+    suite[f"clean[{name}]"].assert_passed()
+    assert when in notes(suite[f"clean[{name}]"])
+
+
+def test_it_can_be_turned_off(suite):
+    suite["not_looking"].assert_passed()
+    assert notes(suite["not_looking"]) == "This pass saw 256 steps."
+
+
+def test_an_event_out_of_reach_is_named_and_can_gate(suite):
+    case, line = suite["out_of_reach[warns]"], marked_line(SUITES / "later.py", "reach")
+    case.assert_passed()
+    assert case.entry["steps"] == 256
+    assert f"test_later.py:{line} " in case.checks["event-not-covered"]
+    assert "`max_steps=150000`" in case.checks["event-not-covered"]
+    suite["out_of_reach[fails]"].assert_failed("unhealthy", "event-not-covered")
+    suite["under_an_unused_marker"].assert_failed("unhealthy", "marker-unused")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("leaves_the_state_alone", "every 300 steps"),
+        ("without_source", "step in <string> has no source"),
+        ("deque", "MB, at about step 50,000"),
+        ("lru_cache", "at about step 30,000"),
+        ("a_limit_in_the_source[True]", "at about step 20,000"),
+        ("allow[0]", "allow='vendor*' accepts it"),
+        ("hypothesis", "This pass saw"),
+    ],
+)
+def test_a_pass(suite, name, said):
+    suite[name].assert_passed()
+    assert said in notes(suite[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "said"),
+    [
+        ("a_limit_in_the_source[False]", "leak", "`items`"),
+        ("a_limit_out_of_reach", "inconclusive", "Set `max_steps=400"),
+        ("an_event_is_no_limit", "leak", "allow='items'"),
+        ("too_large", "leak", "about 5.0. GB. Lower that, or raise `max_bounded_mb`"),
+        ("evicted_and_still_kept", "leak", "allow='archive'"),
+        ("under_a_buffer", "leak", r"grows 8\.\d+ MB.*allow='debug'"),
+        ("allow[8000]", "leak", r"grows 8\.\d+ MB.*allow='mine'"),
+    ],
+)
+def test_a_failure(suite, name, verdict, said):
+    suite[name].assert_failed(verdict, said)
+
+
+def test_a_pattern_that_matches_nothing(suite):
+    assert "No holder matched 'gone'" in suite["allow[0]"].checks["allow-unused"]
+
+
+JOB = """
+import collections
+kept, buffer = [], collections.deque(maxlen=90_000)
+for step in range(10**9):
+    buffer.append(bytes(10_000))
+    if step % 400 == 399:
+        kept.append(bytes({}))
+"""
+
+
+@pytest.mark.parametrize(("size", "code", "verdict"), [(0, 0, "pass"), (8 * 10**6, 1, "leak")])
+def test_a_command(tmp_path, size, code, verdict):
+    (tmp_path / "job.py").write_text(JOB.format(size))
+    job = Watched(tmp_path, "--stop", "--step=job.py:4", "--", "python", "job.py").wait()
+    job.assert_ended(code, verdict, r"`buffer` grows 10(\.\d)? MB", "allow='kept'" * code)
+
+
+def test_coverage_py_misses_no_line(run_suite):
+    arguments = ("-k", "clean and modulo", "--cov=.", "--cov-report=json")
+    suite = run_suite("later", *arguments, "--memleak-set=isolate=false", plugins=True)
+    assert "every 400 steps" in notes(suite["clean[modulo]"])
+    covered = json.loads((suite.folder / "coverage.json").read_text())["files"]["test_later.py"]
+    assert marked_line(SUITES / "later.py", "event") in covered["executed_lines"]
+    assert not covered["functions"]["Job.modulo"]["missing_lines"]
+
+
+TESTS = [
+    "i % n == k",
+    "not (i + k) % n",
+    "i > n and i % k == 0",
+    "i // n != (i - 1) // n",
+    "min(i, n) == n or i == k",
+    "k <= 3 * i - n < 2 * n",
+    "int(i / n) >= 2",
+    "i & 63 == k",
+]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.sampled_from(TESTS), *[st.integers(1, 90)] * 3, st.integers(1, 3))
+def test_the_predicted_turns_are_those_of_running_it(source, i, n, k, slope):
+    site = Site(Kind.TEST, ast.parse(source, mode="eval").body, 1)
+    values = {"i": course.Course(i, slope), "n": course.Course(n), "k": course.Course(k)}
+    leaves = {
+        leaf: values[leaf.id] if isinstance(leaf, ast.Name) else course.Course(leaf.value)
+        for leaf in site.leaves
+    }
+    code = compile(source, "", "eval")
+    truths = [bool(eval(code, {"i": i + slope * v, "n": n, "k": k})) for v in range(200)]
+    turns = [v for v in range(1, 200) if truths[v] != truths[v - 1]]
+    assert [v for v in course.flips(site.test, leaves) if v < 200] == turns[: course.FLIPS]
