@@ -36,7 +36,32 @@ class Fixed(Broken):
         return output
 
 
-@pytest.mark.parametrize("attention", [Plain, pytest.param(Broken, marks=pytest.mark.xfail), Fixed])
+class BrokenOnDevice(Plain):
+    def forward(self, x):
+        self.workspace = torch.cuda.caching_allocator_alloc(10_000, x.device)
+        return super().forward(x)
+
+
+class FixedOnDevice(BrokenOnDevice):
+    def forward(self, x):
+        output = super().forward(x)
+        torch.cuda.caching_allocator_delete(self.workspace)
+        return output
+
+
+a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        Plain,
+        pytest.param(Broken, marks=pytest.mark.xfail),
+        Fixed,
+        pytest.param(BrokenOnDevice, marks=[a_gpu, pytest.mark.xfail]),
+        pytest.param(FixedOnDevice, marks=a_gpu),
+    ],
+)
 def test_attention(memleak, attention):
     encoder = nn.Sequential()
     encoder.embedding = nn.Embedding(1000, 64)

@@ -24,10 +24,10 @@ KEYWORDS = {
     "backend": "gloo or nccl",
     "timeout": "seconds a fresh process may go without finishing a step",
     "diagnose_seconds": "time for naming the culprit after a failure",
+    "ignore": "names of health checks to silence",
     "look_ahead": "find what the step will do later, such as an evaluation, and cover it",
     "max_bounded_mb": "growth that is shown to end within this much passes",
     "allow": "patterns of holders whose growth is known and accepted",
-    "ignore": "names of health checks to silence",
     "fail_on": "names of health checks that fail the test, or all",
 }
 

@@ -29,6 +29,7 @@ class Ending(enum.Enum):
     NONE = "none"  # the run could go on
     LENGTH = "length"  # it has had all its steps
     CLOCK = "clock"
+    PROOF = "proof"  # on some rank, a holder was shown to grow without a bound
     CAP = "cap"  # going on would endanger the process
 
 
@@ -42,6 +43,8 @@ class Gpu(NamedTuple):
     uuid: str
     total: int
     peak: int | None  # None if nothing sees its memory
+    family: str = "cuda"
+    blind: str = ""  # why the driver does not report this process's memory
 
 
 class Copying(NamedTuple):
@@ -110,7 +113,7 @@ class Totals:
     peak_resident: int | None = None  # the kernel's record, if it is this run's
     host_room: Room = Room(UNLIMITED, UNLIMITED)  # noqa: RUF009 - a tuple
     descriptor_limit: int = UNLIMITED
-    gpus: tuple[Gpu, ...] = ()  # those in use, the fullest first
+    gpus: tuple[Gpu, ...] = ()  # those in use, the one that the steps work on first
     visible_gpus: int = 0
     growing_children: tuple[str, ...] = ()
     copying: Copying | None = None

@@ -26,6 +26,7 @@ CHECKS = (
     "allow-unused",
     "baseline-differs",
     "copy-on-write",
+    "device-not-measured",
     "epoch-not-covered",
     "event-not-covered",
     "foreign-gpu",

@@ -39,7 +39,10 @@ HANDLES = DESCRIPTORS, THREADS, PROCESSES = [
     SignalSpec(kind, "count") for kind in ("descriptors", "threads", "processes")
 ]
 ALLOCATED, DRIVER, OUTSIDE = map(SignalSpec, ("allocated", "driver", "outside"))
-RESERVED = SignalSpec("reserved", exact=False)
+RESERVED, PEAK, UNCLAIMED = (
+    SignalSpec(kind, exact=False) for kind in ("reserved", "peak", "unclaimed")
+)
+CEILINGS = RESERVED, PEAK  # they rise with the largest request so far, and seldom fall
 
 
 def devices(specs: Iterable[SignalSpec]) -> list[int]:

@@ -13,6 +13,11 @@ from typing import Any
 
 COMPILER = "torch._dynamo"
 COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")
+PEAK_RESETS = (
+    "_cuda_resetPeakMemoryStats",
+    "_accelerator_resetPeakStats",
+    "_xpu_resetPeakMemoryStats",
+)
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 storage_address = attrgetter("_cdata")
@@ -89,6 +94,39 @@ def is_compiled_wrapper(candidate: Any, module: object) -> bool:
 
 def cuda_has_context(index: int) -> bool:
     return bool(loaded()._C._cuda_hasPrimaryContext(index))
+
+
+def cuda_counts_bytes() -> bool:
+    """Not with caching turned off, nor with an allocator that the user has plugged in."""
+    enabled = getattr(loaded()._C, "_cuda_cudaCachingAllocator_is_enabled", None)
+    caches = enabled() if enabled else "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+    return bool(caches) and loaded().cuda.get_allocator_backend() != "pluggable"
+
+
+def nvml_index(index: int) -> int:
+    return int(loaded().cuda._get_nvml_device_index(index))
+
+
+@contextlib.contextmanager
+def before_peak_resets(notice: Callable[[], object]) -> Iterator[None]:
+    """Every public way to reset an allocator's peak ends in one of these."""
+
+    def wrapped(reset: Any) -> Any:
+        return lambda *given: (notice(), reset(*given))[1]
+
+    with contextlib.ExitStack() as patches:
+        for name in PEAK_RESETS:
+            if original := getattr(loaded()._C, name, None):
+                patches.callback(setattr, loaded()._C, name, original)
+                setattr(loaded()._C, name, wrapped(original))
+        yield
+
+
+def abort_nccl(group: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # the group has no backend for GPUs
+        backend = group._get_backend(loaded().device("cuda"))
+        if type(backend).__name__ == "ProcessGroupNCCL":
+            (getattr(backend, "abort", None) or backend._shutdown)()
 
 
 def cuda_history_is_on() -> bool:

@@ -41,7 +41,7 @@ class Formula:
     def room(self, spec, value):
         return 1e15
 
-    def prepare(self):
+    def prepare(self, _):
         pass
 
     def collect(self, freeze):

@@ -120,4 +120,5 @@ def test_the_situations_as_scripts(tmp_path, situation, options, code, verdict, 
     options = [f"--set={option}" for option in options.split()]
     done = Watched(tmp_path, "--stop", *options, "bash", script, situation, "broken").wait()
     done.assert_ended(code, verdict, said)
-    assert len(done.entry["checks"]) == (verdict == "pass")
+    names = {check["name"] for check in done.entry["checks"]}
+    assert len(names - {"event-not-covered"}) == (verdict == "pass")  # 300 steps miss the epoch

@@ -1,15 +1,18 @@
-"""The tests that need a GPU. From a checkout: python -m pytest tests/test_cuda_device.py"""
+"""The tests that need a GPU, or the stand-in for one. docs/cuda.md says how to run them."""
 
+import os
 import pickle
 
 import pytest
 import torch
-from harness import SUITES, marked_line
+from harness import SUITES, Watched, marked_line
 
 pytestmark = [
     pytest.mark.cuda,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
+standin = pytest.mark.skipif("STANDIN_LEDGER" not in os.environ, reason="needs the stand-in")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 CHARGED = 10.24  # the allocator rounds 10,000 bytes up to 512
 
 
@@ -18,7 +21,21 @@ def suite(run_suite):
     return run_suite("cuda")
 
 
-@pytest.mark.parametrize("name", ["clean", "noisy_neighbour", "nccl"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "clean",
+        "noisy_neighbour",
+        "nccl",
+        "autocast_with_a_scaler",
+        "a_pinned_loader",
+        "a_side_stream",
+        "empty_cache",
+        "the_users_own_peak",
+        "a_bounded_buffer",
+        *map("shapes_that_vary[{}]".format, ("uniform", "lognormal", "pareto")),
+    ],
+)
 def test_clean(suite, name):
     suite[name].assert_passed()
     assert suite[name].entry["cuda_mb_per_1k"] == pytest.approx(0, abs=0.1)
@@ -44,10 +61,11 @@ def test_the_line_is_named(suite, kept):
 
 def test_a_leak_outside_the_allocator(suite):
     case = suite["cuda_malloc"]
-    if blind := [note for note in case.entry["ranks"][0]["notes"] if "not measured" in note]:
-        pytest.skip(blind[0])
+    if blind := case.checks.get("device-not-measured"):
+        pytest.skip(blind)
     case.assert_failed("leak", "outside torch's allocator")
     assert case.entry["cuda_mb_per_1k"] == pytest.approx(131, rel=0.1)
+    assert case.entry["findings"][0]["line"] == marked_line(SUITES / "cuda.py", "outside")
 
 
 def test_a_peak(suite):
@@ -74,11 +92,114 @@ def test_two_ranks_on_one_gpu(suite):
     assert rates == pytest.approx([0, CHARGED], abs=0.1)
 
 
-@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_other_allocator_settings(run_suite, setting):
-    suite = run_suite(
-        "cuda", "-k", "clean or kept_tensor", env={"PYTORCH_CUDA_ALLOC_CONF": setting}
-    )
+@pytest.mark.parametrize("name", ["20000-0", "200000-0", "50000-1"])
+def test_a_buffer_that_grows(suite, name):
+    suite[f"a_buffer_that_grows[{name}]"].assert_failed("leak", "the steps need ever more")
+
+
+def test_a_peak_that_the_step_resets(suite):
+    suite["a_peak_that_the_step_resets"].assert_failed("over_peak", "peaks at 50. MB")
+
+
+def test_pinned_memory_counts_once(suite):
+    suite["pinned_memory"].assert_failed("leak", "in pinned memory")
+    assert suite["pinned_memory"].entry["host_mb_per_1k"] == pytest.approx(17, rel=0.05)
+
+
+def test_out_of_memory_names_the_limit_and_has_a_peak(suite):
+    suite["out_of_memory_under_a_fraction"].assert_failed("error", "fraction allows 500 MB")
+    assert suite["out_of_memory_by_size"].entry["peak_cuda_mb"] >= 100
+
+
+def test_looking_ahead(suite):
+    suite["an_evaluation"].assert_failed("leak", "allow='kept'")
+    assert suite["an_evaluation"].entry["cuda_mb_per_1k"] == pytest.approx(20.97, rel=0.05)
+
+
+def test_a_context_is_never_forked(suite):
+    suite["a_limit_out_of_reach"].assert_failed("inconclusive", "Set `max_steps=")
+
+
+@two_gpus
+def test_placement(suite):
+    assert suite["two_gpus[False]"].checks == {}
+    assert suite["two_gpus[True]"].checks.keys() == {"foreign-gpu", "rank-imbalance"}
+
+
+@two_gpus
+def test_uneven_steps_end_soon(suite):
+    suite["uneven_steps"].assert_failed("error", "Rank 0 stopped while rank 1 went on")
+
+
+@standin
+def test_sampling_neither_waits_nor_makes_a_context(suite):
+    suite["sampling_neither_waits_nor_makes_a_context"].assert_passed()
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+        {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+        {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:32,garbage_collection_threshold:0.6"},
+        {"PYTORCH_CUDA_ALLOC_CONF": "pinned_use_cuda_host_register:True"},
+        {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        pytest.param({"CUDA_VISIBLE_DEVICES": "1"}, marks=two_gpus),
+        pytest.param({"STANDIN_PINNED": "private"}, marks=standin),
+    ],
+    ids=lambda env: "=".join(*env.items()),
+)
+def test_other_settings(run_suite, env):
+    suite = run_suite("cuda", "-k", "test_clean or kept_tensor or pinned_memory", env=env)
     suite["clean"].assert_passed()
+    suite["kept_tensor"].assert_failed("leak", "allow='kept'")
+    assert suite["kept_tensor"].entry["cuda_mb_per_1k"] == pytest.approx(10.12, rel=0.05)
+    assert 16 < suite["pinned_memory"].entry["host_mb_per_1k"] < 22
+
+
+@standin
+@pytest.mark.parametrize("nvml", ["blind", "absent"])
+def test_without_nvml(run_suite, nvml):
+    chosen = "test_clean or cuda_malloc or noisy_neighbour or kept_tensor"
+    suite = run_suite("cuda", "-k", chosen, env={"STANDIN_NVML": nvml})
     suite["kept_tensor"].assert_failed("leak")
-    assert suite["kept_tensor"].entry["cuda_mb_per_1k"] == pytest.approx(10.12, rel=0.02)
+    for name, checks in (("clean", []), ("noisy_neighbour", ["device-not-measured"])):
+        suite[name].assert_passed()
+        assert list(suite[name].checks) == checks
+    if nvml == "blind":  # but it shows that nothing else is on the device
+        suite["cuda_malloc"].assert_failed("leak", "outside torch's allocator")
+    else:
+        assert "moved by 131 MB" in suite["cuda_malloc"].checks["device-not-measured"]
+
+
+@standin
+def test_no_signal_at_all_is_an_error(run_suite):
+    env = {"STANDIN_NVML": "absent", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    suite = run_suite("cuda", "-k", "test_clean", env=env)
+    suite["clean"].assert_failed("error", "Nothing was measured on cuda:0")
+
+
+@standin
+def test_a_driver_that_is_too_old(run_suite):
+    suite = run_suite("cuda", "-k", "test_auto and not cast", env={"STANDIN_DRIVER": "old"})
+    suite["auto"].assert_passed()
+    assert "chose cpu" in suite["auto"].output
+
+
+JOB = """
+import torch
+model, kept = torch.nn.Linear(16, 4).cuda(), []
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(3000):
+    model(torch.ones(8, 16, device="cuda")).sum().backward()
+    optimizer.step()
+    kept.append(torch.empty({}, dtype=torch.uint8, device="cuda"))
+"""
+
+
+@pytest.mark.parametrize(("size", "code", "verdict"), [(0, 0, "pass"), (10_000, 1, "leak")])
+def test_a_command(tmp_path, size, code, verdict):
+    (tmp_path / "job.py").write_text(JOB.format(size))
+    job = Watched(tmp_path, "--", "python", "job.py").wait()
+    job.assert_ended(code, verdict, "job.py:8" * code)
+    assert job.entry["cuda_mb_per_1k"] == pytest.approx(CHARGED * code, abs=0.2)

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from harness import SUITES, run_pytest
 
 
@@ -31,4 +32,18 @@ def test_the_run_is_green(suite):
     ],
 )
 def test_the_reason(suite, name, said):
+    assert said in suite[name].entry["message"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs")
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("attention[BrokenOnDevice]", "caching_allocator_alloc"),
+        ("placement[0]", "shared-gpu"),
+        ("fine_tune[cuda-all]", "CUDA memory on rank 0 peaks"),
+        ("loader[cuda-None]", "same-batches"),
+    ],
+)
+def test_the_reason_on_gpus(suite, name, said):
     assert said in suite[name].entry["message"]

@@ -78,7 +78,7 @@ def test_handles_stop_the_run_before_they_run_out(suite):
 
 def test_bounded_growth_is_reported(suite):
     suite["buffer_fills"].assert_passed()
-    (note,) = (n for n in suite["buffer_fills"].entry["ranks"][0]["notes"] if "/dev/shm" not in n)
+    note, _ = (n for n in suite["buffer_fills"].entry["ranks"][0]["notes"] if "/dev/shm" not in n)
     assert note.startswith(("Host memory grew 11.", "Host memory grew 12"))
     assert "until step 304, then levelled off" in note
 

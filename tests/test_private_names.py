@@ -83,7 +83,12 @@ def test_cuda_names():
     """A CPU build lacks the compiled ones, but its stubs or its Python code name them."""
     home = Path(torch.__file__).parent
     sources = [home / "_C/__init__.pyi", *home.glob("_dynamo/*.py")]
-    for function in (torch_private.cuda_has_context, torch_private.cuda_history_is_on):
+    assert callable(torch.cuda._get_nvml_device_index) and torch_private.nvml_index
+    assert torch_private.PEAK_RESETS[0] in inspect.getsource(torch.cuda.reset_peak_memory_stats)
+    # tests/test_cuda_device.py tries these on a CUDA build.
+    assert torch_private.before_peak_resets and torch_private.abort_nccl
+    functions = [torch_private.cuda_has_context, torch_private.cuda_history_is_on]
+    for function in functions + [torch_private.cuda_counts_bytes] * (torch.__version__ >= "2.6"):
         (name,) = re.findall(r"_cuda_\w+", inspect.getsource(function))
         assert hasattr(torch._C, name) or any(name in file.read_text("utf-8") for file in sources)
     for function in (torch_private.record_cuda_history, torch_private.cuda_snapshot):

@@ -47,10 +47,11 @@ class Leak:
     stairs: bool = False  # it comes once a cycle, not at every step
     fragmented: bool = False
     within_epoch: bool = False  # the test passed: it is freed once a cycle
+    family: str = "cuda"
 
     @property
     def device(self) -> str:
-        return "cpu" if self.signal.device is None else f"cuda:{self.signal.device}"
+        return "cpu" if self.signal.device is None else f"{self.family}:{self.signal.device}"
 
     def rate_of(self, spec: s.SignalSpec) -> float:
         return self.rates.get(spec, 0.0)
@@ -141,7 +142,8 @@ class Case:
             grown=float(shape.y[-1] - shape.y[1]),
             cycle=shapes[spec].drift.cycle or shapes.plan.period or 0,
             stairs=Moves.of(shape.x, shape.y).pace < rate / 2,
-            fragmented=spec.on(None) == s.RESERVED or (spec == s.RESIDENT and shapes.fragmented),
+            fragmented=spec.on(None) in s.CEILINGS or (spec == s.RESIDENT and shapes.fragmented),
+            family=shapes.family,
         )
         room = probes.room(s.LIVE, 0)
         if spec.device is not None:

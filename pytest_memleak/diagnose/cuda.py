@@ -7,20 +7,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import torch_private
-from .case import LEAST_SHARE, Case, Place
+from . import native
+from .case import LEAST_SHARE, Case, Place, Search
 from .tracing import is_user_file
 
+_GRAIN = 2 * 2**20
 _EVENTS = 50_000  # each costs a few KB of host memory
 
 
 @contextlib.contextmanager
 def recorded(case: Case) -> Iterator[None]:
-    if case.leak.device == "cpu" or case.leak.within_epoch:
+    if not case.leak.device.startswith("cuda") or case.leak.within_epoch:
         yield
         return
-    users_own = torch_private.cuda_history_is_on()
     try:
-        if not users_own:
+        if not (users_own := torch_private.cuda_history_is_on()):
             torch_private.record_cuda_history(stacks="python", max_entries=_EVENTS)
     except RuntimeError as error:  # cudaMallocAsync keeps no history
         case.remark("no-snapshot", error=str(error).splitlines()[0])
@@ -39,6 +40,19 @@ def recorded(case: Case) -> Iterator[None]:
             case.artifact.parent.mkdir(parents=True, exist_ok=True)
             case.artifact.write_bytes(pickle.dumps(snapshot))
             case.remark("snapshot", file=case.artifact)
+
+
+def outside(case: Case, rate: float) -> Search:
+    """The line at which the driver hands out memory that torch's allocator does not get."""
+    cuda, device = torch_private.loaded().cuda, case.leak.device
+
+    def read(*_: object) -> list[float]:
+        return [-cuda.mem_get_info(device)[0] - cuda.memory_reserved(device)]
+
+    moved = yield from native.by_line(case, case.fitting(max(int(8 * _GRAIN / rate), 16), 2), read)
+    for place, (taken,) in moved.items():
+        if 0.7 * rate < taken < 1.3 * rate:
+            case.found("cuda-outside", place, rate)
 
 
 def _blame_blocks(case: Case, snapshot: dict[str, Any], steps: int) -> None:

@@ -84,6 +84,8 @@ def _searches(case: Case) -> Iterator[Search]:
         gap = min(max(int(leak.cycle / 8), 1), _GAP)
         yield from (holders.find(case, case.fitting(gap, 4), thorough=False) for _ in range(3))
         return
+    if (outside := leak.rate_of(s.OUTSIDE.on(leak.signal.device))) > leak.rate / 2:
+        yield cuda.outside(case, outside)
     if leak.rate_of(s.RAM_FILES) > leak.rate / 5:
         yield native.ram_files(case)
     if any(leak.rate_of(spec) > 0 for spec in s.HANDLES):

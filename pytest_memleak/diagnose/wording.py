@@ -105,6 +105,10 @@ _CAUSES = {
         "CUDA blocks allocated here stay in use, {rate} a step",
         "Follow the tensors that this line makes to where they are kept.",
     ),
+    "cuda-outside": (
+        "This line takes {rate} a step from the driver, past torch's allocator, and none is freed",
+        "Free it in the extension that is called here, or make it once outside the step.",
+    ),
     "module": (
         "{holder} leaks {per_call} a call; {others}. The memory is native{function}",
         _NATIVE_FIX,

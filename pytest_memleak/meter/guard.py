@@ -38,7 +38,8 @@ class Guard:
         if step == plan.warmup:  # what grew until now was expected
             self._lowest.clear()
         capped, urgent, hurry = [], False, False
-        for spec in (*_WATCHED, *map(s.LIVE.on, s.devices(sample))):
+        on_devices = (kind.on(d) for d in s.devices(sample) for kind in (s.LIVE, *s.CEILINGS))
+        for spec in (*_WATCHED, *on_devices):
             value = sample.get(spec, 0)
             lowest = self._lowest[spec] = min(self._lowest.get(spec, value), value)
             if (gain := value - lowest) < (HANDLES_PROOF if spec in _CAPS else _WORTH_A_LOOK):

@@ -61,6 +61,8 @@ class Meter:
     def pace(self) -> float:
         """Seconds a step."""
         step, then = self._settled_at
+        if step == self.steps:
+            step, then = 0, self._began
         return (time.monotonic() - then) / max(self.steps - step, 1)
 
     @property
@@ -77,7 +79,8 @@ class Meter:
 
     def start(self) -> None:
         rehearse()
-        self._probes.prepare()
+        budget = self._settings.max_peak_cuda_mb
+        self._probes.prepare(math.inf if budget is None else budget * MB)
         self._sample()
         self._began = time.monotonic()
         self._settled_at = 0, self._began

@@ -49,7 +49,7 @@ class Memleak:
     def forward(self, model: nn.Module, batch: Any = None, *, data: Any = None) -> Result:
         """One step is a forward pass in eval mode without grad. The mode is restored."""
         __tracebackhide__ = True
-        with workloads.forward(model, batch, data, self.device) as load:
+        with workloads.forward(model, batch, data, self._device_for(model)) as load:
             return self._drive(*load)
 
     def train(
@@ -65,9 +65,15 @@ class Memleak:
         __tracebackhide__ = True
         distribute = self._settings.ranks is not None
         with workloads.train(
-            model, batch, data, self.device, loss_fn, optimizer, distribute
+            model, batch, data, self._device_for(model), loss_fn, optimizer, distribute
         ) as load:
             return self._drive(*load)
+
+    def _device_for(self, model: nn.Module) -> torch.device:
+        """A model on an accelerator that we would never choose, such as MPS, stays there."""
+        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        others = (p.device for p in parameters if p.device.type not in ("cpu", "cuda", "meta"))
+        return next(others, self.device) if self._settings.device == "auto" else self.device
 
     def steps(self) -> lazy.Steps:
         """One step is a pass of your own loop: `for i in memleak.steps()`, or `async for`."""

@@ -20,6 +20,7 @@ class Driver:
         # The mismatch error is not an NVMLError.
         self._errors = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
         self._handles: dict[str, Any] = {}
+        self.own_ids: dict[str, int] = {}  # of this process, on each device
         try:
             pynvml.nvmlInit()
         except self._errors as error:
@@ -29,10 +30,20 @@ class Driver:
         with contextlib.suppress(*self._errors):
             self._nvml.nvmlShutdown()
 
+    def uuid_of(self, number: int) -> str:
+        try:
+            uuid = self._nvml.nvmlDeviceGetUUID(self._nvml.nvmlDeviceGetHandleByIndex(number))
+        except self._errors as error:
+            raise Unavailable(f"NVML does not know the device ({error})") from None
+        return str(uuid).removeprefix("GPU-")
+
     def own_bytes(self, uuid: str) -> int:
-        own = self.bytes_by_process(uuid).get(os.getpid())
-        if not own:
-            raise Unavailable("NVML shows no memory for this process, as in some containers")
+        """In a container NVML shows other ids. We have a context, so a lone process is ours."""
+        held = self.bytes_by_process(uuid)
+        if uuid not in self.own_ids:
+            self.own_ids[uuid] = next(iter(held)) if len(held) == 1 else os.getpid()
+        if not (own := held.get(self.own_ids[uuid])):
+            raise Unavailable("NVML does not say which memory is this process's, as in containers")
         return own
 
     def bytes_by_process(self, uuid: str) -> dict[int, int]:

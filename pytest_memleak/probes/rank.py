@@ -13,6 +13,7 @@ from . import heap, limits, process
 from .collector import collector_on, may_freeze
 from .cuda import CudaProbe
 from .host import HostProbe
+from .pinned import Pinned
 
 # Untouched address space, given back when the run ends, so that running out can still be reported.
 _RESERVE_BYTES = 64_000_000
@@ -21,17 +22,17 @@ _RESERVE_BYTES = 64_000_000
 class Probes:
     def __init__(self, fresh: bool, sharers: int, exact_peak: bool) -> None:
         """`sharers` are the ranks on this machine. `exact_peak` is worth losing the process's."""
-        self.host, self.cuda = HostProbe(), CudaProbe()
+        self.host, self.cuda, self._pinned = HostProbe(), CudaProbe(), Pinned()
         self.glance, self.descriptors = process.glance, self.host.own_descriptors
         self._fresh, self._sharers, self._exact_peak = fresh, sharers, exact_peak
         self._own_peak, self._freezes = fresh, fresh or may_freeze()
         self.reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
 
-    def prepare(self) -> None:
+    def prepare(self, cuda_peak_budget: float) -> None:
         self.collect(freeze=True)
         heap.trim()  # only now: trimming between samples would hide fragmentation
+        self.cuda.prepare(self._fresh, cuda_peak_budget)
         if not self._fresh:
-            self.cuda.reset_peaks()
             self._own_peak = self._exact_peak and process.reset_peak_resident()
 
     def close(self) -> None:
@@ -52,7 +53,9 @@ class Probes:
 
     def read(self, step: int, whole: bool = True) -> s.Sample:
         try:
-            return self.host.read(step, whole) | self.cuda.read()
+            sample = self.host.read(step, whole)
+            self._pinned.add_to(sample)
+            return sample | self.cuda.read()
         except (OSError, TypeError, ValueError, AttributeError) as error:
             if from_a_signal_handler(error):
                 raise

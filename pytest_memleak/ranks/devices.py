@@ -16,7 +16,8 @@ def check_cuda(settings: Settings) -> None:
         or (settings.backend == "nccl" and "backend='nccl'")
     )
     if needs and not torch.cuda.is_available():
-        cause = "no GPU or driver was found" if torch.version.cuda else "torch is a CPU build"
+        for_gpus = torch.version.cuda or torch.version.hip
+        cause = "no GPU or driver was found" if for_gpus else "torch is a CPU build"
         raise MemleakError(f"{needs} needs CUDA, but {cause}, so nothing could be measured")
     visible = torch.cuda.device_count() if wanted else 0
     for name in settings.devices:

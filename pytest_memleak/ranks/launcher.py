@@ -17,6 +17,8 @@ HEAVY_PACKAGES = (
     *("scipy", "sklearn", "timm", "torch", "torchaudio", "torchmetrics", "torchvision"),
     "transformers",
 )
+SERVER_ONLY = "PYTEST_MEMLEAK_SERVER_ONLY"  # names a variable that ranks must not inherit
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CHANGES_WITH_EACH_TEST = "PYTEST_CURRENT_TEST"
 
 
@@ -41,9 +43,10 @@ class Launcher:
         defaults = {
             # The flight recorder would keep up to 3 KB for each of the first 2,000 collectives.
             "TORCH_FR_BUFFER_SIZE": "0",
-            # An import that asks whether there is a GPU must not spoil the fork.
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         }
+        # An import that asks whether there is a GPU must not spoil the fork. A rank asks CUDA.
+        if _NVML_CHECK not in self._environment:
+            defaults |= {_NVML_CHECK: "1", SERVER_ONLY: _NVML_CHECK}
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         # The package may be importable only through this process's sys.path.
         home = str(Path(__file__).parents[2])

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from ..torch_private import collectives_started
+from ..torch_private import abort_nccl, collectives_started
 from ..unpatched import json, os, time
 from .collectives import gloo_group
 from .link import Ballot, Link, PeerLeft
@@ -158,6 +158,8 @@ class Peers(Link):
             "collective. Every rank must take the same number of steps; for uneven data, use "
             "DistributedSampler or DDP's join()."
         )
+        if dist.is_initialized():
+            abort_nccl(dist.group.WORLD)  # which moves data without sockets
         store_port = int(os.environ.get("MASTER_PORT", 0))
         for descriptor, (local, remote) in _connections().items():
             ours = descriptor in self._own or store_port in (local[1], remote[1])

@@ -31,6 +31,7 @@ from typing import Any, NoReturn
 import psutil
 
 from ..torch_private import COMPILER
+from .launcher import SERVER_ONLY
 
 _ALWAYS = ("torch", COMPILER, "torch.distributed", "numpy.ma", "pytest")
 _GRACE_SECONDS = 2.0
@@ -148,10 +149,10 @@ class Server:
 
 def _used_cuda(torch: Any) -> bool:
     """Whether an import has woken the driver, as `torch.cuda.is_available()` does."""
-    if not torch.version.cuda:
+    if not (torch.version.cuda or torch.version.hip):
         return False
     return torch.cuda.is_initialized() or any(
-        os.path.realpath(f"/proc/self/fd/{name}") == "/dev/nvidia-uvm"
+        os.path.realpath(f"/proc/self/fd/{name}") in ("/dev/nvidia-uvm", "/dev/kfd")
         for name in os.listdir("/proc/self/fd")
     )
 
@@ -159,6 +160,7 @@ def _used_cuda(torch: Any) -> bool:
 def become_rank(module: str, folder: Path) -> NoReturn:
     code = 1
     try:
+        os.environ.pop(os.environ.pop(SERVER_ONLY, SERVER_ONLY), None)
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
             with open(folder / name, "ab") as file:
                 os.dup2(file.fileno(), descriptor)

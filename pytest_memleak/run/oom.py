@@ -9,7 +9,6 @@ from ..result import RankResult
 from ..settings import MB
 from ..signals import LIVE, RESIDENT
 from ..torch_private import is_torch
-from ..unpatched import os
 from ..verdict import messages
 from ..verdict.decide import FEWEST_SAMPLES, Shapes
 
@@ -18,6 +17,7 @@ _CUDA_TEXTS = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS
 _SIZE = r"([\d.]+) (bytes|KiB|MiB|GiB|TiB)"
 _REQUEST = (f"to allocate {_SIZE}", f"Requested +: {_SIZE}")
 _ALLOCATED = (f"{_SIZE} is allocated by PyTorch", f"Currently allocated +: {_SIZE}")
+_ALLOWED = (f"{_SIZE} allowed",)
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 
 
@@ -71,8 +71,7 @@ def explain(
 
     if device:
         free = cuda.free_bytes(device)
-        processes = cuda.processes(device)
-        own = processes.pop(os.getpid(), 0)
+        own, processes = cuda.processes(device)
         # Without NVML, this process's own context is taken to hold up to a gigabyte.
         others = device.total - free - (own or reserved + 10**9)
         # If the request fits in what is free, a limit on this process stopped it, not a neighbour.
@@ -94,6 +93,8 @@ def explain(
             )
 
     held = f"{text.size(allocated)} was allocated, of {text.size(device.total)}" if device else ""
+    if device and (allowed := _size_in(error, _ALLOWED) or cuda.limit(device)) < device.total:
+        held += f", of which set_per_process_memory_fraction allows {text.size(allowed)}"
     if not on_cuda:
         room = shapes.recording.totals.host_room
         held = f"{text.size(room.free)} was free, of {text.size(room.limit)}"

@@ -19,6 +19,7 @@ from .plan import Plan
 from .rules import (
     NOISY_SUSPECT_BYTES,
     Call,
+    judge_ceiling,
     judge_exact,
     judge_handles,
     judge_noisy,
@@ -49,6 +50,10 @@ class Shapes(dict[SignalSpec, Shape]):
         self.start = self._window_start() if start is None else start
         self.gross = {spec: Shape(self.x, y, self.start, self.period) for spec, y in series.items()}
         self.update(subtracted(self.gross, recording.excuses))
+
+    @property
+    def family(self) -> str:
+        return next((gpu.family for gpu in self.recording.totals.gpus), "cuda")
 
     @property
     def lives(self) -> list[SignalSpec]:
@@ -159,7 +164,7 @@ def _least(shapes: Shapes) -> int:
     """A coarse signal needs a longer run to show a leak of the budget's size."""
     needed = _COARSE_STEPS * float(shapes.recording.setup.blind)
     for device in s.devices(shapes):
-        if (driver := s.DRIVER.on(device)) in shapes:
+        if (driver := s.DRIVER.on(device)) in shapes or s.UNCLAIMED.on(device) in shapes:
             needed = max(needed, _DRIVER_GRAIN / max(shapes.budget(driver), 1) / (1 - WINDOW_OPENS))
     chosen = shapes.settings.min_steps is not None
     return max(shapes.plan.least, 0 if chosen else int(min(needed, _COARSE_STEPS)))
@@ -175,12 +180,16 @@ def _worst(shapes: Shapes, ending: Ending) -> Decision:
 
 def _calls(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Call]]:
     host, *cuda = shapes.lives
-    reserved = (s.RESERVED.on(live.device) for live in cuda)
-    for spec in (*cuda, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *reserved):
+    ceilings = [kind.on(live.device) for live in cuda for kind in s.CEILINGS]
+    for spec in (*cuda, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *ceilings):
         if spec not in shapes or (budget := shapes.budget(spec)) == math.inf:
             continue
         if spec in s.HANDLES:
             yield spec, judge_handles(shapes[spec], ending)
+        elif spec in ceilings:
+            # What lives raises them too, and is judged more exactly by itself.
+            above = shapes[spec].y - shapes[s.ALLOCATED.on(spec.device)].drift.rate * shapes.x
+            yield spec, judge_ceiling(replace(shapes[spec], y=above), budget, ending)
         elif spec == s.RESIDENT:
             yield spec, _judge_resident(shapes, budget, ending)
         elif spec != s.MAPPED:

@@ -8,7 +8,7 @@ from .. import text
 from ..recording import Excuse
 from ..trend.shape import Shape
 
-_FOLLOWS_LIVE = (s.LIVE, s.RESIDENT, s.ADDRESS, s.MAPPED, s.ALLOCATED, s.RESERVED, s.DRIVER)
+_FOLLOWS_LIVE = (s.LIVE, s.RESIDENT, s.ADDRESS, s.MAPPED, s.ALLOCATED, *s.CEILINGS, s.DRIVER)
 
 
 def subtracted(

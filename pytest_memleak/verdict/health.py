@@ -39,6 +39,7 @@ def of_rank(shapes: Shapes) -> Iterator[Check]:
         )
     if not epoch > 1 or shapes.plan.period:  # that one says the same of a loader that we were given
         yield from (Check("event-not-covered", said) for said in coverage.advice(shapes))
+    yield from (Check("device-not-measured", said) for said in [*_unmeasured(shapes)][:1])
     if recording.unused:
         yield Check(
             "allow-unused",
@@ -59,6 +60,21 @@ def of_rank(shapes: Shapes) -> Iterator[Check]:
         )
 
 
+def _unmeasured(shapes: Shapes) -> Iterator[str]:
+    """Where the whole device's memory stood still, nothing leaked, whoever else is on it."""
+    for gpu in (gpu for gpu in shapes.recording.totals.gpus if gpu.blind):
+        name, rest = f"{gpu.family}:{gpu.number}", shapes.get(signals.UNCLAIMED.on(gpu.number))
+        if gpu.peak is None:
+            yield f"The memory of {name} was not measured: {gpu.blind}."
+        elif rest and len(set(rest.y[rest.x >= rest.start])) > 1:
+            yield (
+                f"Memory outside torch's allocator was not measured on {name}: {gpu.blind}. The "
+                f"rest of the device's memory moved by {text.rate(rest.drift.rate)}, which may be "
+                "a leak or another process. Use a GPU of its own, with NVML, or run the container "
+                "with --pid=host."
+            )
+
+
 def within_epoch(shapes: Shapes, step_is: str, findings: Sequence[Finding]) -> Iterator[Check]:
     """For a run that passed. `findings` are those of a search for what its teeth hold."""
     for spec, teeth in [(spec, teeth) for spec in shapes.lives if (teeth := shapes.teeth(spec))][
@@ -72,7 +88,7 @@ def within_epoch(shapes: Shapes, step_is: str, findings: Sequence[Finding]) -> I
             place = f"{found.file}:{found.line} ({found.source}): " * bool(found.file)
             cause = f"{place}{found.holds}. Keep a running figure instead, or bound it."
         message = (
-            f"{subject(spec)} climbs {text.rate(teeth.rate)}, and is freed about every "
+            f"{subject(shapes, spec)} climbs {text.rate(teeth.rate)}, and is freed about every "
             f"{teeth.cycle:,.0f} steps, so it fails no test. If that is the end of an epoch, a "
             f"real dataset takes more: the longest epoch that fits into the {text.size(free)} free "
             f"is about {text.about(free / teeth.rate)} steps. {text.step_sentence(step_is)} {cause}"
@@ -118,7 +134,7 @@ def _imbalance(reports: Sequence[RankReport]) -> Iterator[Check]:
 def _placement(reports: Sequence[RankReport]) -> Iterator[Check]:
     homes: dict[tuple[str, str], list[RankReport]] = defaultdict(list)
     for report in reports:
-        if report.totals.gpus:
+        if any(gpu.peak for gpu in report.totals.gpus):  # torch makes a context for CPU steps too
             homes[report.totals.host, report.totals.gpus[0].uuid].append(report)
     for (host, _), sharers in homes.items():
         totals = sharers[0].totals
@@ -134,7 +150,7 @@ def _placement(reports: Sequence[RankReport]) -> Iterator[Check]:
             break
     for report in reports:
         totals = report.totals
-        for gpu in totals.gpus[1:]:
+        for gpu in totals.gpus[1:] if any(gpu.peak for gpu in totals.gpus) else ():
             if owners := homes.get((totals.host, gpu.uuid)):
                 yield Check(
                     "foreign-gpu",

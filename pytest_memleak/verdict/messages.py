@@ -25,12 +25,12 @@ _CALLED = {
 }
 
 
-def subject(spec: SignalSpec, where: str = "") -> str:
+def subject(shapes: Shapes, spec: SignalSpec, where: str = "") -> str:
     if spec in s.HANDLES:
         return f"The number of {_CALLED[spec]}{where}"
-    return (
-        f"Host memory{where}" if spec.device is None else f"CUDA memory{where} (cuda:{spec.device})"
-    )
+    if spec.device is None:
+        return f"Host memory{where}"
+    return f"{shapes.family.upper()} memory{where} ({shapes.family}:{spec.device})"
 
 
 def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
@@ -104,7 +104,7 @@ def too_few(shapes: Shapes) -> str:
 def unmeasured_cuda(shapes: Shapes) -> str | None:
     rank, keyword = shapes.recording.setup.rank, shapes.settings.cuda_limit
     for gpu in shapes.recording.totals.gpus:
-        if gpu.peak is None:
+        if gpu.peak is None and gpu.family == "cuda":
             return (
                 f"Nothing was measured on cuda:{gpu.number} of rank {rank}: neither torch's "
                 "counters nor NVML see its memory. Turn CUDA caching back on, or make NVML work."
@@ -151,7 +151,7 @@ def remedy(result: RankResult) -> str:
 
 def _headline(decision: Decision) -> str:
     _, spec, shapes = decision
-    line, who = shapes[spec].drift, subject(spec, f" on rank {shapes.recording.setup.rank}")
+    line, who = shapes[spec].drift, subject(shapes, spec, f" on rank {shapes.recording.setup.rank}")
     scale = 1000 if spec in s.HANDLES else 1000 / MB
     rate, low, high = (text.number(value * scale) for value in (line.rate, line.low, line.high))
     interval = f" ({low} to {high})" if math.isfinite(line.margin) else ""
@@ -176,6 +176,11 @@ def _how_to_settle(shapes: Shapes) -> str:
         f"the run was too short for this much noise. {more} about {4 * shapes.measured:,}, and "
         "set `period` if memory follows a cycle."
     )
+
+
+def _needs_more(shapes: Shapes, device: int | None) -> bool:
+    peak = s.PEAK.on(device)
+    return shapes[peak].drift.low - shapes.rate(s.ALLOCATED.on(device)) > shapes.budget(peak)
 
 
 def _where(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
@@ -204,7 +209,13 @@ def _where(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
             f"Live bytes grow only {shown(s.LIVE)}: the rest is resident memory outside malloc, "
             "from mmap or a library's own allocator."
         )
-    elif spec.on(None) == s.RESERVED:
+    elif spec.on(None) in s.CEILINGS and _needs_more(shapes, spec.device):
+        yield (
+            f"Kept tensors grow only {shown(s.ALLOCATED)}, but the steps need ever more: their "
+            f"peak grows {shown(s.PEAK)}, and what torch reserves {shown(s.RESERVED)}. Look for a "
+            "size that grows with the step, or pad inputs to a few shapes."
+        )
+    elif spec.on(None) in s.CEILINGS:
         yield (
             f"This is fragmentation: tensors grow only {shown(s.ALLOCATED)}, but torch reserves "
             "ever more. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to a "

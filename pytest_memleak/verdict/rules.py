@@ -19,6 +19,7 @@ _LONGER_THAN_EVER = 1.5  # a pause this much longer than any before is no tread 
 _FEWEST_IN_A_TAIL = 4  # samples, for an interval that says anything
 _TAKE_OFF_SAMPLES = 5  # noise does not climb through this many
 _FIRST_STEPS = 8  # they build gradients and caches, which is no news
+_PARTS = 4  # of a window, in each of which a ceiling must rise
 _REACHED = 0.99  # of a rise, for it to be over
 
 
@@ -45,13 +46,28 @@ def judge_exact(shape: Shape, budget: float, ending: Ending) -> Call:
 
 
 def judge_noisy(shape: Shape, budget: float, ending: Ending) -> Call:
-    """For resident and reserved memory: it counts only when clearly over, and by tens of MB."""
+    """For resident memory: it counts only when clearly over, and by tens of MB."""
     if shape.drift.low <= budget or shape.growth < NOISY_SUSPECT_BYTES:
         return Call.OPEN if ending is Ending.NONE and _taking_off(shape, budget) else Call.UNDER
     proven = shape.growth >= _NOISY_PROOF_BYTES
     if ending is Ending.LENGTH:
         return Call.OVER if proven and not _ended(shape, budget) else Call.UNDER
     return _over(ending) if proven and (ending is not Ending.CAP or shape.steady) else Call.OPEN
+
+
+def judge_ceiling(shape: Shape, budget: float, ending: Ending) -> Call:
+    """For reserved memory and peaks. Shapes that vary set new records too, but ever more seldom."""
+    highs = np.maximum.accumulate(shape.y)
+    inside = shape.x >= shape.start
+    gained = highs[-1] - highs[~inside | (shape.x == shape.x[0])].max()
+    if gained <= max(budget * shape.span, NOISY_SUSPECT_BYTES):
+        return Call.UNDER
+    edges = np.linspace(shape.start, shape.x[-1], _PARTS + 1)
+    gains = np.diff(highs[np.searchsorted(shape.x, edges, side="right") - 1])
+    steady = gains.min() > max(budget * shape.span / _PARTS, gains.mean() / 4)
+    if steady and gained >= _NOISY_PROOF_BYTES:
+        return _over(ending)
+    return Call.UNDER if ending is Ending.LENGTH else Call.OPEN
 
 
 def judge_handles(shape: Shape, ending: Ending) -> Call:

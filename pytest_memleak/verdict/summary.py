@@ -45,7 +45,7 @@ def figures(shapes: Shapes) -> RankResult:
     peak_host = setup.start_bytes + float((resident + children).max() - resident[0])
     if totals.peak_resident is not None:
         peak_host = totals.peak_resident + max(float(children.max()), 0)
-    peak_cuda = max((gpu.peak for gpu in totals.gpus if gpu.peak is not None), default=None)
+    peak_cuda = max((gpu.peak for gpu in totals.gpus if gpu.peak), default=None)
     parts: dict[str, float] = dict(totals.parts)
     if parts:
         parts |= {"Python and libraries": setup.start_bytes} if peak_cuda is None else {}
@@ -104,7 +104,8 @@ def _leak(decision: Decision, result: RankResult) -> RankResult:
 def _pass(shapes: Shapes, result: RankResult) -> RankResult:
     """Growth that came to an end is told apart, and the rates are those after it."""
     notes, level_from = list(result.notes), shapes.start
-    for spec in shapes.lives if not shapes.recording.excuses else ():
+    budgeted = [spec for spec in shapes.lives if shapes.budget(spec) < math.inf]
+    for spec in budgeted if not shapes.recording.excuses else ():
         if (bounded := bounded_growth(shapes[spec], shapes.budget(spec))) and not shapes.teeth(
             spec
         ):
@@ -112,11 +113,13 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
             level_from, after = max(level_from, until), shapes[spec].drift_since(until + 1)
             flat = after.low <= min(_LEVEL_RATE, shapes.budget(spec) / 2)
             notes.append(
-                f"{messages.subject(spec)} grew {text.size(grown)} until step {until:,}, then "
-                f"{'levelled off' if flat else f'by {text.rate(after.rate)}'}."
+                f"{messages.subject(shapes, spec)} grew {text.size(grown)} until step {until:,}, "
+                f"then {'levelled off' if flat else f'by {text.rate(after.rate)}'}."
             )
     if level_from > shapes.start and not shapes.period and (shapes.x >= level_from).sum() >= BINS:
         result = figures(Shapes(shapes.recording, shapes.settings, level_from))
+    if shapes.recording.ending is Ending.PROOF:
+        notes.append(f"Stopped after {result.steps:,} steps, as another rank leaks.")
     if shapes.recording.ending is Ending.CAP:
         notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
     notes.append(coverage.seen(shapes))

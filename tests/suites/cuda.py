@@ -1,12 +1,19 @@
+import collections
 import ctypes
+import itertools
 import os
+import random
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 import torch
 from support import net
+from torch.utils.data import DataLoader
+
+from pytest_memleak.diagnose import rehearsal
 
 pytestmark = pytest.mark.memleak(device="cuda", max_steps=2000, diagnose_seconds=0)
 MB = 10**6
@@ -22,8 +29,13 @@ while True:
 """
 
 
-def block(count):
-    return torch.empty(int(count), dtype=torch.uint8, device="cuda")
+def block(count, device="cuda"):
+    return torch.empty(int(count), dtype=torch.uint8, device=device)
+
+
+def runtime():
+    paths = (mapping.path for mapping in psutil.Process().memory_maps())
+    return ctypes.CDLL(next(path for path in paths if "libcudart" in path))
 
 
 def allow(count):
@@ -73,13 +85,11 @@ def test_kept_graph(memleak):
         total = total + model(torch.ones(256, 16, device="cuda")).sum()  # culprit: graph
 
 
+@pytest.mark.memleak(diagnose_seconds=30)
 def test_cuda_malloc(memleak):
-    held, pointer = block(1), ctypes.c_void_p()
-    runtime = ctypes.CDLL(
-        next(m.path for m in psutil.Process().memory_maps() if "libcudart" in m.path)
-    )
+    held, pointer, malloc = block(1), ctypes.c_void_p(), runtime().cudaMalloc
     for _ in memleak.steps():
-        assert runtime.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(2**17)) == 0
+        assert malloc(ctypes.byref(pointer), ctypes.c_size_t(2**17)) == 0  # culprit: outside
     del held
 
 
@@ -102,7 +112,7 @@ def test_out_of_memory_by_growth(memleak):
 
 
 def test_out_of_memory_by_size(memleak):
-    memleak(lambda: block(2 * torch.cuda.mem_get_info()[1]))
+    memleak(lambda: (block(100 * MB), block(2 * torch.cuda.mem_get_info()[1])))
 
 
 def test_out_of_memory_by_fragmentation(memleak):
@@ -129,3 +139,153 @@ def test_two_ranks_on_one_gpu(memleak):
     if int(os.environ["RANK"]):
         model.register_forward_hook(lambda *_: kept.append(block(10_000)))
     memleak.train(model, batch=torch.ones(8, 16))
+
+
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.mark.memleak(max_steps=10_000)
+@pytest.mark.parametrize(("gain", "empties"), [(20_000, 0), (200_000, 0), (50_000, 1)])
+def test_a_buffer_that_grows(memleak, gain, empties):
+    for step in memleak.steps():
+        block(10 * MB + gain * step)
+        if empties:
+            torch.cuda.empty_cache()
+
+
+@pytest.mark.memleak(max_steps=10_000)
+@pytest.mark.parametrize("law", ["uniform", "lognormal", "pareto"])
+def test_shapes_that_vary(memleak, law):
+    rng = random.Random(0)
+    draw = {
+        "uniform": lambda: rng.uniform(1, 200),
+        "lognormal": lambda: rng.lognormvariate(2, 0.8),
+        "pareto": lambda: min(rng.paretovariate(2), 300),
+    }[law]
+    memleak(lambda: [block(draw() * MB) for _ in range(3)])
+
+
+@pytest.mark.memleak(max_peak_cuda_mb=400)
+def test_a_peak_that_the_step_resets(memleak):
+    for step in memleak.steps():
+        torch.cuda.reset_peak_memory_stats()
+        size = block(500 * MB if step == 101 else 1024).numel()
+        assert size <= torch.cuda.max_memory_allocated() < size + 2 * MB
+
+
+@pytest.mark.memleak(isolate=False)
+def test_the_users_own_peak(memleak):
+    block(300 * MB)
+    before = torch.cuda.max_memory_allocated()
+    assert memleak(lambda: block(MB)).peak_cuda_mb < 100
+    assert torch.cuda.max_memory_allocated() == before
+
+
+def test_pinned_memory(memleak):
+    kept = [block(1)]
+    memleak(lambda: kept.append(torch.empty(2**14, dtype=torch.uint8, pin_memory=True)))
+
+
+def test_out_of_memory_under_a_fraction(memleak):
+    allow(500 * MB)
+    memleak(lambda: block(600 * MB))
+
+
+def test_autocast_with_a_scaler(memleak):
+    model, scaler = net().cuda(), torch.amp.GradScaler("cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in memleak.steps():
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = model(torch.ones(8, 16, device="cuda")).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def test_a_pinned_loader(memleak):
+    loader = DataLoader(
+        torch.ones(64, 4096), batch_size=4, pin_memory=True, num_workers=1, persistent_workers=True
+    )
+    batches = (batch for _ in itertools.count() for batch in loader)
+    memleak(lambda: next(batches).to("cuda", non_blocking=True))
+
+
+def test_a_side_stream(memleak):
+    stream = torch.cuda.Stream()
+    for _ in memleak.steps():
+        with torch.cuda.stream(stream):
+            made = block(MB)
+        torch.cuda.current_stream().wait_stream(stream)
+        made.record_stream(torch.cuda.current_stream())
+
+
+def test_empty_cache(memleak):
+    memleak(lambda: (block(30 * MB).numel(), torch.cuda.empty_cache()))
+
+
+@pytest.mark.memleak(diagnose_seconds=30)
+def test_an_evaluation(memleak):
+    kept = []
+    for step in memleak.steps():
+        block(1000)
+        if step % 500 == 499:
+            kept.append(block(10 * 2**20))  # culprit: evaluation
+
+
+@pytest.mark.memleak(diagnose_seconds=30)
+def test_a_bounded_buffer(memleak):
+    buffer = collections.deque(maxlen=50_000)
+    memleak(lambda: buffer.append(block(10_000)))
+
+
+@pytest.mark.memleak(diagnose_seconds=30)
+def test_a_limit_out_of_reach(memleak, monkeypatch):
+    monkeypatch.setattr(rehearsal.os, "fork", lambda: os._exit(1))
+    items = []
+
+    def step():
+        items.append(block(10_000))
+        if len(items) > 20_000:
+            items.pop(0)
+
+    memleak(step)
+
+
+@two_gpus
+@pytest.mark.memleak(ranks=2)
+@pytest.mark.parametrize("strays", [False, True])
+def test_two_gpus(memleak, strays):
+    model, kept = net(), []
+    if memleak.rank and strays:
+        kept.append(block(900 * MB, "cuda:0"))
+    memleak.train(model, batch=torch.ones(8, 16))
+
+
+@two_gpus
+@pytest.mark.memleak(ranks=2, timeout=60)
+def test_uneven_steps(memleak):
+    tensor = block(4, memleak.device)
+    for step in memleak.steps():
+        if step == 20 and not memleak.rank:
+            break
+        for _ in range(1 if step < 20 else 10**6):  # on the stand-in, no collective waits
+            torch.distributed.all_reduce(tensor)
+            time.sleep(2 * (step >= 20))
+
+
+@pytest.mark.skipif("STANDIN_LEDGER" not in os.environ, reason="counts the stand-in's calls")
+def test_sampling_neither_waits_nor_makes_a_context(memleak):
+    held = block(1, f"cuda:{torch.cuda.device_count() - 1}")
+    counts = [ctypes.c_int.in_dll(runtime(), f"standin_{name}") for name in ("waits", "contexts")]
+    torch.cuda.synchronize(held.device)
+    before = [count.value for count in counts]
+    assert all(before)
+    memleak(lambda: block(MB, held.device))
+    assert [count.value for count in counts] == before
+
+
+@pytest.mark.memleak(device="auto")
+def test_auto(memleak):
+    print("chose", memleak.device)
+    train(memleak)

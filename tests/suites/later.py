@@ -210,7 +210,7 @@ def test_allow(memleak, own):
 @settings(max_examples=5, database=None, deadline=None)
 @given(st.lists(st.integers()))
 def test_hypothesis(numbers):
-    assert sorted(sorted(numbers)) == sorted(numbers)
+    assert sum(sorted(numbers)) == sum(numbers)
 
 
 @pytest.mark.memleak(fail_on="marker-unused")

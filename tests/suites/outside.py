@@ -168,7 +168,7 @@ def test_sawtooth(memleak):
             scores.clear()
 
 
-@pytest.mark.memleak(max_steps=2000)
+@pytest.mark.memleak(max_steps=2000, look_ahead=False)
 def test_slower_after_a_warm_up(memleak):
     kept = []
     for index in memleak.steps():
