@@ -136,6 +136,7 @@ class Recording:
     passed: bool = False  # at an earlier look; it went on for the sake of other ranks
     runaway_from: float | None = None  # the step from which growth ran into a cap
     totals: Totals = field(default_factory=Totals)
+    proven: bool = False  # a holder that nothing bounds or empties breaks the budget by itself
     looked: bool = False  # ahead
     events: tuple[Event, ...] = ()
     reach: Reach = Reach()  # noqa: RUF009 - a tuple

@@ -67,7 +67,7 @@ def test_a_torch_without_uuids(fake):
         torch.cuda,
         is_initialized=lambda: True,
         device_count=lambda: 1,
-        get_device_properties=lambda _: SimpleNamespace(total_memory=10**10),
+        get_device_properties=lambda _: SimpleNamespace(total_memory=10**10, name=""),
         _get_nvml_device_index=lambda _: 2,
     )
     assert CudaProbe().read() == {s.DRIVER.on(0): 10**9}

@@ -20,6 +20,7 @@ from ..ranks.launcher import HEAVY_PACKAGES
 from ..ranks.link import Link
 from ..recording import Ending, Loop, Recording, Setup
 from ..run import environment
+from ..run.alongside import worth_a_diagnosis
 from ..run.examination import Examination
 from ..settings import DEFAULT_MAX_STEPS, merge, parse
 from ..signals import HANDLES
@@ -34,9 +35,6 @@ from .journal import Journal, State
 LINK = Link()  # where the digest of this process's first batches is left
 _LOOK_EVERY = 1.5  # times the length at the last look
 _LOOK_SECONDS = 10.0  # or this long, if that comes sooner
-# The job may end at any time, so growth is diagnosed as soon as it is more than a start-up's.
-_WORTH_A_DIAGNOSIS_BYTES = 1_000_000
-_WORTH_A_DIAGNOSIS_STEPS = 128
 _UNJUDGED_BYTES = 100_000_000  # more than the steps since the last sample can hide
 _MOST_DIAGNOSES = 3  # as the first growth may be a cache's; an established leak gets one more
 
@@ -97,8 +95,7 @@ class Tracker:
             self._timed_steps += 1
             self._seconds += self._stepped_at - before
         self._calls += 1
-        if self._scout:
-            self._scout.pause()  # before a diagnosis can begin to trace
+        meter.pause_looking()  # before a diagnosis can begin to trace
         self._tentative = tentative and self._calls < self._long
         if self._diagnosis and next(self._diagnosis, False) is False:
             self._diagnosis = None
@@ -161,7 +158,7 @@ class Tracker:
         )
         waited = steps >= decision.shapes.plan.least and now - then >= settings.max_seconds
         self._state.established = bool(large or waited or steps - step >= self._long)
-        if large or shape.growth >= _WORTH_A_DIAGNOSIS_BYTES or steps >= _WORTH_A_DIAGNOSIS_STEPS:
+        if large or worth_a_diagnosis(decision):
             self._diagnose(decision)
 
     def _diagnose(self, decision: Decision) -> None:
@@ -177,7 +174,7 @@ class Tracker:
 
     def _searching(self, decision: Decision) -> Generator[None, None, None]:
         examination, meter, state = self._examination, self._meter, self._state
-        self._probes.begin_diagnosis({k: v.drift.rate for k, v in decision.shapes.gross.items()})
+        self._probes.begin_diagnosis(meter.steps, decision.shapes.gross_rates)
         limits = self._scout.limits if self._scout else ()
         try:
             yield from examination.search(decision, self._calls, limits, self._step_seconds)
@@ -203,12 +200,7 @@ class Tracker:
     def _recording(self) -> Recording:
         self._used_group |= collectives.started() > self._collectives
         totals = self._probes.totals(self._meter.steps)
-        peak = max(totals.peak_resident or 0, self._probes.peak_before_diagnosis)
-        totals = replace(
-            totals, peak_resident=peak, used_group=self._used_group, batches=LINK.batches
-        )
-        if self._diagnoses:  # a worker's walk over its objects copies their pages
-            totals = replace(totals, copying=self._state.recording.totals.copying)
+        totals = replace(totals, used_group=self._used_group, batches=LINK.batches)
         pace, notes = self._step_seconds, totals.notes + (self._scout.notes if self._scout else ())
         return replace(
             self._meter.recording(),

@@ -2,53 +2,79 @@
 
 import collections
 import gc
+import linecache
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 from ..torch_private import node_number
-from . import objects, source, tracing
-from .case import Case, OutOfBudget, Place
+from . import objects, proof, source, tracing
+from .case import Case, OutOfBudget, Place, Search
 from .holder import Holder
 from .snapshot import WIDE
 from .tensors import storage_of
 
+Votes = collections.Counter[Place]
 
-def lines(
-    case: Case, holders: Sequence[Holder], gap: int
-) -> Generator[None, None, list[Place | None]]:
-    """For each holder, the line after which it most often has changed."""
-    marks = [_mark(holder) for holder in holders]
-    votes: list[collections.Counter[Place]] = [collections.Counter() for _ in holders]
+
+def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
+    """Give each holder the line after which it most often has changed."""
+    marks, others = [_mark(holder) for holder in holders], tracing.time_of_other_threads()
+    # While another thread runs, the line that happens to be running here is poor evidence.
+    votes: list[tuple[Votes, Votes]] = [(Votes(), Votes()) for _ in holders]
+    ran: set[Place] = set()
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
+        nonlocal others
         case.check_time()
-        for index, holder in enumerate(holders):
-            (size, state), marks[index] = marks[index], _mark(holder)
-            new_size, new_state = marks[index]
-            if place and new_size > size:
-                votes[index][place] += 100  # growth outweighs any mere replacement
-            elif place and new_size == size and new_state != state:
-                votes[index][place] += 1
+        before, others = others, tracing.time_of_other_threads()
+        now = [_mark(holder) for holder in holders]
+        after = tracing.time_of_other_threads()
+        for holder, vote, old, new in zip(holders, votes, marks, now, strict=True):
+            if place and new[0] > old[0]:
+                vote[after != before][place] += 100  # growth outweighs any mere replacement
+                holder.way = proof.way_to(place, frame)
+            elif place and new[0] == old[0] and new != old:
+                vote[after != before][place] += 1
+        marks[:] = now
+        ran.update(filter(None, [place]))
 
-    if holders and case.steps_left >= 1:
-        try:
-            with tracing.lines(observe):
-                for step in range(case.fitting(max(gap, 4), 1)):
-                    if step >= min(gap, 4) and all(votes):
-                        break
-                    yield from case.advance(1)
-        except OutOfBudget as limit:  # the holders are still worth naming, with the votes so far
-            if not all(votes):
-                case.remark("line-stopped", limit=str(limit))
-    # With another thread at work, the line that happens to be running is no evidence.
-    threaded = tracing.other_threads()
-    return [
-        (threaded and source.line_that_feeds(holder.name, holder.owner))
-        or max(counter, key=counter.__getitem__, default=None)
-        for holder, counter in zip(holders, votes, strict=True)
-    ]
+    try:
+        with tracing.lines(observe):
+            for step in range(
+                case.fitting(max(gap, 4), 1) if holders and case.steps_left >= 1 else 0
+            ):
+                if step >= min(gap, 4) and all(map(any, votes)):
+                    break
+                yield from case.advance(1)
+    except OutOfBudget as limit:  # the holders are still worth naming, with the votes so far
+        if not all(map(any, votes)):
+            case.remark("line-stopped", limit=str(limit))
+    for holder, (sure, doubtful) in zip(holders, votes, strict=True):
+        holder.place = holder.place or _best(sure) or _by_source(holder, doubtful, ran)
+        if not holder.way or holder.way[0] != holder.place or len(sure + doubtful) > 1:
+            holder.way = None
+
+
+def _best(votes: Votes) -> Place | None:
+    return max(votes, key=votes.__getitem__, default=None)
+
+
+def _by_source(holder: Holder, doubtful: Votes, ran: set[Place]) -> Place | None:
+    voted, names = _best(doubtful), source.names(holder.name)
+    if not voted:
+        return source.line_that_feeds(holder.name, holder.owner)
+    if names and names[-1] in source.names(linecache.getline(*voted)):
+        return voted
+    if place := source.line_that_feeds(holder.name, holder.owner, but=ran):
+        return place
+    if len(doubtful) == 1 and (
+        holder.in_library or {*names} & {*source.names(linecache.getline(*voted))}
+    ):
+        return voted
+    holder.fed_elsewhere = True
+    return source.line_that_makes(holder.name)
 
 
 def _mark(holder: Holder) -> tuple[float, int]:
@@ -77,6 +103,8 @@ def _extent(value: Any) -> float:
 
 
 def _identity(value: Any) -> object:
+    if issubclass(type(value), BaseException):
+        return id(value), id(value.__traceback__)
     if not objects.is_tensor(value):
         return id(value)
     graph = value.grad_fn or (value.grad is not None and value.grad.grad_fn)

@@ -1,8 +1,13 @@
 """Recognise a holder whose objects each refer to the one before, and find what links them."""
 
+import itertools
+import linecache
+import traceback
+import types
 from dataclasses import replace
 
-from . import objects, source
+from . import objects, source, tracing
+from .case import Place
 from .holder import Holder
 from .snapshot import Snapshot
 
@@ -12,6 +17,8 @@ _DEPTH = 40
 def recognise(holder: Holder, last: Snapshot, where: dict[int, int], depths: list[int]) -> Holder:
     """`where` gives each object's branch, and `depths` how deep each branch is."""
     head = holder.value
+    if issubclass(type(head), BaseException) and types.TracebackType in holder.kinds:
+        return replace(holder, cause="traceback", place=_raised_at(head))
     top = where.get(id(head), 0)
     if not top or depths[top] < _DEPTH:
         return holder
@@ -34,3 +41,10 @@ def recognise(holder: Holder, last: Snapshot, where: dict[int, int], depths: lis
     link = next(links, None)
     place = link and source.line_that_links(link, type(head).__module__)
     return replace(holder, cause="chain", link=type(head).__name__, place=place)
+
+
+def _raised_at(error: BaseException) -> Place | None:
+    entries = itertools.islice(traceback.walk_tb(error.__traceback__), _DEPTH)
+    places = ((frame.f_code.co_filename, line) for frame, line in entries)
+    users = (place for place in places if tracing.is_user_file(place[0]))
+    return next((place for place in users if "raise " in linecache.getline(*place)), None)

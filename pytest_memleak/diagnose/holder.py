@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import objects, source, tensors
+from . import objects, source, tensors, tracing
 from .case import Bound, Case, Place
 from .objects import Edge
 
@@ -27,6 +27,10 @@ class Holder:
     place: Place | None = None  # the guilty line, if it is known without tracing
     parent: Any = None  # of the owner
     bound: Bound | None = None
+    kinds: frozenset[type] = frozenset()  # of its new objects
+    way: list[Place] | None = None  # the lines that led to `place`, innermost first
+    fed_elsewhere: bool = False  # it grew only while other threads ran
+    unbounded: bool = False  # by proof
 
     @property
     def value(self) -> Any:
@@ -50,12 +54,17 @@ def report(case: Case, holder: Holder, place: Place | None) -> None:
         link=holder.link,
         added=added,
         in_library=holder.in_library,
+        unbounded=holder.unbounded,
+        fed_elsewhere=holder.fed_elsewhere,
+        private=_is_private(holder),
         is_dict=isinstance(value, dict),
     )
 
 
 def _cause(holder: Holder, count: int | None, added: str | None) -> str:
     value = holder.value
+    if any(kind.__name__ == "Task" and "asyncio" in kind.__module__ for kind in holder.kinds):
+        return "tasks"
     is_state = count is None or (count <= _STATE_ITEMS and holder.nodes * 4 > count)
     if holder.nodes and is_state and objects.is_tensor(holder.example):
         return "grad" if objects.is_tensor(value) and value.is_leaf else "sum" if added else "graph"
@@ -64,6 +73,16 @@ def _cause(holder: Holder, count: int | None, added: str | None) -> str:
     if type(value) in objects.BUFFERS:
         return "buffer"
     return "hooks" if count is not None and holder.name.endswith("_hooks") else "container"
+
+
+def _is_private(holder: Holder) -> bool:
+    """A library's own attribute, which its user cannot clear or bound."""
+    owner = holder.owner if holder.edge else holder.parent
+    theirs = not tracing.is_user_module_name(type(owner).__module__)
+    attribute = type(owner).__module__ != "builtins" and holder.name.rpartition(".")[2].startswith(
+        "_"
+    )
+    return theirs and attribute
 
 
 def _specimen(value: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..torch_private import is_torch
-from . import allowed, blame, bounds, chains, objects, source
+from . import allowed, blame, bounds, chains, objects, proof, rehearsal
 from .case import EXPLAINS, LEAST_SHARE, Case, Search
 from .holder import Holder, report
 from .libraries import Census, name_of
@@ -32,6 +32,7 @@ class Tally:
     nodes: int = 0
     heaviest: Load | None = None
     opaque: Any = None  # one of its new objects that is of a compiled type
+    kinds: set[type] = field(default_factory=set)
 
 
 @dataclass
@@ -44,9 +45,9 @@ class _Group:
     nodes: int = 0
 
 
-def find(case: Case, gap: int, thorough: bool) -> Search:
+def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search:
     """`thorough` also looks inside the old items of long containers, which takes longer."""
-    census = Census()
+    census = Census(case if libraries else None)
     lengths: dict[object, int] = {key: length for key, (_, length) in census.lengths.items()}
     graphs: dict[Any, list[int]] = {}
 
@@ -72,16 +73,21 @@ def find(case: Case, gap: int, thorough: bool) -> Search:
     graphs.clear()
     # What is to be subtracted has to be weighed over more steps than what is only named.
     wide = min(_WEIGHING_GAP, int(case.seconds / 12 / max(case.step_seconds, 1e-9)))
-    if wide >= 4 * gap and case.affords(2 * wide - 1) and any(_excusable(case, h) for h in holders):
+    if (
+        libraries
+        and wide >= 4 * gap
+        and case.affords(2 * wide - 1)
+        and any(_excusable(case, h) for h in holders)
+    ):
         del holders
         yield from find(case, wide, thorough)
         return
-    places = yield from blame.lines(case, holders, gap)
-    for holder, place in zip(holders, places, strict=True):
-        holder.place = holder.place or place or source.line_that_feeds(holder.name, holder.owner)
     try:
+        yield from blame.lines(case, holders, gap)
         if not case.leak.within_epoch:
             yield from bounds.find(case, holders, case.fitting(gap, 2))
+            for holder in holders:
+                holder.unbounded = not case.gentle and not holder.cause and proof.only_grows(holder)
     finally:
         for holder in holders:
             report(case, holder, holder.place)
@@ -116,8 +122,9 @@ def tally(snapshot: Snapshot, old: set[int], only: set[int] | None = None) -> di
         entry.nodes += load.nodes
         if load.identity not in old and (not entry.heaviest or load.bytes >= entry.heaviest.bytes):
             entry.heaviest = load
-        if load.identity not in old and objects.is_opaque(type(load.value)):
-            entry.opaque = load.value
+        if load.identity not in old and type(load.value) not in entry.kinds:
+            entry.kinds.add(type(load.value))
+            entry.opaque = load.value if objects.is_opaque(type(load.value)) else entry.opaque
     return tallies
 
 
@@ -171,13 +178,29 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
             holder = _holder(last, where, tallies[-1], group, gap)
             unweighed.append(replace(holder, example=kept, cause="opaque"))
     if sum(holder.rate for holder in holders) < EXPLAINS * case.leak.rate:
-        holders += unweighed
+        # What Python sees of these may be a small part, too.
+        partly = [h for h in holders if not h.cause and any(map(objects.is_opaque, h.kinds))]
+        for holder in [*partly, *unweighed][:_TRACED_HOLDERS]:
+            _weigh_by_release(case, holder, snapshots[0], gap)
+        holders += (h for h in unweighed if h.cause or h.rate >= LEAST_SHARE * case.leak.rate)
     holders.sort(key=lambda holder: -holder.rate)
     excused = {growth.path for growth in case.excused}
     for holder in holders[: _TRACED_HOLDERS + len(excused)]:
         if holder.name.startswith("<"):
             holder.name, holder.in_library = name_of(holder.owner), True
     return [holder for holder in holders if holder.name not in excused][:_TRACED_HOLDERS]
+
+
+def _weigh_by_release(case: Case, holder: Holder, first: Snapshot, gap: int) -> None:
+    value = holder.value
+    if (before := first.lengths.get(id(value))) is None or len(holder.slots) > 1:
+        return
+    count = objects.length(value)
+    if count > before and (freed := rehearsal.freed_by_emptying(case, value)):
+        rate = freed * (count - before) / (2 * gap)
+        if rate >= LEAST_SHARE * case.leak.rate:  # less may mean that something else keeps them too
+            holder.rate, holder.cause = max(rate, holder.rate), ""
+            holder.example = next((item for _, item in objects.items(value, 0, 1)), None)
 
 
 def _holder(
@@ -192,6 +215,7 @@ def _holder(
         rate=sum(group.bytes) / (2 * gap),
         nodes=group.nodes / (2 * gap),
         example=heaviest and heaviest.value,
+        kinds=frozenset(tallies[key].kinds),
         slots=[(last.branches[where[owner]], edge) for owner, edge in group.keys[:_WATCHED_OWNERS]],
     )
     parent = holder.parent = last.branches[last.links[where[key[0]]][0]]

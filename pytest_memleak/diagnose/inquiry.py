@@ -15,10 +15,11 @@ from ..probes.collector import collector_on
 from ..probes.workers import Request, SharedPage
 from ..torch_private import loaded
 from ..unpatched import json, time
-from . import at_rest, cuda, garbage, holders, native, survivors, tracing, worker
-from .case import Case, Leak, OutOfBudget, Search
+from . import at_rest, cuda, garbage, holders, native, retained, survivors, tracing, worker
+from .case import Case, Growth, Leak, OutOfBudget, Search
 
 _GAP = 16
+_PROOF_GAP = 4
 _WIDER_GAPS = (128, 512)
 _LONG_LOOK = 240
 # With fewer steps to spare than this, a search that takes none is used.
@@ -36,6 +37,12 @@ def diagnose(case: Case) -> Search:
             yield from search
             if case.explained:
                 break
+
+
+def find_proof(case: Case) -> Search:
+    """Only among what the user's code can reach, which is quick."""
+    with _guarded(case):
+        yield from holders.find(case, case.fitting(_PROOF_GAP, 4), thorough=False, libraries=False)
 
 
 def diagnose_at_rest(case: Case, steps: int) -> None:
@@ -78,6 +85,8 @@ def _searches(case: Case) -> Iterator[Search]:
     in_children = max(leak.rate_of(s.CHILDREN), leak.rate * (leak.signal == s.CHILDREN_RESIDENT))
     if in_children > leak.rate / 2:
         yield worker.find(case, in_children)
+        if not case.growths:
+            case.remark("other-child")
         if in_children > 0.8 * leak.rate:
             return
     if leak.within_epoch:  # a look that spans the end of an epoch finds nothing
@@ -121,14 +130,26 @@ def _searches(case: Case) -> Iterator[Search]:
     if not even and gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
         gap *= math.ceil(_LONG_LOOK / gap)
     if not leak.fragmented:
-        yield survivors.find(case, gap)
+        yield _out_of_reach(case, gap)
         case.ruled_out.append("survivors")
-    if on_heap:
+    if on_heap and not any(growth.cause == "retained-opaque" for growth in case.growths):
         yield native.python_allocations(case, max(gap, 32))
         case.ruled_out.append("python")
         yield _native(case, gap)
         case.ruled_out.append("native")
     yield from (search for width, search in wider.items() if case.steps_left >= 3 * width)
+
+
+def _out_of_reach(case: Case, gap: int) -> Search:
+    """A tensor that outlives its step is better explained by an object that does."""
+    weak: list[Growth] = []
+    try:
+        yield from survivors.find(case, gap, weak)
+        if not case.explained:
+            yield from retained.find(case, gap)
+    finally:
+        for growth in weak if not case.explained else ():
+            case.found(growth.cause, growth.place, growth.rate, **growth.facts)
 
 
 def _gains_in_short_stretches(case: Case, gains: list[float]) -> Search:

@@ -4,42 +4,59 @@ import collections
 import gc
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from ..probes.collector import objects_but_tuples
 from . import objects
+from .case import Case
 from .objects import Edge
 from .snapshot import Root
 from .tracing import is_user_file
 
 # After hundreds of steps a leaking container is at least this long.
 _LEAST_LENGTH = 8
+_PART = 50_000
 _GROWABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+
+
+def everything(case: Case) -> Iterator[list[Any]]:
+    """The objects that the collector knows, in parts between which time may run out."""
+    case.check_time()
+    found = objects_but_tuples()
+    while found:
+        case.check_time()
+        yield found[-_PART:]
+        del found[-_PART:]
 
 
 class Census:
     """The length of every container that could be a leak, to see later which have grown."""
 
-    def __init__(self) -> None:
-        everything = objects_but_tuples()
-        # A dict of plain values is not tracked by the collector, but its owner is.
-        hidden = (
-            o for o in gc.get_referents(*everything) if type(o) is dict and not gc.is_tracked(o)
-        )
-        growable = frozenset(_GROWABLE)
-        self.lengths = {
-            id(o): (o, len(o))
-            for source in (everything, hidden)
-            for o in source
-            if type(o) in growable and len(o) >= _LEAST_LENGTH
-        }
+    def __init__(self, case: Case | None) -> None:
+        """Without a case it is empty."""
+        self.lengths: dict[int, tuple[Any, int]] = {}
         self._roots: dict[int, Root] = {}
         # The user's own, though only a library may refer to them, as with an iterable dataset.
-        self.generators: list[Root] = [
-            (Edge(""), o)
-            for o in everything
-            if type(o) is types.GeneratorType and is_user_file(o.gi_code.co_filename)
-        ][:1000]
+        self.generators: list[Root] = []
+        growable = frozenset(_GROWABLE)
+        for part in everything(case) if case else ():
+            # A dict of plain values is not tracked by the collector, but its owner is.
+            hidden = (
+                o for o in gc.get_referents(*part) if type(o) is dict and not gc.is_tracked(o)
+            )
+            self.lengths |= {
+                id(o): (o, len(o))
+                for source in (part, hidden)
+                for o in source
+                if type(o) in growable and len(o) >= _LEAST_LENGTH
+            }
+            self.generators += (
+                (Edge(""), o)
+                for o in part
+                if type(o) is types.GeneratorType and is_user_file(o.gi_code.co_filename)
+            )
+        del self.generators[1000:]
 
     def grown(self) -> list[Root]:
         """Those that have grown since the census, the same ones at each later call."""

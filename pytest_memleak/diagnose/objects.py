@@ -1,6 +1,7 @@
 """What an object refers to, and by which name, found without running any of the user's code."""
 
 import array
+import builtins
 import collections
 import contextlib
 import functools
@@ -22,6 +23,8 @@ _HARNESS = ("_pytest", "pluggy", "pytest_memleak", "coverage", "xdist", "execnet
 _GC_HEADER = 16
 _HEAP_TYPE = 1 << 9
 _TRANSPARENT = {"builtins", "collections", "datetime", "decimal", "numpy", "types", "weakref"}
+
+_CORE = {kind for home in (builtins, types) for kind in vars(home).values() if type(kind) is type}
 
 T = TypeVar("T")
 
@@ -50,12 +53,12 @@ def container_base(kind: Any) -> Any:
     return next((base for base in CONTAINERS if issubclass(kind, base)), None)
 
 
-_is_tensor = per_type(lambda kind: is_torch(kind, "Tensor"))
+is_tensor_type = per_type(lambda kind: is_torch(kind, "Tensor"))
 _is_module = per_type(lambda kind: is_torch(kind, "nn.Module"))
 
 
 def is_tensor(value: Any) -> bool:
-    return _is_tensor(type(value))
+    return is_tensor_type(type(value))
 
 
 def length(container: Any) -> int:
@@ -71,9 +74,25 @@ def is_harness(kind: Any) -> bool:
 def is_opaque(kind: Any) -> bool:
     """Whether this is a compiled type, whose objects may own any amount of native memory."""
     compiled = (base for base in kind.__mro__ if not base.__flags__ & _HEAP_TYPE)
-    homes = {str(base.__module__).partition(".")[0] for base in compiled} - _TRANSPARENT
+    homes = {_home(base) for base in compiled} - _TRANSPARENT
     bound = any(base.__name__ in ("pybind11_object", "nb_object") for base in kind.__mro__)
+    # An extension's own heap type, as PyO3 makes, has compiled methods and no source.
+    bound |= any(
+        base.__flags__ & _HEAP_TYPE
+        and type(part) is types.MethodDescriptorType
+        and part.__objclass__ is base
+        and _home(base) not in (*_TRANSPARENT, "_collections", "itertools", "functools", "_thread")
+        for base in kind.__mro__
+        for part in vars(base).values()
+    )
     return (bound or bool(homes)) and not (is_torch(kind, "Tensor") or is_torch(kind, "Size"))
+
+
+def _home(kind: type) -> str:
+    """An extension's type that names no module claims to be built in."""
+    home = str(kind.__module__).partition(".")[0]
+    known = kind in _CORE or "iterator" in kind.__name__ or kind.__name__.startswith("dict_")
+    return home if home != "builtins" or known else kind.__name__
 
 
 def is_boundary(value: Any) -> bool:
@@ -190,7 +209,9 @@ def _instance_members(value: Any) -> Iterator[tuple[Edge, Any]]:
     if not container_base(kind):  # what a compiled type holds, such as an lru_cache's table
         known = {id(table), id(kind), *map(id, table.values())}
         hidden = [part for part in gc.get_referents(value) if id(part) not in known]
-        yield from ((Edge(""), part) for part in hidden)
+        for part in hidden:  # one with attributes of its own must not lend them to its owner
+            named = _attributes(part) and not callable(part) and not container_base(type(part))
+            yield Edge("name", type(part).__name__) if named else Edge(""), part
 
 
 @per_type

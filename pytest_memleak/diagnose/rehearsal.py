@@ -1,4 +1,4 @@
-"""Take steps in a forked copy whose container is filled up to its limit.
+"""Fill a container up to its limit, or empty it, in a forked copy of this process.
 
 The copy can open nothing, and what was open leads nowhere, so its steps leave no trace.
 """
@@ -7,6 +7,7 @@ import collections
 import copy
 import gc
 import itertools
+import operator
 import select
 import signal
 import struct
@@ -29,11 +30,37 @@ _ONLY_READS = ("os.listdir", "os.scandir", "os.walk", "os.getxattr")
 
 def saved_when_full(case: Case, step: Callable[[], object], full: Any, length: int) -> float | None:
     """By how many bytes a step the growth falls, or None if that could not be tried."""
-    torch = loaded()
+    steps = case.fitting(_STEPS, 4)
+
+    def saved() -> float:
+        before = _gain(step, steps)
+        _pad(full, length)
+        return before - _gain(step, steps)
+
     paddable = objects.container_base(type(full)) in (list, dict, collections.deque)
-    if not paddable or not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
+    return _in_a_copy(case, saved) if paddable else None
+
+
+def freed_by_emptying(case: Case, container: Any) -> float | None:
+    """Bytes an item, whether Python can see them or not."""
+
+    def freed() -> float:
+        base = objects.container_base(type(container))
+        items = dict.values(container) if base is dict else base.__iter__(container)
+        # The others, such as those that the diagnosis holds, would not be freed.
+        alone = operator.countOf(map(sys.getrefcount, items), 2)
+        before = heap.live_bytes()
+        base.clear(container)
+        return (before - heap.live_bytes()) / alone
+
+    return _in_a_copy(case, freed)
+
+
+def _in_a_copy(case: Case, work: Callable[[], float]) -> float | None:
+    torch = loaded()
+    if case.gentle or not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
         return None  # a process with a CUDA context must not be forked
-    steps, (answers, answer) = case.fitting(_STEPS, 4), os.pipe()
+    answers, answer = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which it does not need
         child = os.fork()
@@ -41,14 +68,12 @@ def saved_when_full(case: Case, step: Callable[[], object], full: Any, length: i
         try:
             gc.freeze()
             _seal(answer)
-            before = _gain(step, steps)
-            _pad(full, length)
-            os.write(answer, struct.pack("d", before - _gain(step, steps)))
+            os.write(answer, struct.pack("d", work()))
         finally:
             os._exit(0)
     os.close(answer)
     try:
-        wait = min(max(case.deadline - time.monotonic(), 0), 3600)
+        wait = min(max(case.deadline - time.monotonic(), 0) / 2, 3600)
         said = os.read(answers, 8) if select.select([answers], [], [], wait)[0] else b""
     finally:
         os.close(answers)

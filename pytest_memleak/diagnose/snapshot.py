@@ -60,6 +60,7 @@ class Snapshot:
         self.links: list[tuple[int, Edge]] = [(0, Edge(""))]
         self.loads: list[Load] = []
         self.aliases: dict[int, tuple[int, Edge]] = {}  # a second variable, by the object's id
+        self.lengths: dict[int, int] = {}  # of the containers, by id
         self._sampled: list[int] = []
         self._on_host = case.leak.device == "cpu"
         self._weigher, self._keep = weigher, keep_values
@@ -136,7 +137,8 @@ class Snapshot:
             self._add(parent, edge, value, objects.size_of(value) * scale * self._on_host, 0, index)
             if objects.container_base(type(value)):
                 first, last, each = sampler(value, self.branches[parent], edge)
-                self._sampled += [index] * (first + last < objects.length(value))
+                length = self.lengths[id(value)] = objects.length(value)
+                self._sampled += [index] * (first + last < length)
                 pending += (
                     (index, *item, scale * each) for item in objects.items(value, first, last)
                 )

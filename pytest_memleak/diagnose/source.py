@@ -2,11 +2,12 @@
 
 import ast
 import contextlib
+import functools
 import linecache
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from .case import Place
@@ -18,26 +19,44 @@ _GROWERS = {
 }
 
 
+def names(holder: str) -> list[str]:
+    """In `a.b['c'][0]` they are a, b and c."""
+    return re.findall(r"[A-Za-z_]\w*", holder)
+
+
 def last_name(holder: str) -> str:
-    return "".join(re.findall(r"[A-Za-z_]\w*", re.sub(r"\[[^]]*\]", "", holder))[-1:])
+    return "".join(names(holder)[-1:])
 
 
-def line_that_feeds(holder: str, owner: Any) -> Place | None:
+def line_that_feeds(holder: str, owner: Any, but: Collection[Place] = ()) -> Place | None:
     """The one line of the user's that adds to this name. Of several, none is chosen."""
     name = last_name(holder)
 
     def feeds(node: ast.AST) -> bool:
         match node:
             case ast.Call(ast.Attribute(target, method)):
-                return method in _GROWERS and _name(target) == name
+                return method in _GROWERS and name_of(target) == name
             case ast.AugAssign(target, ast.Add()) | ast.Assign([ast.Subscript(target)]):
-                return _name(target) == name
+                return name_of(target) == name
             case ast.Assign([target], value):
-                return _name(target) == name and name in map(_name, ast.walk(value))
+                return name_of(target) == name and name in map(name_of, ast.walk(value))
         return False
 
     home = owner if type(owner) is types.FunctionType else type(owner)
-    return _only_line(feeds, home.__module__) if name else None
+    return _only_line(feeds, home.__module__, but) if name else None
+
+
+def line_that_makes(holder: str) -> Place | None:
+    """The one line that gives the result of a call to a name on the way to the holder."""
+
+    def makes(name: str, node: ast.AST) -> bool:
+        match node:
+            case ast.Assign([target], ast.Call()) | ast.With([ast.withitem(ast.Call(), target)]):
+                return target is not None and name_of(target) == name
+        return False
+
+    places = (_only_line(functools.partial(makes, name)) for name in reversed(names(holder)))
+    return next(filter(None, places), None)
 
 
 def line_that_links(attribute: str, module: str) -> Place | None:
@@ -56,11 +75,11 @@ def line_that_starts_a_profiler() -> Place | None:
     def starts(node: ast.AST) -> bool:
         match node:
             case ast.Call(ast.Attribute(owner, "start" | "__enter__")):
-                return "prof" in _name(owner)
+                return "prof" in name_of(owner)
         return False
 
     return _only_line(starts) or _only_line(
-        lambda node: isinstance(node, ast.Call) and _name(node.func) == "profile"
+        lambda node: isinstance(node, ast.Call) and name_of(node.func) == "profile"
     )
 
 
@@ -76,9 +95,11 @@ def added_name(place: Place | None) -> str | None:
     return None
 
 
-def _name(node: ast.AST) -> str:
-    """The last name in `a.b[0]`."""
+def name_of(node: ast.AST) -> str:
+    """The last name in `a.b[0]` or `a["b"]`."""
     while isinstance(node, ast.Subscript):
+        if isinstance(key := getattr(node.slice, "value", None), str):
+            return key
         node = node.value
     return str(getattr(node, "attr", getattr(node, "id", "")))
 
@@ -88,14 +109,15 @@ def _nodes(file: str) -> Iterator[Any]:
         yield from ast.walk(ast.parse("".join(linecache.getlines(file))))
 
 
-def _only_line(matches: Callable[[ast.AST], bool], module: str | None = None) -> Place | None:
+def _only_line(
+    matches: Callable[[ast.AST], bool], module: str | None = None, but: Collection[Place] = ()
+) -> Place | None:
     """The only match in `module`, or else in the running files, or else in all the user's."""
     near = {frame.f_code.co_filename for frame in user_frames(sys._getframe())}
     modules = [module for module in list(sys.modules.values()) if is_user_module(module)]
     home = {str(m.__file__) for m in modules if m.__name__ == module}
     for files in (home, near, {str(module.__file__) for module in modules}):
-        if found := {
-            (file, node.lineno) for file in files for node in _nodes(file) if matches(node)
-        }:
+        found = {(file, node.lineno) for file in files for node in _nodes(file) if matches(node)}
+        if found := found.difference(but):
             return found.pop() if len(found) == 1 else None
     return None

@@ -9,10 +9,10 @@ from typing import Any
 
 from .. import torch_private
 from . import objects, tensors, tracing
-from .case import LEAST_SHARE, Case, Place, Search
+from .case import LEAST_SHARE, Case, Growth, Place, Search
 
 # Before Python 3.13, reading a frame's variables copies them into a dict.
-_REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
+REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
 # The evidence against a line, strongest first.
 _RETURNED, _HOOKED, _CAST, _KEPT, _PASSED, _MADE = range(6)
 _CAUSES = ("returned", "hooked", "cast", "kept", "passed", "made")
@@ -69,14 +69,15 @@ def _tensors_among(values: list[Any]) -> Iterator[Any]:
         yield from filter(objects.is_tensor, parts)
 
 
-def find(case: Case, gap: int) -> Search:
+def find(case: Case, gap: int, weak: list[Growth]) -> Search:
+    """Findings that a better one should replace go into `weak`."""
     storages = Storages(case.leak.device)
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
         found = {id(tensor): tensor for tensor in local_tensors(frame, None)}
         names = collections.Counter(map(id, frame.f_locals.values()))
         for key in found:
-            references = sys.getrefcount(found[key]) - names[key] * _REFERENCES_PER_VARIABLE
+            references = sys.getrefcount(found[key]) - names[key] * REFERENCES_PER_VARIABLE
             if (seen := storages.note(found[key], place)) and place:
                 hooks = len(torch_private.backward_hooks(found[key]) or ())
                 before = seen.marks.get(id(frame) ^ key, (references, hooks))
@@ -114,7 +115,10 @@ def find(case: Case, gap: int) -> Search:
         plausible = key[0] < _PASSED or rate <= 1.3 * case.leak.rate
         repeated = min(born[key]) <= steps / 2 < max(born[key]) or case.leak.stairs
         if rate >= LEAST_SHARE * case.leak.rate and repeated and plausible:
-            case.found(_CAUSES[key[0]], key[1], rate, example=examples[key])
+            if key[0] < _KEPT:
+                case.found(_CAUSES[key[0]], key[1], rate, example=examples[key])
+            else:
+                weak.append(Growth(_CAUSES[key[0]], key[1], rate, facts={"example": examples[key]}))
 
 
 def _cached_cast(tensor: Any) -> bool:

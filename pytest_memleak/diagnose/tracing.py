@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType, ModuleType
@@ -14,6 +15,7 @@ from typing import Any
 
 from ..errors import from_a_signal_handler
 from ..torch_private import COMPILER, jit_is_tracing, loaded
+from ..unpatched import time
 from .case import Place
 
 # Called once a line has run: (that line, the frame now running, the value if it is returning).
@@ -78,6 +80,15 @@ def at_work() -> bool:
 def other_threads() -> bool:
     """Whether the user's code also runs on a thread that is not traced."""
     return sum(any(user_frames(top)) for top in sys._current_frames().values()) > 1
+
+
+def time_of_other_threads() -> list[object]:
+    """It differs between two calls if one of Python's other threads has run meanwhile."""
+    others = [thread for thread in threading.enumerate() if thread.ident != threading.get_ident()]
+    with contextlib.suppress(OSError):  # one has ended
+        if sys.platform == "linux":  # whose clock for a thread follows from that one's id
+            return [time.clock_gettime_ns(~(t.native_id or 0) << 3 | 6) for t in others]
+    return [object() for _ in others]
 
 
 def user_place(frame: FrameType | None) -> Place | None:

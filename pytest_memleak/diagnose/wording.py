@@ -45,6 +45,25 @@ _CAUSES = {
         "{holder} is a {value[type]} that gains {rate} a step",
         "Empty it before you write again, or write to a file.",
     ),
+    "tasks": (
+        "{holder} keeps gaining asyncio tasks, with all that they refer to: {rate} a step",
+        "Await each task, as with gather or a TaskGroup, or cancel it, and keep none that is done.",
+    ),
+    "traceback": (
+        "{holder} is an exception whose traceback keeps gaining frames, with their variables: "
+        "{rate} a step",
+        "Raise a new exception each time, or raise `error.with_traceback(None)`.",
+    ),
+    "retained": (
+        "This line hands a {type} to something that keeps it for good, with {rate} a step. No "
+        "variable of yours leads to it",
+        "Undo that when you are done with the object, as by unregistering it, or do it only once.",
+    ),
+    "retained-opaque": (
+        "This line hands a {type} to something that keeps it for good. It leads to native memory "
+        "that Python cannot weigh",
+        "Undo that when you are done with the object, as by closing or unregistering it.",
+    ),
     "hooks": (
         "{holder} holds {count:,} hooks, with all that they refer to" + _GAINS,
         "Register the hook once, or call `.remove()` on the handle that you get.",
@@ -119,7 +138,7 @@ _CAUSES = {
     ),
 }
 # A finding's kind is its cause, but for these.
-_KINDS = {"opaque": "container", "sum": "graph", "grad": "graph"}
+_KINDS = {"opaque": "container", "sum": "graph", "grad": "graph", "retained-opaque": "retained"}
 _KINDS |= dict.fromkeys(("returned", "hooked", "cast", "kept", "passed", "made"), "unreachable")
 _HANDLE_FIXES = {
     "descriptors": "Close each one, or open it once outside the step.",
@@ -131,7 +150,7 @@ _RULED_OUT = {
     "worker": "a holder or a native leak in the DataLoader workers",
     "garbage": "uncollected garbage",
     "holders": "a container, tensor or graph that grows",
-    "survivors": "tensors held only by C++",
+    "survivors": "tensors and objects that compiled code keeps",
     "python": "Python objects held by an extension",
     "native": "a single line or module that leaks natively",
 }
@@ -141,10 +160,10 @@ _REMARKS = {
     "failed": "The diagnosis itself failed: {error}",
     "step-raised": "The diagnosis ended early, as a further step raised {error}.",
     "no-room": "No steps could be traced, as they would take too much memory.",
-    "no-steps": "No steps were left to trace. With memleak(step), or watch(stop=True) on a loop "
-    "that runs longer, the line can be found.",
-    "other-child": "The growth is in a child process that cannot be looked into: only DataLoader "
-    "workers started during the test can. With num_workers=0 the line would be named.",
+    "no-steps": "No steps were left to trace. In a longer loop the line can be found.",
+    "other-child": "No line was found in the child process that grows. Only DataLoader workers "
+    "that start during the test can be looked into. Watch any other program by itself, with "
+    "`pytest-memleak run --step MODULE:FUNCTION -- COMMAND`.",
     "unweighed": "`{holder}` is allowed, but its growth could not be weighed to subtract it.",
     "overran": "The run went on past the limit of `{holder}`, which did not end its growth.",
     "no-snapshot": "No CUDA snapshot was saved: {error}",
@@ -158,7 +177,7 @@ def remarks(case: Case) -> tuple[str, ...]:
         "memory": "further steps would take too much memory",
     }
     ruled_out = "; ".join(_RULED_OUT[search] for search in case.ruled_out if not case.growths)
-    said = [f"No cause was found. Ruled out: {ruled_out}."] * bool(ruled_out)
+    said = [f"No cause was found. These were looked for: {ruled_out}."] * bool(ruled_out)
     for about, facts in case.remarks:
         said.append(
             _REMARKS[about].format_map(facts | {"limit": limits.get(facts.get("limit", ""))})
@@ -244,11 +263,14 @@ def _remedy(growth: Growth, source: str) -> str:
     """For a container."""
     facts = growth.facts | (growth.facts.get("example") or {})
     facts["is_cache"] = facts.get("is_dict") or "cache" in f"{growth.path}{source}".lower()
+    facts["in_library"] = facts.get("in_library") or facts.get("private")
     remedies = {
         "graph": "Store `.item()` or `.detach()`, or run under torch.no_grad(); and clear it.",
         "pins": "Store a `.clone()`, which lets go of the storage behind the view.",
         "shared": "A worker's batch holds shared memory and a descriptor: keep less, as a "
         "`.clone()`.",
+        "fed_elsewhere": "It grew only while other threads ran. If one of them fills it faster "
+        "than it is read, make that thread wait, as a bounded queue or a semaphore does.",
         "in_library": "This line feeds it: do it once, outside the step, or release what it "
         "returns.",
         "is_cache": "Bound the cache, as with functools.lru_cache(maxsize=...), or evict old "

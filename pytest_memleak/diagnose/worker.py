@@ -7,15 +7,16 @@ from ..probes.workers import Request, SharedPage
 from ..unpatched import json, time
 from .case import Case, Growth, Search
 
+_SHARE = 0.75  # of the time left, so that what it has found by then still arrives
+
 
 def find(case: Case, rate: float) -> Search:
     """Keep stepping, so that the workers keep fetching, until one answers."""
     page = SharedPage.current
     if page is None or not page.workers():
-        case.remark("other-child")
         return
     fetches = case.leak.cycle / page.workers() - 1 if case.leak.within_epoch else math.inf
-    page.request(Request(rate, case.deadline - time.monotonic(), fetches))
+    page.request(Request(rate, _SHARE * (case.deadline - time.monotonic()), fetches))
     try:
         while not page.mail():
             yield from case.advance(1)

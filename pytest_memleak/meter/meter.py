@@ -25,6 +25,7 @@ _SURGE_BYTES = 64 * MB
 _GLANCE_SECONDS = 0.025  # in which a process can fill about that much
 _UNGUARDED = 4  # times as long, where nothing would be stopped in time anyway
 _LOOK_EVERY = 1.05  # times the length at the last look
+_PROOF_STEPS = 64
 _FREEZE_AFTER = (1, DENSE_STEPS)  # steps, by which most lasting objects are made
 
 
@@ -66,6 +67,12 @@ class Meter:
         return (time.monotonic() - then) / max(self.steps - step, 1)
 
     @property
+    def is_slow(self) -> bool:
+        """The clock would end the run before its greatest length could confirm a leak."""
+        plan = self._plan
+        return plan.adaptive and self.pace * (plan.most - plan.least) > self._settings.max_seconds
+
+    @property
     def only_looks_ahead(self) -> bool:
         """It has passed, and goes on for the sake of an event."""
         return self._extended and self._state.passed
@@ -92,12 +99,21 @@ class Meter:
         short = self.steps < self._plan.warmup + self._plan.least
         if short or self._plan.open_ended:  # it is judged for the events that it did get past
             reach = coverage.reach(state.events, self._settings, state.setup, 0, self.steps)
-            self.amend(reach=reach if self._plan.adaptive or reach.start else Reach())
+            kept = (self._plan.adaptive or reach.start) and ending is not Ending.PROOF
+            self.amend(reach=reach if kept else Reach())
         return True
 
     def stop_looking(self) -> None:
         if self._scout:
             self._scout.close()
+
+    def pause_looking(self) -> None:
+        if self._scout:
+            self._scout.pause()
+
+    def prove(self, since: float) -> None:
+        """End the run at the next sample, with a leak that is fitted from this step on."""
+        self.amend(proven=True, runaway_from=since)
 
     def resume(self, steps: int, reach: Reach) -> None:
         """Measure anew from the start of `reach` on. `steps` have been taken by now."""
@@ -107,10 +123,10 @@ class Meter:
         self._adopt(reach)
         self._probes.collect(freeze=True)
 
-    def tick(self) -> bool:
-        """Count a finished step. True once the run is over."""
+    def tick(self, traced: bool = False) -> bool:
+        """Count a finished step. True once the run is over. Steps may be `traced` already."""
         self.steps += 1
-        if not self._scout or not 0 <= self._scout.due <= self.steps:
+        if traced or not self._scout or not 0 <= self._scout.due <= self.steps:
             return self._tick()
         self._scout.pause()
         if not (over := self._tick()):
@@ -163,7 +179,8 @@ class Meter:
         if plan.adaptive and measured >= self._next_look:
             self._look(measured)
         late = time.monotonic() > self._deadline
-        mine = Ballot(not self._state.passed, self._runs_away(pressure), late, pressure.hurry)
+        hurry, proven = pressure.hurry or self._grows_slowly(measured), self._state.proven
+        mine = Ballot(not self._state.passed, self._runs_away(pressure), late, hurry, proven)
         wish = self._wanted(measured) if plan.adaptive else Reach()
         try:
             agreed = self._vote(mine._replace(period=wish.period, start=wish.start))
@@ -174,9 +191,20 @@ class Meter:
             plan, measured = self._plan, self.steps - self._plan.warmup
         if agreed.hurry:
             self._due = self.steps + 1
+        if agreed.proven:
+            return self.end(Ending.PROOF)
         if agreed.capped or measured >= plan.most or (not agreed.more and measured >= plan.least):
             return self.end(Ending.CAP if agreed.capped else Ending.LENGTH)
         return agreed.late and self.end(Ending.CLOCK)
+
+    def _grows_slowly(self, measured: int) -> bool:
+        """Then a proof can save most of the wait, if there are samples to fit."""
+        if not (DENSE_STEPS < measured < _PROOF_STEPS and self.is_slow):
+            return False
+        x, series = self.recording().series(self._plan.warmup + DENSE_STEPS)
+        budget = min(self._settings.host_budget, self._settings.cuda_budget) * MB / 1000
+        lives = (y for spec, y in series.items() if spec.on(None) == LIVE)
+        return any(y[-1] - y[0] > budget * (x[-1] - x[0]) for y in lives)
 
     def _wanted(self, measured: int) -> Reach:
         """Nothing until the least length, by when the pace of the steps is known."""
@@ -216,7 +244,7 @@ class Meter:
             self.rate = shapes.rate(LIVE) * 1000 / MB
 
     def _runs_away(self, pressure: Pressure) -> bool:
-        if pressure.capped:
+        if pressure.capped and not self._state.proven:
             since = runaway_from(self.recording(), self._settings, pressure.capped, pressure.urgent)
             self.amend(runaway_from=since)
         return self._state.runaway_from is not None

@@ -23,6 +23,7 @@ class Device:
     total: int
     counters: bool  # torch's allocator counts what is allocated
     blind: str = ""  # why the driver does not report this process, if it doesn't
+    model: str = ""
     peak: int = 0  # of this run, whatever resets torch's own record
     earlier_peak: int = 0  # that record before the run, until something resets it
     allocations: int = 0  # before the run
@@ -166,7 +167,9 @@ class CudaProbe:
     def _described(self, index: int) -> Device:
         properties = loaded().cuda.get_device_properties(index)
         uuid, counters = str(getattr(properties, "uuid", "")), torch_private.cuda_counts_bytes()
-        device = Device(index, "cuda", uuid, properties.total_memory, counters)
+        device = Device(
+            index, "cuda", uuid, properties.total_memory, counters, model=properties.name
+        )
         try:
             if loaded().version.hip:
                 raise Unavailable("NVML does not serve AMD's GPUs")

@@ -7,11 +7,12 @@ import socket
 from .. import signals as s
 from .. import text
 from ..errors import MemleakError, from_a_signal_handler
-from ..recording import Totals
+from ..recording import Copying, Totals
 from ..torch_private import loaded
 from . import heap, limits, process
 from .collector import collector_on, may_freeze
 from .cuda import CudaProbe
+from .discount import Discount
 from .host import HostProbe
 from .pinned import Pinned
 
@@ -26,6 +27,8 @@ class Probes:
         self.glance, self.descriptors = process.glance, self.host.own_descriptors
         self._fresh, self._sharers, self._exact_peak = fresh, sharers, exact_peak
         self._own_peak, self._freezes = fresh, fresh or may_freeze()
+        self._discount, self.peak_before_diagnosis = Discount(), 0
+        self._copying: list[Copying | None] = []  # before the first diagnosis
         self.reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
 
     def prepare(self, cuda_peak_budget: float) -> None:
@@ -42,6 +45,8 @@ class Probes:
             self.thaw()
 
     def collect(self, freeze: bool) -> None:
+        if self._discount.at_work:
+            return
         if collector_on():  # if the user turned it off, garbage piles up in production too
             gc.collect()
         if freeze and self._freezes:
@@ -51,7 +56,26 @@ class Probes:
         if self._freezes:
             gc.unfreeze()
 
+    def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
+        """One that runs while samples are taken."""
+        self._discount.begin(rates)
+        self.peak_before_diagnosis = max(self.peak_before_diagnosis, process.peak_resident())
+        # A worker's walk over its objects copies their pages.
+        self._copying = self._copying or [self.host.children.copying(step)]
+
+    def end_diagnosis(self, step: int) -> None:
+        discount, self._discount = self._discount, Discount()
+        self.collect(freeze=True)
+        heap.trim()
+        discount.end(step, self._read(step, whole=True))
+        self._discount = discount
+        if self._own_peak and process.peak_resident() > self.peak_before_diagnosis:
+            process.reset_peak_resident()
+
     def read(self, step: int, whole: bool = True) -> s.Sample:
+        return self._discount.applied(step, self._read(step, whole))
+
+    def _read(self, step: int, whole: bool) -> s.Sample:
         try:
             sample = self.host.read(step, whole)
             self._pinned.add_to(sample)
@@ -81,14 +105,15 @@ class Probes:
 
     def totals(self, step: int) -> Totals:
         blunt = "This system cannot reset its record of the peak, so one inside a step is not seen."
+        peak = max(process.peak_resident(), self.peak_before_diagnosis)
         return Totals(
-            peak_resident=process.peak_resident() if self._own_peak else None,
+            peak_resident=peak if self._own_peak else None,
             host_room=limits.host_room(),
             descriptor_limit=limits.descriptor_limit(),
             gpus=self.cuda.gpus(),
             visible_gpus=loaded().cuda.device_count() if self.cuda.devices else 0,
             growing_children=tuple(self.host.children.growing()),
-            copying=self.host.children.copying(step),
+            copying=self._copying[0] if self._copying else self.host.children.copying(step),
             notes=(
                 *self.host.notes,
                 *self.cuda.notes,

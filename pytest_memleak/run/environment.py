@@ -37,6 +37,6 @@ def describe(probes: Probes) -> dict[str, Any]:
         "cuda": torch and torch.version.cuda,
         "allocator": heap.name if heap and heap.sees_tensors else "unknown",
         "threads": torch and torch.get_num_threads(),
-        "devices": [torch.cuda.get_device_name(index) for index in probes.cuda.devices],
+        "devices": [device.model or device.family for device in probes.cuda.devices.values()],
         **{name: os.environ[name] for name in VARIABLES if name in os.environ},
     }

@@ -30,6 +30,7 @@ from ..verdict.merge import merge
 from ..verdict.plan import Plan
 from ..verdict.rules import Call
 from . import environment, oom
+from .alongside import Alongside
 from .examination import Examination
 
 A_CALL = "a call of the given function"
@@ -89,12 +90,15 @@ class Run:
             around.start_bytes,
             link.local_size,
         )
-        again = Plan.of(settings, setup).adaptive
-        self._scout = Scout(around.root, again) if settings.look_ahead else None
+        self._plan = plan = Plan.of(settings, setup)
+        self._scout = Scout(around.root, plan.adaptive) if settings.look_ahead else None
         self.meter = Meter(
             settings, setup, self._probes, self._vote, may_skip=alone, scout=self._scout
         )
         self._examination = Examination(settings, setup, self._open_case)
+        self._alongside = Alongside(
+            settings, self.meter, self._probes, self._examination, plan.open_ended
+        )
         self._step: Callable[[], object] | None = None
         self._may_diagnose = settings.diagnose_seconds > 0
         self.steps = self._steps()
@@ -141,14 +145,16 @@ class Run:
                 yield self.calls
                 self.calls += 1
                 after_step(self)
-                if self.meter.tick():
+                if self._alongside.tick():
                     break
         except GeneratorExit:  # the user's loop ended, or its body raised
             self._probes.reserve.close()
+            self._alongside.close()
             self.meter.end(Ending.LENGTH, together=False)
             self._decide(before)
             raise
         finally:
+            self._alongside.close()
             self.meter.stop_looking()
         self._decide(before)
 
@@ -171,6 +177,8 @@ class Run:
     def _open_case(self, decision: Decision) -> Case | None:
         pace = decision.shapes.recording.totals.pace or 0.0
         case = Case.of(decision, self._probes, self.work.roots, pace)
+        if case:
+            case.gentle = self._plan.open_ended
         if case and self._around.artifacts:
             stem = "".join(c if c.isalnum() else "-" for c in self._around.name)[-120:]
             case.artifact = self._around.artifacts / f"{stem}-rank{self._link.rank}.pickle"
@@ -181,10 +189,12 @@ class Run:
         settings, decision, examination = self._settings, self.decision, self._examination
         if not self.meter.together or decision is None:
             return
+        ending = decision.shapes.recording.ending
         # A run of a fixed length takes no further steps unless it has failed.
         teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
         mine: Generator[None, None, None] = (None for _ in ())
-        if self._may_diagnose and (decision.leaks or teeth):
+        diagnosed = ending is Ending.PROOF and (examination.case or not decision.leaks)
+        if self._may_diagnose and (decision.leaks or teeth) and not diagnosed:
             recording, shapes = decision.shapes.recording, decision.shapes
             limits = self._scout.limits if self._scout else ()
             # A forked copy would share its peers, its workers and their memory with this process.
@@ -203,7 +213,14 @@ class Run:
             self.meter.together = False
         finally:
             amended = examination.amended(decision.shapes.recording)
-            if amended.excuses or amended.unused or decision.shapes.recording.excuses:
+            if ending is Ending.CLOCK and examination.proves(examination.case, decision):
+                amended = replace(amended, proven=True)
+            if (
+                amended.excuses
+                or amended.unused
+                or amended.proven
+                or decision.shapes.recording.excuses
+            ):
                 self.decision = decide(amended, settings)
 
     def _resumes(self) -> bool:

@@ -1,6 +1,5 @@
 """Merge what each rank measured into one result."""
 
-import glob
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -93,8 +92,7 @@ def _details(
         share = f" ({finding.share:.0%} of the growth)" if finding.share else ""
         yield f"{indent}{finding.holds}{share}."
         yield f"    {finding.fix}"
-    if names := [finding.holder or finding.source for finding in findings[:1]]:
-        pattern = glob.escape(names[0])
+    for pattern in (finding.holder or finding.source for finding in findings[:1]):
         yield from ("", f"  To accept this growth and no other: allow={pattern!r}") * bool(pattern)
     if worst.diagnosis:
         yield ""

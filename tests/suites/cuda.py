@@ -177,7 +177,8 @@ def test_a_peak_that_the_step_resets(memleak):
 def test_the_users_own_peak(memleak):
     block(300 * MB)
     before = torch.cuda.max_memory_allocated()
-    assert memleak(lambda: block(MB)).peak_cuda_mb < 100
+    held = block(MB)
+    assert memleak(lambda: held + held).peak_cuda_mb < 100
     assert torch.cuda.max_memory_allocated() == before
 
 
