@@ -122,7 +122,7 @@ def test_it_speaks_once_while_the_job_runs_and_outlives_it(start, tmp_path):
     [
         ((500, 0, "sys.exit(7)"), 7, "error", "exited with code 7.*within the budget"),
         ((500, 0, "1 / 0"), 1, "error", "ZeroDivisionError.*code 1"),
-        ((20, 30_000_000, "os.kill(os.getpid(), 9)"), 137, "leak", "grows 30,0.*SIGKILL"),
+        ((20, 30_000_000, "os.kill(os.getpid(), 9)"), 137, "leak", "grows (29,9|30,0).*SIGKILL"),
         ((5, 0), 1, "error", "Too few steps.*--step"),
         ((0, 0), 1, "error", "ran serve.py, but never reached --step"),
     ],

@@ -42,7 +42,7 @@ def suite(run_suite):
         ("fragmentation", "pins", "heap fragmentation.*pins the free space"),
         ("worker[fork]", "dataset.decoded", "In DataLoader worker 0"),
         ("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),
-        ("opaque", "pending", "keeps gaining Work objects"),
+        ("opaque", "pending", "such as a Work object"),
         ("optimizer", "optimizer.state", "brings ever new ones"),
         ("profiler", None, "give it a `schedule`"),
         ("generator", "seen", "items"),
@@ -69,7 +69,7 @@ def test_the_first_finding_is_the_cause(suite, name, holder, said):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("nothing_to_find", "No cause was found. Ruled out: a container"),
+        ("nothing_to_find", "No cause was found. These were looked for: a container"),
         ("out_of_time", r"its time ran out \(diagnose_seconds=0.2\)"),
         ("a_further_step_raises", "a further step raised StopIteration"),
         ("own_error", r"\n  The diagnosis itself failed: TypeError[^\n]*$"),

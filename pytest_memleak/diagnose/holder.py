@@ -29,6 +29,8 @@ class Holder:
     bound: Bound | None = None
     kinds: frozenset[type] = frozenset()  # of its new objects
     way: list[Place] | None = None  # the lines that led to `place`, innermost first
+    nested: bool = False  # the example is no item of it, but a part of one
+    hidden: bool = False  # its parent has no name for it
     fed_elsewhere: bool = False  # it grew only while other threads ran
     unbounded: bool = False  # by proof
 
@@ -56,7 +58,8 @@ def report(case: Case, holder: Holder, place: Place | None) -> None:
         in_library=holder.in_library,
         unbounded=holder.unbounded,
         fed_elsewhere=holder.fed_elsewhere,
-        private=_is_private(holder),
+        inside=_library_object(holder),
+        nested=holder.nested,
         is_dict=isinstance(value, dict),
     )
 
@@ -75,14 +78,13 @@ def _cause(holder: Holder, count: int | None, added: str | None) -> str:
     return "hooks" if count is not None and holder.name.endswith("_hooks") else "container"
 
 
-def _is_private(holder: Holder) -> bool:
-    """A library's own attribute, which its user cannot clear or bound."""
-    owner = holder.owner if holder.edge else holder.parent
-    theirs = not tracing.is_user_module_name(type(owner).__module__)
-    attribute = type(owner).__module__ != "builtins" and holder.name.rpartition(".")[2].startswith(
-        "_"
-    )
-    return theirs and attribute
+def _library_object(holder: Holder) -> str | None:
+    """The type that has the holder as a private part, which its user cannot clear or bound."""
+    kind = type(holder.owner if holder.edge else holder.parent)
+    private = holder.hidden or holder.name.rpartition(".")[2].startswith("_")
+    theirs = not tracing.is_user_module_name(kind.__module__)
+    plain = kind.__module__ in ("builtins", "functools")
+    return f"{kind.__module__}.{kind.__name__}" if private and theirs and not plain else None
 
 
 def _specimen(value: Any) -> dict[str, Any]:

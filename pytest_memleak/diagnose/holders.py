@@ -199,7 +199,7 @@ def _weigh_by_release(case: Case, holder: Holder, first: Snapshot, gap: int) -> 
     if count > before and (freed := rehearsal.freed_by_emptying(case, value)):
         rate = freed * (count - before) / (2 * gap)
         if rate >= LEAST_SHARE * case.leak.rate:  # less may mean that something else keeps them too
-            holder.rate, holder.cause = max(rate, holder.rate), ""
+            holder.rate, holder.cause, holder.nested = max(rate, holder.rate), "", False
             holder.example = next((item for _, item in objects.items(value, 0, 1)), None)
 
 
@@ -218,6 +218,8 @@ def _holder(
         kinds=frozenset(tallies[key].kinds),
         slots=[(last.branches[where[owner]], edge) for owner, edge in group.keys[:_WATCHED_OWNERS]],
     )
+    holder.nested = bool(heaviest and last.branches[heaviest.parent] is not holder.value)
+    holder.hidden = not (key[1] or last.links[where[key[0]]][1].kind)
     parent = holder.parent = last.branches[last.links[where[key[0]]][0]]
     if is_torch(type(parent), "optim.Optimizer") and holder.owner is parent.state:
         # step() only follows suit: the cause is the line that changes the parameters.

@@ -4,6 +4,7 @@ import array
 import builtins
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import io
@@ -91,7 +92,9 @@ def is_opaque(kind: Any) -> bool:
 def _home(kind: type) -> str:
     """An extension's type that names no module claims to be built in."""
     home = str(kind.__module__).partition(".")[0]
-    known = kind in _CORE or "iterator" in kind.__name__ or kind.__name__.startswith("dict_")
+    known = (
+        kind in _CORE or "iterator" in kind.__name__ or kind.__name__.startswith(("dict_", "hamt"))
+    )
     return home if home != "builtins" or known else kind.__name__
 
 
@@ -99,7 +102,10 @@ def is_boundary(value: Any) -> bool:
     """Library code and pytest's own objects lead everywhere, so a walk stops at them."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
-        return value is not signal and not is_user_module(value)
+        made_by_hand = _attributes(value).get("__spec__") is None and "__file__" not in _attributes(
+            value
+        )
+        return not (value is signal or is_user_module(value) or made_by_hand)
     if issubclass(kind, type):
         return not is_user_module_name(type.__getattribute__(value, "__module__"))
     return kind is types.CodeType or is_harness(kind)
@@ -156,6 +162,8 @@ def members(value: Any) -> Iterator[tuple[Edge, Any]]:
     elif kind is functools.partial:
         yield from _named("name", value.keywords)
         yield from ((Edge(""), part) for part in (value.func, *value.args))
+    elif kind is contextvars.ContextVar:
+        yield Edge("attribute", "get()"), value.get(None)
     elif value is signal:  # its handlers are kept in C
         for number in signal.Signals:
             yield Edge("name", f"signal.getsignal({number.name})"), signal.getsignal(number)

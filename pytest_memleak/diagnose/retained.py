@@ -49,10 +49,9 @@ def find(case: Case, gap: int) -> Search:
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
         case.check_time()
-        variables = collections.Counter(
-            id(value) for outer in tracing.user_frames(frame) for value in outer.f_locals.values()
-        )
-        _adopt(followed, kinds)
+        tables = [outer.f_locals for outer in tracing.user_frames(frame)]
+        variables = collections.Counter(id(value) for table in tables for value in table.values())
+        _adopt(followed, kinds, {id(followed), id(tables), *map(id, tables)})
         for key, holds in _holds(followed).items():
             history, holds = followed[key].history, holds - variables[key] * REFERENCES_PER_VARIABLE
             if place and not (history and history[-1][1] == holds):
@@ -95,9 +94,9 @@ def _growing_kinds(case: Case, gap: int) -> Generator[None, None, set[type]]:
     }
 
 
-def _adopt(followed: dict[int, _Followed], kinds: set[type]) -> None:
+def _adopt(followed: dict[int, _Followed], kinds: set[type], ours: set[int]) -> None:
     """The youngest objects, but not our own."""
-    ours = {id(part) for one in followed.values() for part in (one.history, vars(one))}
+    ours |= {id(part) for one in followed.values() for part in (one.history, vars(one))}
     for value in objects_but_tuples(0):
         if type(value) in kinds and len(followed) < _MOST and id(value) not in ours:
             followed.setdefault(id(value), _Followed(value))
@@ -158,5 +157,5 @@ def _near(value: Any) -> list[Any]:
 
 def _called(value: Any) -> str:
     if type(value) is types.MethodType:
-        return f"method of a {type(value.__self__).__name__}"
-    return type(value).__name__
+        return f"a method of a new {type(value.__self__).__name__}"
+    return f"a new {type(value).__name__}"

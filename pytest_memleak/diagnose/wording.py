@@ -55,14 +55,13 @@ _CAUSES = {
         "Raise a new exception each time, or raise `error.with_traceback(None)`.",
     ),
     "retained": (
-        "This line hands a {type} to something that keeps it for good, with {rate} a step. No "
-        "variable of yours leads to it",
-        "Undo that when you are done with the object, as by unregistering it, or do it only once.",
+        "From this line on, {type} is kept, with {rate} a step. No way to it was found from your "
+        "variables",
+        "Unregister or clear each one when you are done with it, or do this only once.",
     ),
     "retained-opaque": (
-        "This line hands a {type} to something that keeps it for good. It leads to native memory "
-        "that Python cannot weigh",
-        "Undo that when you are done with the object, as by closing or unregistering it.",
+        "From this line on, {type} is kept. It may own native memory, which Python cannot weigh",
+        "Close or unregister each one when you are done with it.",
     ),
     "hooks": (
         "{holder} holds {count:,} hooks, with all that they refer to" + _GAINS,
@@ -253,7 +252,13 @@ def _words(growth: Growth, source: str) -> dict[str, Any]:
             f"is a {value['type']}" if count is None else f"holds {text.plural(count, 'item')}"
         )
         if example:
-            contents += " that holds" if count is None else ", such as"
+            contents += (
+                " that holds"
+                if count is None
+                else ", with such things as"
+                if facts["nested"]
+                else ", such as"
+            )
             contents += f" {'an' if noun[0].lower() in 'aeio' else 'a'} {noun}"
         words |= {"noun": noun, "itself": _noun(value), "contents": contents}
     return facts | words
@@ -263,7 +268,6 @@ def _remedy(growth: Growth, source: str) -> str:
     """For a container."""
     facts = growth.facts | (growth.facts.get("example") or {})
     facts["is_cache"] = facts.get("is_dict") or "cache" in f"{growth.path}{source}".lower()
-    facts["in_library"] = facts.get("in_library") or facts.get("private")
     remedies = {
         "graph": "Store `.item()` or `.detach()`, or run under torch.no_grad(); and clear it.",
         "pins": "Store a `.clone()`, which lets go of the storage behind the view.",
@@ -273,6 +277,8 @@ def _remedy(growth: Growth, source: str) -> str:
         "than it is read, make that thread wait, as a bounded queue or a semaphore does.",
         "in_library": "This line feeds it: do it once, outside the step, or release what it "
         "returns.",
+        "inside": f"The {facts.get('inside')} object keeps these by itself: use it in a way that "
+        "does not, or make a new one now and then.",
         "is_cache": "Bound the cache, as with functools.lru_cache(maxsize=...), or evict old "
         "entries.",
     }
