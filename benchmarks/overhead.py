@@ -21,10 +21,10 @@ print((psutil.Process().memory_info().rss - before) / 1e6)
 def main():
     figures = run("ours", "-k", "not ten").figures
     for name, label, most in (
-        ("10 ms", "10 ms steps", 1.02),
+        ("10 ms", "10 ms steps", 1.01),
         ("1 ms", "1 ms steps", 1.10),
         ("heavy", "4 GB heap, 8 workers", 1.05),
-        ("dense", "1 ms steps, no sample left out", None),
+        ("dense", "1 ms steps, no sample left out", 1.05),
     ):
         show(f"{label}: the loop against its undisturbed steps", median(figures[name]), most)
         show("  against a separate bare loop, which is noisier", median(figures[f"{name} paired"]))

@@ -12,10 +12,18 @@ if TYPE_CHECKING:
     from .api import measure
     from .errors import MemleakError, MemleakWarning
     from .plugin.fixture import Memleak
-    from .report.frames import load_report
+    from .report.frames import load_history, load_report
     from .result import Result
 
-__all__ = ["Memleak", "MemleakError", "MemleakWarning", "Result", "load_report", "measure"]
+__all__ = [
+    "Memleak",
+    "MemleakError",
+    "MemleakWarning",
+    "Result",
+    "load_history",
+    "load_report",
+    "measure",
+]
 
 # pytest imports this package at every start, so each name is loaded on first use.
 _HOMES = {
@@ -23,6 +31,7 @@ _HOMES = {
     "MemleakError": ".errors",
     "MemleakWarning": ".errors",
     "Result": ".result",
+    "load_history": ".report.frames",
     "load_report": ".report.frames",
     "measure": ".api",
 }

@@ -1,4 +1,4 @@
-"""The command `pytest-memleak`. Neither of its verbs imports torch."""
+"""The command `pytest-memleak`. None of its verbs imports torch."""
 
 import argparse
 import collections
@@ -21,7 +21,7 @@ from .settings import merge, parse
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pytest-memleak")
-    verbs = parser.add_subparsers(required=True, metavar="{run,report}")
+    verbs = parser.add_subparsers(required=True, metavar="{run,report,history}")
     run = verbs.add_parser(
         "run",
         help="watch an unmodified command",
@@ -54,6 +54,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for verb, action in ((run, _run), (report, _report)):
         verb.add_argument("--baseline", type=_path, metavar="FILE", help="also fail what got worse")
         verb.set_defaults(action=action)
+    past = verbs.add_parser(
+        "history",
+        help="chart many JSON reports by commit",
+        description="Write a page with each test's rate and peak across reports, and print where "
+        "they rose. Exits with 2 if a file cannot be read; the page then has the others.",
+    )
+    past.add_argument("reports", nargs="+", type=_path, metavar="REPORT.json", help="or a folder")
+    past.add_argument("--dir", type=_path, default="memleak-history", help="default: %(default)s")
+    past.set_defaults(action=_history)
     options = parser.parse_args(arguments)
     try:
         return int(options.action(options))
@@ -83,22 +92,47 @@ def _report(options: argparse.Namespace) -> int:
     earlier = files.read(options.baseline, "baseline") if options.baseline else None
     for name in files.FOLDER:
         files.check_writable(folder.absolute() / name)
-    before = {test.nodeid: test for test in earlier.tests} if earlier else {}
+    before = earlier.by_name() if earlier else {}
     runs: dict[str, list[Result]] = collections.defaultdict(list)
     for test in (test for shard in shards for test in shard.tests):
         runs[test.nodeid].append(test)
     merged = (_one_of(tests, before.get(nodeid)) for nodeid, tests in runs.items())
-    report = Report.of(merged, shards[0].environment.get("commit"))
+    report = Report.of(merged, shards[0].commit)
     files.write_folder(report, earlier, folder)
     for warning in github.write_summary(report, earlier):
         print(warning, file=sys.stderr)
-    encoding = sys.stdout.encoding
-    lines = [*console.render(report, earlier, encoding), f"Report: {folder / 'index.html'}"]
+    _say(
+        [*console.render(report, earlier, sys.stdout.encoding), f"Report: {folder / 'index.html'}"]
+    )
+    return int(any(map(fails, report.tests)))
+
+
+def _history(options: argparse.Namespace) -> int:
+    from .report import history, history_page
+
+    files.check_writable((page := options.dir / "index.html").absolute())
+    entries, problems = history.read(options.reports)
+    for problem in problems:
+        print(f"error: {text.printable(problem)}", file=sys.stderr)
+    if entries:
+        past = history.History.of(entries)
+        rows = history_page.rows(past)
+        files.write({page: history_page.render(past, rows, problems)})
+        rises = [
+            text.printable(f"{past.label(mark.at)} {mark.kind} {row.name}: {mark.said}")
+            for row in rows
+            for mark in row.rises[-3:]
+        ]
+        count = f"{text.plural(len(rows), 'test')} in {text.plural(len(entries), 'report')}"
+        _say([*console.quoted("\n".join(rises)), f"{count}. History: {page}"])
+    return 2 * bool(problems)
+
+
+def _say(lines: Sequence[str]) -> None:
     try:
-        print(text.encodable("\n".join(lines), encoding), flush=True)
+        print(text.encodable("\n".join(lines), sys.stdout.encoding), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would meet it again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return int(any(map(fails, report.tests)))
 
 
 def _one_of(runs: Sequence[Result], before: Result | None) -> Result:

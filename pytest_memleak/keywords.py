@@ -29,6 +29,7 @@ KEYWORDS = {
     "max_bounded_mb": "growth that is shown to end within this much passes",
     "allow": "patterns of holders whose growth is known and accepted",
     "fail_on": "names of health checks that fail the test, or all",
+    "compare": "compare with the baseline; false accepts a change",
 }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
 from .errors import MemleakError
+from .unpatched import os
 
 _LOOPS = ("FOR_ITER", "SEND", "YIELD_FROM", "YIELD_VALUE")
 _MOVES_A_VALUE = ("STORE_FAST", "LOAD_FAST", "UNPACK_SEQUENCE", "BUILD_TUPLE")
@@ -58,7 +59,11 @@ def _unrun(value: Any) -> tuple[str, str] | None:
     if issubclass(kind, Coroutine) and (
         kind is not types.CoroutineType or inspect.getcoroutinestate(value) == inspect.CORO_CREATED
     ):
-        return "a coroutine", "asyncio.run(...), or loop with `async for _ in memleak.steps()`"
+        in_a_test = "PYTEST_CURRENT_TEST" in os.environ
+        return (
+            "a coroutine",
+            "asyncio.run(...)" + ", or loop with `async for _ in memleak.steps()`" * in_a_test,
+        )
     if kind is types.AsyncGeneratorType and value.ag_frame is not None:
         return "an async generator", "`async for`"
     if issubclass(kind, contextlib.ContextDecorator) and _unrun(vars(value).get("gen")):

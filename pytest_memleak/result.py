@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
+from . import text
 from .codec import Count, Figure
 
 if TYPE_CHECKING:
@@ -59,6 +60,29 @@ class Check:
 
 
 @dataclass(frozen=True)
+class PeakPart:
+    """What a line had added, inside a module, when a step reached its peak."""
+
+    mb: Figure
+    file: str | None = None
+    line: Count | None = None
+    source: str = ""
+    module: str = ""
+
+
+@dataclass(frozen=True)
+class StepPeak:
+    """How far a step rises above its start, from a few steps after the measured ones."""
+
+    side: str = "host"  # or "cuda"
+    low_mb: Figure = 0.0  # the least and the most of those steps
+    high_mb: Figure = 0.0
+    parts: tuple[PeakPart, ...] = ()
+    live_mb: Figure | None = None  # of the host, between steps and without the growth
+    kept_mb: Figure | None = None  # the part of that which came with the test
+
+
+@dataclass(frozen=True)
 class RankResult:
     """What one process measured."""
 
@@ -81,6 +105,7 @@ class RankResult:
     notes: tuple[str, ...] = ()
     signals: tuple[Signal, ...] = ()
     placement: dict[str, Any] = field(default_factory=dict)  # for checks across a job's nodes
+    step_peak: StepPeak | None = None
 
     def signal(self, name: str | None) -> Signal | None:
         return next((signal for signal in self.signals if signal.name == name), None)
@@ -109,6 +134,7 @@ class Result:
     environment: dict[str, Any] = field(default_factory=dict)
     step_is: str = ""  # completes "A step is ..."
     root: str | None = None  # the folder that findings are relative to, within the repository
+    commit: str | None = None
     world_size: Annotated[int, msgspec.Meta(ge=1, le=10**6)] | None = (
         None  # set if `ranks` are only some of a job's
     )
@@ -120,6 +146,26 @@ class Result:
     def to_frame(self) -> pandas.DataFrame:
         """The samples, one a row: nodeid, rank, signal, unit, step, value."""
         return samples_frame([self])
+
+    def __str__(self) -> str:
+        """The failure's message, or a pass in words, and the health checks."""
+        lines = [self.message]
+        if not self.message:
+            rates = {"host": self.host_mb_per_1k, "CUDA": self.cuda_mb_per_1k}
+            said = [f"{k} memory {text.number(v)}" for k, v in rates.items() if v is not None]
+            lines = [self.verdict + f": {', '.join(said)} MB per 1,000 steps." * bool(said)]
+            lines += [f"  {text.step_sentence(self.step_is)}"] * bool(self.step_is)
+            lines += dict.fromkeys(f"  {note}" for rank in self.ranks for note in rank.notes)
+        checks = (f"  [{check.name}] {check.message}" for check in self.checks)
+        return "\n".join([*lines, *(check for check in checks if check not in self.message)])
+
+    def _repr_html_(self) -> str:
+        from . import notebook
+
+        signal, figures = main_signal(self), (self.nodeid, self.verdict, self.passed, str(self))
+        return notebook.render(
+            *figures, (signal.name, signal.steps, signal.values) if signal else None
+        )
 
     def __repr__(self) -> str:
         return (
@@ -145,3 +191,16 @@ def samples_frame(tests: Iterable[Result]) -> pandas.DataFrame:
 def severity(rank: RankResult) -> tuple[int, float]:
     """A sort key that puts the worst rank first."""
     return VERDICTS.index(rank.verdict), -max(rank.host_mb_per_1k or 0, rank.cuda_mb_per_1k or 0)
+
+
+def worst_rank(test: Result) -> RankResult | None:
+    return min(test.ranks, key=severity, default=None)
+
+
+def main_signal(test: Result) -> Signal | None:
+    """The trace that tells the test's story."""
+    rank = worst_rank(test)
+    if rank is None:
+        return None
+    on_cuda = rank.cuda_signal and (rank.cuda_mb_per_1k or 0) > (rank.host_mb_per_1k or 0)
+    return rank.signal(rank.cuda_signal if on_cuda else rank.host_signal)

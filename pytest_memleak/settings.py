@@ -159,6 +159,7 @@ class Settings:
     max_bounded_mb: Annotated[float, _number] = 1000.0
     allow: Annotated[tuple[str, ...], _patterns] = ()
     fail_on: Annotated[tuple[str, ...], _checks_or_all] = ()
+    compare: Annotated[bool, _flag] = True
 
     def fails_on(self, check: str) -> bool:
         return check not in self.ignore and not {check, "all"}.isdisjoint(self.fail_on)
@@ -170,6 +171,10 @@ class Settings:
     @property
     def cuda_budget(self) -> float:
         return self.max_mb_per_1k if self.max_cuda_mb_per_1k is None else self.max_cuda_mb_per_1k
+
+    @property
+    def peak_budget(self) -> bool:
+        return (self.max_peak_host_mb, self.max_peak_cuda_mb) != (None, None)
 
     @property
     def devices(self) -> tuple[str, ...]:

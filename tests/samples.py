@@ -1,8 +1,10 @@
 """Results to feed the reports with."""
 
+import datetime
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_memleak.report import files
 from pytest_memleak.report.model import Report
 from pytest_memleak.result import Check, Finding, RankResult, Result, Signal
 from pytest_memleak.settings import Settings
@@ -37,3 +39,13 @@ def hostile():
 
 def report(*tests):
     return Report.of(tests, "abc123")
+
+
+def series(folder, runs):
+    """A JSON report for each list of results, a minute and a commit apart."""
+    paths, start = [], datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone.utc)
+    for number, tests in enumerate(runs):
+        created = (start + datetime.timedelta(minutes=number)).isoformat()
+        paths.append(folder / f"{number}.json")
+        files.write_json(replace(Report.of(tests, f"{number:07}"), created=created), paths[-1])
+    return paths

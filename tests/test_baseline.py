@@ -8,6 +8,7 @@ from harness import run_pytest
 from samples import result
 
 from pytest_memleak.report.baseline import review
+from pytest_memleak.result import StepPeak
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,77 @@ from pytest_memleak.report.baseline import review
 )
 def test_worse(before, now, verdict):
     assert review(result(**before), result(**now)).verdict == verdict
+
+
+def with_peak(low, high=None, kept=20.0, live=200.0, **fields):
+    whole, peak = result(**fields), StepPeak("host", low, high or low, (), live, kept)
+    return replace(whole, ranks=(replace(whole.ranks[0], step_peak=peak),))
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "said"),
+    [
+        (with_peak(5), with_peak(25), "needs more host memory than in the baseline: 5 MB before"),
+        (with_peak(5), with_peak(14), ""),
+        (with_peak(5, 20), with_peak(45, 50), ""),  # shapes that vary
+        (with_peak(5), with_peak(5, peak=380.0), ""),  # the whole process's peak is noisy
+        (with_peak(5), with_peak(5, peak=500.0), "peaks higher"),
+        (with_peak(5), with_peak(5, kept=50, live=230), "keeps more host memory"),
+        (with_peak(5), with_peak(5, kept=50), ""),  # the server imported less
+        (with_peak(5), with_peak(5, live=230), ""),  # or more
+        (result(), with_peak(50, peak=340.0), "peaks higher"),  # an old baseline
+        (result(), with_peak(50), ""),
+    ],
+)
+def test_the_steps_own_peak(before, now, said):
+    reviewed = review(before, now)
+    assert reviewed.verdict == ("regression" if said else "pass")
+    assert said in reviewed.message
+
+
+PEAKS = """
+import os, pytest, torch
+
+torch.set_num_threads(1)
+MORE = int(os.environ["MORE"])
+pytestmark = pytest.mark.memleak(min_steps=8, device="cpu")
+
+@pytest.mark.parametrize("how", [
+    "adaptive",
+    pytest.param("fixed", marks=pytest.mark.memleak(steps=8, max_mb_per_1k="inf")),
+    pytest.param("accepted", marks=pytest.mark.memleak(compare=False)),
+])
+def test_temporaries(memleak, how):
+    calls = []
+    def step():
+        calls.append(torch.ones(2_000_000).numel())
+        same = torch.ones(2_000_000)
+        (torch.ones(500_000 + 2_500_000 * MORE) * 2).sum() + same[0]
+    assert memleak(step).steps == len(calls) or how != "fixed"
+
+@pytest.mark.memleak(max_peak_host_mb=100, ranks=2)
+def test_over(memleak):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 2500))
+    memleak.forward(model, batch=torch.ones(2000, 1))
+"""
+
+
+def test_a_peak_names_its_line_and_module(tmp_path):
+    (tmp_path / "test_it.py").write_text(PEAKS)
+    first = run_pytest(tmp_path, env={"MORE": "0"})
+    first["over"].assert_failed("over_peak", r"In modules: `model.1` (19\.|20)")
+    stored = json.loads((tmp_path / "out.json").read_text())
+    stored["environment"]["commit"] = "0123456789abcdef"
+    (tmp_path / "main.json").write_text(json.dumps(stored))
+    suite = run_pytest(tmp_path, "--memleak-baseline=main.json", "-k", "temp", env={"MORE": "1"})
+    suite["temporaries[accepted]"].assert_passed()
+    for how in ("adaptive", "fixed"):
+        case = suite[f"temporaries[{how}]"]
+        case.assert_failed(
+            "regression", "commit 0123456789ab", r"in the baseline\).*as in the base"
+        )
+        assert [finding["line"] for finding in case.entry["findings"]] == [18, 17]
+        assert case.entry["ranks"][0]["step_peak"]["low_mb"] == pytest.approx(32, abs=1)
 
 
 def test_a_difference_is_named():
@@ -68,6 +140,8 @@ def test_a_pull_request_on_github_under_xdist(tmp_path):
     suite["step[2]"].assert_failed("regression", r"rank 1 .* before, 3\.\d+ now")
     assert "\n::error file=test_it.py,line=14," in suite.stdout
     assert "3 of 3 tests failed" in summary.read_text("utf-8")
+    suite["step[None]"].assert_failed("regression", "`kept` holds", "compare=False")
+    assert "\n::error file=test_it.py,line=8," in suite.stdout
     stored = (tmp_path / "out.json").read_text()
     assert "hunter2" not in stored
     assert {"torch", "allocator", "commit"} <= json.loads(stored)["environment"].keys()

@@ -70,6 +70,7 @@ def test_a_leak_outside_the_allocator(suite):
 
 def test_a_peak(suite):
     suite["peak"].assert_failed("over_peak", "parameters.*gradients.*optimizer state.*activations")
+    assert "this line has added 50" in suite["peak"].text
 
 
 @pytest.mark.parametrize(

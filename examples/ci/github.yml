@@ -1,5 +1,6 @@
 # Copy to .github/workflows/memory.yml. Pushes to main record a baseline in the Actions cache,
-# which pull requests can read. Until there is one, only the budgets are enforced.
+# which pull requests can read. Until there is one, only the budgets are enforced. Main's reports
+# are kept on the branch memleak-reports, and their history is published on GitHub Pages.
 name: memory
 on:
   push:
@@ -41,3 +42,37 @@ jobs:
         with:
           name: memleak-report
           path: memleak-report
+
+  history:
+    needs: memory
+    if: ${{ !cancelled() && github.event_name == 'push' }}
+    runs-on: ubuntu-latest
+    concurrency: memleak-history
+    environment: github-pages
+    permissions: { contents: write, pages: write, id-token: write }
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: pip install -r requirements-test.txt
+      - uses: actions/download-artifact@v6
+        with:
+          name: memleak-report
+          path: memleak-report
+      - name: Keep the report
+        run: |
+          if git fetch -q origin memleak-reports:memleak-reports; then
+            git worktree add reports memleak-reports
+          else
+            git worktree add --orphan -b memleak-reports reports
+          fi
+          cp memleak-report/report.json "reports/$GITHUB_SHA-$GITHUB_RUN_ATTEMPT.json"
+          git -C reports add .
+          git -C reports -c user.name=github-actions -c user.email= commit -qm "Report of $GITHUB_SHA"
+          git push -q origin memleak-reports
+      - run: pytest-memleak history reports --dir memleak-history
+      - uses: actions/upload-pages-artifact@v4
+        with:
+          path: memleak-history
+      - uses: actions/deploy-pages@v4

@@ -24,3 +24,24 @@ memory:
     paths: [memleak-report]
     reports:
       junit: junit.xml
+
+# The default branch's reports are kept in a cache, and their history is published on GitLab Pages.
+# A cache can be evicted, so the reports are published too, to be put back from there.
+pages:
+  image: python:3.12
+  needs: [memory]
+  resource_group: memleak-history
+  rules:
+    - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
+      when: always
+  cache:
+    key: memleak-reports
+    paths: [reports]
+    when: always
+  script:
+    - pip install -r requirements-test.txt
+    - mkdir -p reports && cp memleak-report/report.json "reports/$CI_COMMIT_SHA-$CI_JOB_ID.json"
+    - pytest-memleak history reports --dir public
+    - cp -r reports public/
+  artifacts:
+    paths: [public]

@@ -90,7 +90,7 @@ class _Reports:
             files.check_writable(path.absolute())
 
     def of(self, result: Result) -> Report:
-        before = {test.nodeid: test for test in self.earlier.tests} if self.earlier else {}
+        before = self.earlier.by_name() if self.earlier else {}
         result = baseline.review(before.get(result.nodeid), result, self._ignore)
         outcome = "passed" if result.passed else "failed"
         return Report.of([replace(result, outcome=outcome, root=self._root)], self._commit)

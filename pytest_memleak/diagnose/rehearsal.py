@@ -1,4 +1,4 @@
-"""Fill a container up to its limit, or empty it, in a forked copy of this process.
+"""Try something out in a forked copy of this process, such as a container that is full or empty.
 
 The copy can open nothing, and what was open leads nowhere, so its steps leave no trace.
 """
@@ -10,18 +10,21 @@ import itertools
 import operator
 import select
 import signal
-import struct
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from ..codec import decode, encode
 from ..probes import heap
 from ..torch_private import loaded
-from ..unpatched import os, time
+from ..unpatched import json, os, time
 from . import objects
 from .case import Case
 
+T = TypeVar("T")
+
+_MOST_BYTES = 65_536  # of an answer, which a pipe takes at once
 _STEPS = 64
 _MODELS = 64  # the newest items, which are copied in turn
 _CHANGES_THE_WORLD = ("os.", "shutil.", "subprocess.", "socket.", "sqlite3.", "signal.")
@@ -57,8 +60,16 @@ def freed_by_emptying(case: Case, container: Any) -> float | None:
 
 
 def _in_a_copy(case: Case, work: Callable[[], float]) -> float | None:
+    seconds = max(case.deadline - time.monotonic(), 0) / 2
+    return None if case.gentle else in_a_copy(float, work, seconds)
+
+
+def in_a_copy(
+    kind: type[T], work: Callable[[], T], seconds: float, prepare: Callable[[], object] = bool
+) -> T | None:
+    """None if it failed, took too long, or could not be tried. What `prepare` opens stays open."""
     torch = loaded()
-    if case.gentle or not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
+    if not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
         return None  # a process with a CUDA context must not be forked
     answers, answer = os.pipe()
     with warnings.catch_warnings():
@@ -67,22 +78,22 @@ def _in_a_copy(case: Case, work: Callable[[], float]) -> float | None:
     if not child:
         try:
             gc.freeze()
-            _seal(answer)
-            os.write(answer, struct.pack("d", work()))
+            _seal(answer, prepare)
+            os.write(answer, json.dumps(encode(work())).encode())
         finally:
             os._exit(0)
     os.close(answer)
     try:
-        wait = min(max(case.deadline - time.monotonic(), 0) / 2, 3600)
-        said = os.read(answers, 8) if select.select([answers], [], [], wait)[0] else b""
+        ready = select.select([answers], [], [], min(seconds, 3600))[0]
+        said = os.read(answers, _MOST_BYTES) if ready else b""
     finally:
         os.close(answers)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-    return struct.unpack("d", said)[0] if said else None
+    return decode(kind, json.loads(said)) if said else None
 
 
-def _seal(answer: int) -> None:
+def _seal(answer: int, prepare: Callable[[], object]) -> None:
     import resource
 
     if loaded():
@@ -90,6 +101,7 @@ def _seal(answer: int) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {answer, nowhere}:
         os.dup2(nowhere, descriptor)
+    prepare()
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
 
     def refuse(event: str, _: object) -> None:

@@ -1,6 +1,7 @@
 """Follow the user's code line by line."""
 
 import contextlib
+import dis
 import functools
 import importlib.util
 import os
@@ -91,16 +92,22 @@ def time_of_other_threads() -> list[object]:
     return [object() for _ in others]
 
 
+def is_leaving(frame: FrameType) -> bool:
+    """As an observer sees it."""
+    return dis.opname[frame.f_code.co_code[max(frame.f_lasti, 0)]].startswith("RETURN_")
+
+
 def user_place(frame: FrameType | None) -> Place | None:
     """The innermost line of the user's on a stack."""
     return next(((f.f_code.co_filename, f.f_lineno) for f in user_frames(frame)), None)
 
 
 @contextlib.contextmanager
-def lines(observe: Observer) -> Iterator[None]:
+def lines(observe: Observer, also: str = "") -> Iterator[None]:
     """Trace this thread. A debugger or coverage tracer is set aside, and put back afterwards.
 
-    What a library does is charged to the user's line that called it.
+    What a library does is charged to the user's line that called it. Its functions named
+    `also` are observed as they begin and end.
     """
     running: Place | None = None
     errors: list[Exception] = []
@@ -123,7 +130,12 @@ def lines(observe: Observer) -> Iterator[None]:
     def enter(frame: FrameType, event: str, value: object) -> Any:
         if not active:  # another thread has ended the block
             sys.settrace(previous)
-        return local(frame, event, value) if is_user_file(frame.f_code.co_filename) else None
+        if is_user_file(frame.f_code.co_filename):
+            return local(frame, event, value)
+        if frame.f_code.co_name == also:
+            frame.f_trace_lines = False
+            return local(frame, event, value)
+        return None
 
     local: Any = trace
     start: Any = enter

@@ -203,17 +203,18 @@ def findings(case: Case, root: Path, rank: int) -> tuple[Finding, ...]:
         fix = fix if growth.path else doubt + fix
         if growth.cause == "opaque":
             doubt = f"{words['holder']} may be what keeps it. If not: "
-        file, line = (Path(growth.place[0]), growth.place[1]) if growth.place else (None, None)
-        name = (
-            (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()
-            if file
-            else None
-        )
+        name = file_name(growth.place[0], root) if growth.place else None
+        line = growth.place[1] if growth.place else None
         known = growth.rate is not None and not case.leak.fragmented
         share = round(min((growth.rate or 0) / case.leak.rate, 1.0), 2) if known else None
         path, holds, fix = (text.printable(part) for part in (growth.path or "", holds, fix))
         made.append(Finding(kind, name, line, source, path or None, holds, fix, share, rank))
     return tuple(made)
+
+
+def file_name(file: str, root: Path) -> str:
+    path = Path(file)
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
 def _beyond_its_bound(bound: Bound, case: Case) -> str | None:

@@ -43,7 +43,7 @@ class Attempt:
     def __init__(
         self, item: pytest.Item, settings: Settings, groups: Groups, rank: Any, line: ProgressLine
     ) -> None:
-        config = item.config
+        config, option = item.config, item.config.option
         self.last = True  # no memory test follows this one
         self._item, self._settings, self._groups = item, settings, groups
         self._rank, self._progress = rank, line
@@ -60,10 +60,12 @@ class Attempt:
             root=config.rootpath,
             artifacts=config.invocation_params.dir / config.option.memleak_dir,
             harness=self._harness,
+            earlier=earlier,
+            recorded=bool(option.memleak_report or option.memleak_json or option.memleak_baseline),
             review=functools.partial(baseline.review, earlier, ignore=settings.ignore),
         )
         if rank:
-            around.start_bytes = rank.start_bytes
+            around.start_bytes, around.start_live = rank.start_bytes, rank.start_live
             around.progress = lambda steps: rank.status.stepped(steps, math.nan, False)
         if rank and self._peers:
             self._peers.on_wait = rank.status.waiting

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from .. import pytest_private, unpatched
-from ..probes import process
+from ..probes import heap, process
 from ..ranks.status import Status
 from ..unpatched import os
 from . import options, records
@@ -73,7 +73,7 @@ class Rank:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.folder = job, folder
         self.status = Status(folder / "status")
-        self.start_bytes = process.glance()[1]
+        self.start_bytes, self.start_live = process.glance()[1], heap.live_bytes()
         self.alone = False  # it gave up waiting for the other ranks
         self.superseded = False  # pytest-rerunfailures wants another attempt
         self._rerun = self._torn_down = False

@@ -24,7 +24,7 @@ def install(config: pytest.Config) -> None:
         earlier = None
         if option.memleak_baseline is not None:
             earlier = files.read(here / os.path.expanduser(option.memleak_baseline), "baseline")
-            config.stash[options.BASELINE] = {test.nodeid: test for test in earlier.tests}
+            config.stash[options.BASELINE] = earlier.by_name()
         if hasattr(config, "workerinput") or not options.writes_reports():
             return
         if option.collectonly or option.help:

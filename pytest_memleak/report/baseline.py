@@ -2,15 +2,25 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from .. import text
-from ..result import Check, RankResult, Result
+from ..result import Check, RankResult, Result, StepPeak
+from ..verdict import peak_findings
 from ..verdict.gate import gated
+from ..verdict.merge import finding_lines
 from .model import Report
 
 WORSE_RATE_MB = 1.0
 WORSE_PEAK_MB = 10.0
 WORSE_SHARE = 0.10
+_NOISY_PEAK_MB = 100.0
+_SPREADS = 2
+_SIDES = {"host": "Host", "cuda": "CUDA"}
+_NO_DIAGNOSIS = "No line was found. A `max_mb_per_1k` under the new rate gives a leak's diagnosis."
+_HOW_TO_ACCEPT = (
+    "  To accept this change, set compare=False until the baseline has it. The budgets still hold."
+)
 
 # Settings that change what is measured, or for how long.
 _SETTINGS = (
@@ -21,16 +31,22 @@ _SETTINGS = (
 _SOMETIMES_LOADED = ("transformers", "lightning", "accelerate")
 
 
+class Regression(NamedTuple):
+    figure: str  # "rate" or "peak"
+    rank: int
+    said: str
+
+
 def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> Result:
     """`now`, failed if it passed its budget but is worse than `before`, or is unhealthy."""
     return gated(_compared(before, now, ignore))
 
 
 def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Result:
-    if before is None or not before.ranks or not now.ranks:
+    if not (before and before.ranks and now.ranks) or now.settings.get("compare") is False:
         return now
     checks = [check for check in now.checks if check.name != "baseline-differs"]
-    if (differing := list(_differences(before, now))) and "baseline-differs" not in ignore:
+    if (differing := list(differences(before, now))) and "baseline-differs" not in ignore:
         message = (
             f"The baseline was measured differently ({'; '.join(differing)}), so a change may "
             "not be the code's doing. Record a new baseline the way this run was made."
@@ -38,14 +54,21 @@ def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Re
         checks.append(Check("baseline-differs", message))
     now = replace(now, checks=tuple(checks))
     within = now.verdict in ("pass", "unhealthy")
-    worse = list(_regressions(before, now)) if within and before.verdict != "error" else []
+    worse = list(regressions(before, now)) if within and before.verdict != "error" else []
     if not worse:
         return now
-    hint = "To find the line, set a budget under the new rate with --memleak-set max_mb_per_1k=..."
-    lines = [*worse[:8], *[hint] * any("1,000 steps" in line for line in worse)]
+    findings = now.findings
+    for _, rank, _ in [one for one in worse if one.figure == "peak"][:1]:
+        old, new = (next(r for r in test.ranks if r.rank == rank) for test in (before, now))
+        findings += peak_findings.of(new, old)
+    lines = [one.said for one in worse[:8]]
+    lines += [f"The baseline is of commit {before.commit!s:.12}."] * bool(before.commit)
     lines += [text.step_sentence(now.step_is)] * bool(now.step_is)
+    lines += [_NO_DIAGNOSIS] * (worse[0].figure == "rate" and not now.findings)
+    details = [*(f"  {line}" for line in lines[1:]), *finding_lines(findings), "", _HOW_TO_ACCEPT]
+    message = "\n".join(map(text.printable, [lines[0], *details]))
     outcome = now.outcome and "failed"
-    return replace(now, verdict="regression", message="\n  ".join(lines), outcome=outcome)
+    return replace(now, verdict="regression", message=message, outcome=outcome, findings=findings)
 
 
 def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
@@ -53,7 +76,7 @@ def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
     return {"New": sorted(now - then), "Removed or not run": sorted(then - now)}
 
 
-def _differences(before: Result, now: Result) -> Iterator[str]:
+def differences(before: Result, now: Result) -> Iterator[str]:
     then, here = before.environment, now.environment
     for name in sorted(then.keys() | here.keys()) if then else ():
         partly_known = name in _SOMETIMES_LOADED and not (name in then and name in here)
@@ -66,45 +89,65 @@ def _differences(before: Result, now: Result) -> Iterator[str]:
             yield f"{name} was {before.settings.get(name)}, is {now.settings.get(name)}"
 
 
-def _regressions(before: Result, now: Result) -> Iterator[str]:
+def regressions(before: Result, now: Result) -> Iterator[Regression]:
     earlier = {rank.rank: rank for rank in before.ranks}
     for new in now.ranks:
-        if old := earlier.get(new.rank):
-            yield from _rates(old, new)
-            yield from _peaks(old, new, before.isolated and now.isolated)
+        if not (old := earlier.get(new.rank)):
+            continue
+        for side, (was, rate) in worse_rates(old, new).items():
+            said = (
+                f"{_SIDES[side]} memory on rank {new.rank} grows more than in the baseline: "
+                f"{text.number(was)} MB per 1,000 steps before, {text.number(rate)} now."
+            )
+            yield Regression("rate", new.rank, said)
+        # In fresh processes only: a shared one's peak includes what earlier tests left.
+        for subject, was, peak in _peaks(old, new) if before.isolated and now.isolated else ():
+            figures = f"{text.number(was)} MB before, {text.number(peak)} now"
+            said = f"{subject} than in the baseline: {figures}."
+            yield Regression("peak", new.rank, said)
 
 
-def _rates(old: RankResult, new: RankResult) -> Iterator[str]:
+def worse_rates(old: RankResult, new: RankResult) -> dict[str, tuple[float, float]]:
     """Live bytes only: resident memory depends on the heap that earlier work left behind."""
-    for side, field in (("Host", "host"), ("CUDA", "cuda")):
-        was, now = (getattr(rank, f"{field}_mb_per_1k") for rank in (old, new))
-        then, here = (rank.signal(getattr(rank, f"{field}_signal")) for rank in (old, new))
+    worse = {}
+    for side in _SIDES:
+        was, now = (getattr(rank, f"{side}_mb_per_1k") for rank in (old, new))
+        then, here = (rank.signal(getattr(rank, f"{side}_signal")) for rank in (old, new))
         if was is None or now is None or here is None or here.low is None:
             continue
         high = then.high if then and then.high is not None else was
-        worse = now - max(was, 0) > max(WORSE_RATE_MB, WORSE_SHARE * was)
-        if worse and here.low > high:
-            yield (
-                f"{side} memory on rank {new.rank} grows more than in the baseline: "
-                f"{text.number(was)} MB per 1,000 steps before, {text.number(now)} now."
-            )
+        if now - max(was, 0) > max(WORSE_RATE_MB, WORSE_SHARE * was) and here.low > high:
+            worse[side] = was, now
+    return worse
 
 
-def _peaks(old: RankResult, new: RankResult, isolated: bool) -> Iterator[str]:
-    """In fresh processes only: a shared one's peak includes what earlier tests left."""
-    # What the server had imported before the fork depends on the rest of the suite.
-    imported = (new.start_host_mb or 0) - (old.start_host_mb or 0)
-    for side, was, now, discount in (
-        ("Host", old.peak_host_mb, new.peak_host_mb, max(imported, 0)),
-        ("CUDA", old.peak_cuda_mb, new.peak_cuda_mb, 0),
-    ):
-        if (
-            isolated
-            and was
-            and now
-            and now - discount - was > max(WORSE_PEAK_MB, WORSE_SHARE * was)
-        ):
-            yield (
-                f"{side} memory on rank {new.rank} peaks higher than in the baseline: "
-                f"{text.number(was)} MB before, {text.number(now)} now."
-            )
+def highest_alike(peak: StepPeak) -> float:
+    """In MB, what a step may need without being worse than this one."""
+    return peak.high_mb + _margin(peak.high_mb)
+
+
+def _margin(mb: float) -> float:
+    return max(WORSE_PEAK_MB, WORSE_SHARE * mb)
+
+
+def _peaks(old: RankResult, new: RankResult) -> Iterator[tuple[str, float, float]]:
+    then, here, who = old.step_peak, new.step_peak, f"memory on rank {new.rank} peaks higher"
+    was, now, margin = old.peak_host_mb, new.peak_host_mb, _margin(old.peak_host_mb or 0)
+    if then and here and then.side == here.side == "host":
+        # Steps that differ among themselves must be worse by more than they differ.
+        spread = max(peak.high_mb - peak.low_mb for peak in (then, here))
+        if here.low_mb > highest_alike(then) + _SPREADS * spread:
+            yield f"A step on rank {new.rank} needs more host memory", then.high_mb, here.low_mb
+            return
+        # What the server had imported before the fork moves one of these, but never both.
+        kept = (then.kept_mb or 0, here.kept_mb or 0)
+        if min(kept[1] - kept[0], (here.live_mb or 0) - (then.live_mb or 0)) > _margin(kept[0]):
+            yield f"Rank {new.rank} keeps more host memory between steps", *kept
+            return
+        # The whole run's peak is noisy, and is left with what comes seldom.
+        margin = max(margin, _NOISY_PEAK_MB, 2 * then.high_mb)
+    imported = max((new.start_host_mb or 0) - (old.start_host_mb or 0), 0)
+    if was and now and now - imported - was > margin:
+        yield f"Host {who}", was, now
+    if (was := old.peak_cuda_mb) and (now := new.peak_cuda_mb) and now - was > _margin(was):
+        yield f"CUDA {who}", was, now

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import result
-from . import files
+from ..errors import MemleakError
+from . import files, history
 
 if TYPE_CHECKING:
     import pandas
+
+PathLike = str | os.PathLike[str]
 
 _TEST_COLUMNS = (
     *("nodeid", "verdict", "outcome", "confirmed", "steps", "seconds"),
@@ -21,12 +25,31 @@ _TEST_COLUMNS = (
 
 def load_report(path: str | os.PathLike[str], *, samples: bool = False) -> pandas.DataFrame:
     """A JSON report, or a report folder, as a frame with a row per test, or per sample."""
-    import pandas
-
     file = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
     tests = files.read(file).tests
     if samples:
         return result.samples_frame(tests)
+    return _frame(tests)
+
+
+def load_history(paths: PathLike | Iterable[PathLike]) -> pandas.DataFrame:
+    """Many reports as one frame, oldest first: `load_report`'s columns, `commit` and `created`."""
+    import pandas
+
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    entries, problems = history.read(given, messages=True)
+    if problems:
+        raise MemleakError("\n".join(problems))
+    rows = [(entry, test) for entry in entries for test in entry.tests]
+    return _frame([test for _, test in rows]).assign(
+        commit=pandas.Series([entry.commit for entry, _ in rows], dtype=object),
+        created=pandas.to_datetime(pandas.Series([entry.created for entry, _ in rows]), utc=True),
+    )
+
+
+def _frame(tests: Iterable[result.Result]) -> pandas.DataFrame:
+    import pandas
+
     rows = [[getattr(test, name) for name in _TEST_COLUMNS] for test in tests]
     frame = pandas.DataFrame(rows, columns=list(_TEST_COLUMNS))
     return frame.astype({name: float for name in _TEST_COLUMNS if "_mb" in name})

@@ -24,22 +24,33 @@ def render(report: Report, earlier: Report | None) -> str:
     signals = sum(bool(s.steps) for row in found for r in row.test.ranks for s in r.signals)
     most = max(_POINTS // max(signals, 1), 12)
     charts = [_charts(row.test, row.before, most) for row in found]
+    words = {
+        "report": report,
+        "earlier": earlier,
+        "rows": found,
+        "failed": sum(fails(row.test) for row in found),
+        "changes": changes(report, earlier),
+        "fails": fails,
+        "cell": cell,
+    }
+    return page("page", charts, bool(signals), words)
+
+
+def page(name: str, charts: object, draws: bool, words: dict[str, Any]) -> str:
+    """From the template and the script of that name."""
+
+    def asset(file: str) -> str:
+        return (resources.files(__package__) / file).read_text("utf-8")
+
     packed = gzip.compress(json.dumps(charts, separators=(",", ":")).encode(), 3, mtime=0)
-    assets = resources.files(__package__)
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return templates.from_string((assets / "page.html").read_text("utf-8")).render(
-        report=report,
-        earlier=earlier,
-        rows=found,
-        failed=sum(fails(row.test) for row in found),
-        changes=changes(report, earlier),
-        fails=fails,
-        cell=cell,
+    return templates.from_string(asset(f"{name}.html")).render(
+        words,
         open_at_first=_OPEN_AT_FIRST,
         charts=base64.b64encode(packed).decode(),
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "page.js").read_text("utf-8"),
-        plotly=_plotly() if signals else "",
+        style=asset("page.css"),
+        script=asset("shared.js") + asset(f"{name}.js"),
+        plotly=_plotly() if draws else "",
     )
 
 

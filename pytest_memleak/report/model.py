@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
-from ..result import VERDICTS, RankResult, Result, Signal, severity
+from ..result import VERDICTS, Result
 
 SCHEMA = 1
 
@@ -21,7 +21,7 @@ class Report:
 
     @classmethod
     def of(cls, tests: Iterable[Result], commit: str | None) -> Report:
-        tests = tuple(tests)
+        tests = tuple(replace(test, commit=test.commit or commit) for test in tests)
         # What all the tests have in common. Each also has its own.
         known = [test.environment for test in tests if test.environment] or [{}]
         shared = {k: v for k, v in known[0].items() if all(other.get(k) == v for other in known)}
@@ -31,6 +31,15 @@ class Report:
             version = None
         now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         return cls(tests, now, shared | {"pytest-memleak": version, "commit": commit})
+
+    @property
+    def commit(self) -> str | None:
+        commit = self.environment.get("commit")
+        return None if commit is None else str(commit)
+
+    def by_name(self) -> dict[str, Result]:
+        """Each with its commit, which older reports state only once."""
+        return {t.nodeid: replace(t, commit=t.commit or self.commit) for t in self.tests}
 
     def worst_first(self) -> list[Result]:
         def key(test: Result) -> tuple[bool, int, float, str]:
@@ -61,16 +70,3 @@ def budget(test: Result, side: str) -> float | None:
         if type(value) in (int, float) or value == "inf":
             return float(str(value))  # which makes infinity of a number too large
     return None
-
-
-def worst_rank(test: Result) -> RankResult | None:
-    return min(test.ranks, key=severity, default=None)
-
-
-def main_signal(test: Result) -> Signal | None:
-    """The trace that tells the test's story."""
-    rank = worst_rank(test)
-    if rank is None:
-        return None
-    on_cuda = rank.cuda_signal and (rank.cuda_mb_per_1k or 0) > (rank.host_mb_per_1k or 0)
-    return rank.signal(rank.cuda_signal if on_cuda else rank.host_signal)

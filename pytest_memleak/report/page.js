@@ -1,19 +1,3 @@
-"use strict";
-
-const charts = (async () => {
-  const packed = Uint8Array.from(atob(document.getElementById("charts").textContent), (c) => c.charCodeAt(0));
-  return new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-})();
-
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-
-function add(parent, tag, className, text) {
-  const element = parent.appendChild(document.createElement(tag));
-  element.className = className;
-  element.textContent = text ?? "";
-  return element;
-}
-
 function traces(signal, warmup) {
   const scale = signal.counted ? 1 : 1000;
   const line = (name, x, y, style, extra) => ({ name, x, y, mode: "lines", line: style, ...extra });
@@ -83,23 +67,3 @@ async function draw(test) {
   });
   pending.forEach((start) => start()); // only now is the grid laid out
 }
-
-const tests = [...document.querySelectorAll("details.test")];
-for (const test of tests) {
-  test.addEventListener("toggle", () => draw(test));
-  if (test.open) draw(test);
-}
-
-function openLinked() {
-  const test = document.getElementById(location.hash.slice(1));
-  if (test) test.open = true;
-}
-addEventListener("hashchange", openLinked);
-openLinked();
-
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
-  for (const test of tests) {
-    test.querySelector(".charts").replaceChildren();
-    if (test.open) draw(test);
-  }
-});

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from .. import text
-from ..result import Result
-from .model import Report, budget, main_signal
+from ..result import Result, main_signal
+from .model import Report, budget
 
 
 class Row(NamedTuple):

@@ -19,17 +19,18 @@ from ..probes.rank import Probes
 from ..ranks import collectives
 from ..ranks.link import Ballot, Link, PeerLeft
 from ..recording import Ending, Loop, Reach, Setup
-from ..result import RankResult, Result
+from ..report import baseline
+from ..result import RankResult, Result, StepPeak
 from ..settings import Settings
 from ..unpatched import os, time
-from ..verdict import health, summary
+from ..verdict import health, peak_findings, summary
 from ..verdict.decide import Decision, decide
 from ..verdict.gate import gated
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 from ..verdict.plan import Plan
 from ..verdict.rules import Call
-from . import environment, oom
+from . import environment, oom, peaks
 from .alongside import Alongside
 from .examination import Examination
 
@@ -51,6 +52,9 @@ class Surroundings:
         contextlib.nullcontext(lambda run: None)
     )
     progress: Callable[[int], None] = lambda steps: None  # of a watched command
+    earlier: Result | None = None  # in the baseline
+    recorded: bool = False  # the result is compared, now or later
+    start_live: int = 0
     review: Callable[[Result], Result] = gated  # applied once, on rank 0
 
 
@@ -99,6 +103,7 @@ class Run:
         self._alongside = Alongside(
             settings, self.meter, self._probes, self._examination, plan.open_ended
         )
+        self._step_peak: StepPeak | None = None
         self._step: Callable[[], object] | None = None
         self._may_diagnose = settings.diagnose_seconds > 0
         self.steps = self._steps()
@@ -189,39 +194,55 @@ class Run:
         settings, decision, examination = self._settings, self.decision, self._examination
         if not self.meter.together or decision is None:
             return
-        ending = decision.shapes.recording.ending
-        # A run of a fixed length takes no further steps unless it has failed.
-        teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
-        mine: Generator[None, None, None] = (None for _ in ())
-        diagnosed = ending is Ending.PROOF and (examination.case or not decision.leaks)
-        if self._may_diagnose and (decision.leaks or teeth) and not diagnosed:
-            recording, shapes = decision.shapes.recording, decision.shapes
-            limits = self._scout.limits if self._scout else ()
-            # A forked copy would share its peers, its workers and their memory with this process.
-            alone = self._link.world_size == 1 and not any(
-                spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED)
-            )
-            step = self._step if alone else None
-            mine = examination.search(
-                decision, self.calls, limits, recording.totals.pace or 0, step
-            )
+        recording = decision.shapes.recording
         try:
-            with contextlib.closing(mine):
+            with contextlib.closing(self._searches(decision)) as mine:
                 while self._vote(Ballot(more=next(mine, False) is None)).more:
                     yield
         except PeerLeft:
             self.meter.together = False
         finally:
-            amended = examination.amended(decision.shapes.recording)
-            if ending is Ending.CLOCK and examination.proves(examination.case, decision):
+            amended = examination.amended(recording)
+            if recording.ending is Ending.CLOCK and examination.proves(examination.case, decision):
                 amended = replace(amended, proven=True)
-            if (
-                amended.excuses
-                or amended.unused
-                or amended.proven
-                or decision.shapes.recording.excuses
-            ):
+            if amended.excuses or amended.unused or amended.proven or recording.excuses:
                 self.decision = decide(amended, settings)
+
+    def _searches(self, decision: Decision) -> Generator[None, None, None]:
+        settings, around, examination = self._settings, self._around, self._examination
+        shapes, recording = decision.shapes, decision.shapes.recording
+        # A forked copy would share its peers, its workers and their memory with this process.
+        alone = self._link.world_size == 1 and not any(
+            spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED)
+        )
+        step = self._step if alone else None
+        asked = decision.call is Call.UNDER and (around.earlier or settings.peak_budget)
+        reading = summary.conclude(decision) if asked else None
+        if reading and (side := self._regressed(reading)):
+            spec = max(shapes.lives[1:], key=shapes.rate) if side == "cuda" else s.LIVE
+            decision = Decision(Call.LIKELY, spec, shapes)
+        # A run of a fixed length takes no further steps unless it has failed.
+        teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
+        diagnosed = recording.ending is Ending.PROOF and (examination.case or not decision.leaks)
+        if self._may_diagnose and (decision.leaks or teeth) and not diagnosed:
+            limits, pace = self._scout.limits if self._scout else (), recording.totals.pace or 0
+            yield from examination.search(decision, self.calls, limits, pace, step)
+        over = bool(reading and reading.verdict == "over_peak" and self._may_diagnose)
+        if over or (around.recorded and around.fresh and decision.call is Call.UNDER):
+            self._step_peak = yield from peaks.step_peak(
+                decision, over, self._earlier, step, self.work.roots, around.root, around.start_live
+            )
+
+    @property
+    def _earlier(self) -> RankResult | None:
+        ranks = (
+            self._around.earlier.ranks if self._around.earlier and self._settings.compare else ()
+        )
+        return next((rank for rank in ranks if rank.rank == self._link.rank), None)
+
+    def _regressed(self, reading: RankResult) -> str:
+        """The side whose rate has, if any."""
+        return next(iter(baseline.worse_rates(self._earlier, reading)), "") if self._earlier else ""
 
     def _resumes(self) -> bool:
         """Whether any rank wants to go on to a limit."""
@@ -274,6 +295,7 @@ class Run:
     def _reading(self) -> RankResult:
         reading = summary.conclude(self.decision) if self.decision else RankResult(self._link.rank)
         nothing = f"Nothing was measured on rank {reading.rank}: {self.work.nothing_counted}"
+        reading = replace(reading, step_peak=self._step_peak)
         return reading if self.calls else replace(reading, message=nothing)
 
     def _report(self, error: BaseException | None) -> RankReport:
@@ -285,9 +307,12 @@ class Run:
         if case and error is not None:
             case.remark("step-raised", error=f"{error!r:.200}")
         findings = wording.findings(case, self._around.root, reading.rank) if case else ()
+        if reading.verdict == "over_peak":
+            return RankReport(reading, peak_findings.of(reading), checks, totals)
         if self.decision.call is Call.UNDER:
+            regressed = case is not None and not case.leak.within_epoch and self._regressed(reading)
             checks += tuple(health.within_epoch(shapes, self.work.step_is, findings))
-            return RankReport(reading, (), checks, totals)
+            return RankReport(reading, findings if regressed else (), checks, totals)
         return RankReport(reading, findings, checks, totals, wording.remarks(case) if case else ())
 
     def _failure(self, error: BaseException) -> RankReport:

@@ -145,7 +145,7 @@ def _placement(reports: Sequence[RankReport]) -> Iterator[Check]:
                 "shared-gpu",
                 f"{ranks} share cuda:{totals.gpus[0].number} while "
                 f"{text.plural(idle, 'other GPU')} stood idle, so that one fills up first. Put the "
-                "model and the batches on `memleak.device`; under torchrun, on cuda:LOCAL_RANK.",
+                "model and the batches of each rank on its own: cuda:LOCAL_RANK.",
             )
             break
     for report in reports:

@@ -69,6 +69,18 @@ def _distinct(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(first.values())[:FINDINGS]
 
 
+def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    for finding in findings:
+        yield ""
+        indent = "  "
+        if finding.file:
+            yield f"  {finding.file}:{finding.line}   {finding.source}"
+            indent = "    "
+        share = f" ({finding.share:.0%} of the growth)" if finding.share else ""
+        yield f"{indent}{finding.holds}{share}."
+        yield f"    {finding.fix}"
+
+
 def _details(
     worst: RankReport,
     alike: Sequence[RankResult],
@@ -83,16 +95,8 @@ def _details(
     if passed := [rank.rank for rank in ranks if rank.verdict == "pass"]:
         yield f"  Within the budget: {text.rank_list(passed)}."
     yield from (f"  {note}" for note in worst.result.notes)
-    for finding in findings:
-        yield ""
-        indent = "  "
-        if finding.file:
-            yield f"  {finding.file}:{finding.line}   {finding.source}"
-            indent = "    "
-        share = f" ({finding.share:.0%} of the growth)" if finding.share else ""
-        yield f"{indent}{finding.holds}{share}."
-        yield f"    {finding.fix}"
-    for pattern in (finding.holder or finding.source for finding in findings[:1]):
+    yield from finding_lines(findings)
+    for pattern in (f.holder or f.source for f in findings[:1] if worst.result.verdict == "leak"):
         yield from ("", f"  To accept this growth and no other: allow={pattern!r}") * bool(pattern)
     if worst.diagnosis:
         yield ""

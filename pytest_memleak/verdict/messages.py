@@ -116,7 +116,7 @@ def unmeasured_cuda(shapes: Shapes) -> str | None:
     if keyword and not s.devices(shapes):
         return (
             f"{keyword} is set, but rank {rank} used no CUDA device, so nothing was measured "
-            "for it. Move the step to `memleak.device`, or drop the keyword."
+            "for it. Move the model and its batches to a GPU, or drop the keyword."
         )
     return None
 

@@ -98,7 +98,7 @@ def test_noisy_neighbour(memleak, neighbour):
     train(memleak)
 
 
-@pytest.mark.memleak(max_peak_cuda_mb=400)
+@pytest.mark.memleak(max_peak_cuda_mb=400, diagnose_seconds=30)
 def test_peak(memleak):
     model = net()
     model.register_forward_hook(lambda *_: (block(500 * MB), None)[1])

@@ -1,0 +1,46 @@
+import time
+
+import pytest
+import steps
+from steps import lasting, record
+
+from pytest_memleak import measure
+from pytest_memleak.diagnose import inquiry
+from pytest_memleak.run import examination
+
+pytestmark = pytest.mark.memleak(device="cpu")
+
+
+def test_slow(memleak):
+    kept = []
+
+    def step():
+        time.sleep(2)
+        kept.append(bytes(10_000))  # culprit
+
+    memleak(step)
+
+
+@pytest.mark.parametrize("seconds", [0.5, 1, 2, 3, 5])
+def test_many_objects(seconds, monkeypatch):
+    def timed(case):
+        began = time.monotonic()
+        yield from inquiry.diagnose(case)
+        record("over", time.monotonic() - began - seconds)
+
+    monkeypatch.setattr(examination, "diagnose", timed)
+    many = [[[] for _ in range(1000)] for _ in range(5000)]
+    measure(lambda: steps.libc.malloc(20_000), max_steps=300, diagnose_seconds=seconds)
+    assert many
+
+
+@pytest.mark.parametrize("turn", range(9))
+def test_added(memleak, turn):
+    """Steps 3 to 6 are traced to look ahead, and those after the last measured one for the peak."""
+    step, stamps = lasting(10), []
+    for _ in range(20):
+        step()
+    result = memleak(lambda: (stamps.append(time.perf_counter()), step()))
+    usual = (stamps[result.steps - 1] - stamps[16]) / (result.steps - 17)
+    record("peak", (time.perf_counter() - stamps[result.steps - 1] - usual) / (256 * usual))
+    record("ahead", stamps[6] - stamps[1] - 5 * usual)

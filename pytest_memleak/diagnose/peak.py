@@ -1,0 +1,132 @@
+"""Measure how far a step rises above its start, and which lines and modules take it there."""
+
+import collections
+import contextlib
+import linecache
+import re
+import sys
+from collections.abc import Generator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ..probes.summit import CudaSummit, HostSummit
+from ..result import PeakPart, StepPeak
+from ..settings import MB
+from ..torch_private import is_torch
+from . import tracing
+from .case import Place
+from .wording import file_name
+
+Summit = HostSummit | CudaSummit
+Spot = tuple[Place | None, str]  # and the innermost module
+
+_STEPS = 4  # one to settle, one that is traced, and two more to see that they agree
+MOST_STEPS = 20  # before a rise is believed: shapes may vary, and a few steps be alike by chance
+_PARTS = 12
+_MOST_EVENTS = 20_000
+_LEAST_BYTES = 100_000
+
+
+def measure(
+    summit: Summit, roots: Mapping[str, object], suspect_mb: float
+) -> Generator[None, None, StepPeak]:
+    """It yields for each step, and takes more of them if each rises by over `suspect_mb`."""
+    ledger, rises = _Ledger(summit, roots), list[int]()
+    with summit.at_work():
+        for step in range(MOST_STEPS):
+            if step >= _STEPS and min(rises) <= suspect_mb * MB:
+                break
+            summit.before_a_step()
+            ledger.begin()
+            with (
+                tracing.lines(ledger.observe, "forward") if step == 1 else contextlib.nullcontext()
+            ):
+                yield
+            ledger.close(None)
+            rises += [ledger.rise] * bool(step)
+            if step == 1:
+                held = ledger.at_peak
+    parts = (
+        PeakPart(_mb(size), *(place or (None, None)), module=module)
+        for (place, module), size in held.most_common(_PARTS)
+        if size > _LEAST_BYTES
+    )
+    return StepPeak(summit.side, _mb(min(rises)), _mb(max(rises)), tuple(parts))
+
+
+class _Ledger:
+    """What each stretch of a step has added, less what later ones have freed."""
+
+    def __init__(self, summit: Summit, roots: Mapping[str, object]) -> None:
+        self._summit = summit
+        self._names: dict[int, str] = {}
+        self._module = ""
+        for name, root in roots.items():
+            if is_torch(type(root), "nn.Module"):
+                self._learn(root, name)
+
+    def begin(self) -> None:
+        self.rise, self._events = 0, 0
+        self.at_peak: collections.Counter[Spot] = collections.Counter()
+        self._added: list[tuple[Spot, int]] = []
+        self._start = self._level = self._summit.read()[0]
+
+    def observe(self, place: Place | None, frame: FrameType, returned: object) -> None:
+        self._events += 1
+        if self._events < _MOST_EVENTS:
+            self.close((place, self._module))
+            self._module = self._innermost(frame.f_back if tracing.is_leaving(frame) else frame)
+
+    def close(self, spot: Spot | None) -> None:
+        spot = spot or (tracing.user_place(sys._getframe()), "")
+        before, (self._level, highest) = self._level, self._summit.read()
+        if highest - self._start > self.rise:
+            self.rise, self.at_peak = highest - self._start, collections.Counter()
+            for earlier, size in (*self._added, (spot, highest - before)):
+                self.at_peak[earlier] += size
+        if self._level - before > _LEAST_BYTES / 10:
+            self._added.append((spot, self._level - before))
+        else:
+            self._free(before - self._level)
+
+    def _free(self, freed: int) -> None:
+        """An entry of that size, or else the latest ones."""
+        while freed > _LEAST_BYTES / 10 and self._added:
+            alike = [i for i, (_, size) in enumerate(self._added) if abs(size - freed) < freed / 20]
+            spot, size = self._added.pop(alike[-1] if alike else -1)
+            self._added += [(spot, size - freed)] * (size > freed and not alike)
+            freed = 0 if alike else freed - size
+
+    def _innermost(self, frame: FrameType | None) -> str:
+        modules = []
+        while frame:
+            if frame.f_code.co_name == "forward":
+                modules.append(frame.f_locals.get("self"))
+            frame = frame.f_back
+        modules = [module for module in modules if is_torch(type(module), "nn.Module")]
+        for module in (module for module in reversed(modules) if id(module) not in self._names):
+            self._learn(module, type(module).__name__)
+        return self._names[id(modules[0])] if modules else ""
+
+    def _learn(self, top: Any, name: str) -> None:
+        """The layers of a stack count as one."""
+        for path, module in top.named_modules(prefix=name):
+            self._names.setdefault(id(module), re.sub(r"\.\d+(?=\.)", ".*", path))
+
+
+def with_sources(peak: StepPeak, root: Path) -> StepPeak:
+    """Apart from the steps, since a sealed copy of the process can read no file."""
+
+    def completed(part: PeakPart) -> PeakPart:
+        if not (part.file and part.line):
+            return part
+        source = linecache.getline(part.file, part.line).strip()[:200]
+        return replace(part, file=file_name(part.file, root), source=source)
+
+    return replace(peak, parts=tuple(map(completed, peak.parts)))
+
+
+def _mb(count: float) -> float:
+    return round(count / MB, 2)

@@ -1,0 +1,80 @@
+"""The page of a history: one file that works offline, with two charts for each test."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..result import RankResult, Result
+from . import html
+from .history import History, Mark, Point
+from .rows import cell
+
+
+class Row(NamedTuple):
+    name: str
+    last: Result
+    points: int
+    gone: bool
+    marks: list[Mark]
+
+    @property
+    def rises(self) -> list[Mark]:
+        return [mark for mark in self.marks if mark.kind != "change"]
+
+
+def rows(history: History) -> list[Row]:
+    """Those that got worse most recently come first."""
+    found = [
+        Row(
+            name,
+            points[-1].test,
+            len(points),
+            points[-1].at < len(history.commits) - 1,
+            history.marks(name),
+        )
+        for name, points in history.points.items()
+    ]
+    return sorted(
+        found, key=lambda row: (row.gone, -max((m.at for m in row.rises), default=-1), row.name)
+    )
+
+
+def render(history: History, found: Sequence[Row], problems: Sequence[str]) -> str:
+    data = {
+        "commits": [history.label(at) for at in range(len(history.commits))],
+        "dates": [f"{c.created:%Y-%m-%d %H:%M}" if c.created else "" for c in history.commits],
+        "tests": [_chart(history.points[row.name], row.marks) for row in found],
+    }
+    words = {"history": history, "rows": found, "problems": problems, "cell": cell}
+    return html.page("history", data, bool(found), words)
+
+
+def _chart(points: Sequence[Point], marks: Sequence[Mark]) -> dict[str, Any]:
+    tests = [point.test for point in points]
+    rates = {
+        name: [_rate(test.ranks, side) for test in tests]
+        for name, side in (("host", "host"), ("CUDA", "cuda"))
+    }
+    peaks = {
+        "the step's own": [_step_peak(test.ranks) for test in tests],
+        "CUDA": [test.peak_cuda_mb for test in tests],
+        "the whole process": [test.peak_host_mb for test in tests],
+    }
+    return {
+        "at": [point.at for point in points],
+        "rate": {name: values for name, values in rates.items() if any(values)},
+        "peak": {name: values for name, values in peaks.items() if {*values} != {None}},
+        "marks": [mark[:3] for mark in marks],
+    }
+
+
+def _rate(ranks: Sequence[RankResult], side: str) -> list[float | None] | None:
+    """Of the worst rank, with its interval."""
+    signals = (rank.signal(getattr(rank, f"{side}_signal")) for rank in ranks)
+    fitted = [signal for signal in signals if signal and signal.rate is not None]
+    worst = max(fitted, key=lambda signal: signal.rate or 0, default=None)
+    return [worst.rate, worst.low, worst.high] if worst else None
+
+
+def _step_peak(ranks: Sequence[RankResult]) -> float | None:
+    peaks = (rank.step_peak for rank in ranks)
+    return max((peak.high_mb for peak in peaks if peak and peak.side == "host"), default=None)
