@@ -28,6 +28,8 @@ class Formula:
             for spec, y in self.values.items()
         }
 
+    spared = True  # whenever it is asked to
+
     def glance(self):
         sample = self.read(self.step)
         return sample[s.ADDRESS], sample[s.RESIDENT]

@@ -49,7 +49,7 @@ def measure(
             if step == 1:
                 held = ledger.at_peak
     parts = (
-        PeakPart(_mb(size), *(place or (None, None)), module=module)
+        PeakPart(_mb(size), place[0] if place else None, place[1] if place else None, "", module)
         for (place, module), size in held.most_common(_PARTS)
         if size > _LEAST_BYTES
     )

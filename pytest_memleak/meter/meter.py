@@ -10,7 +10,7 @@ from ..probes.rank import Probes
 from ..ranks.link import Ballot, PeerLeft
 from ..recording import Ending, Event, Reach, Recording, Setup
 from ..settings import MB, Settings
-from ..signals import LIVE
+from ..signals import ALLOCATED, LIVE, LIVE_PARTS, Sample
 from ..unpatched import time
 from ..verdict import coverage
 from ..verdict.decide import decide, rehearse, runaway_from
@@ -22,10 +22,11 @@ from .table import Table
 
 # A rise in resident memory that is sampled at once, without waiting for the stride.
 _SURGE_BYTES = 64 * MB
-_GLANCE_SECONDS = 0.025  # in which a process can fill about that much
+_GLANCE_SECONDS = 0.04  # in which a process can fill about that much
 _UNGUARDED = 4  # times as long, where nothing would be stopped in time anyway
 _LOOK_EVERY = 1.05  # times the length at the last look
 _PROOF_STEPS = 64
+_LIVE_KINDS = {spec.kind for spec in (*LIVE_PARTS, ALLOCATED)}
 _FREEZE_AFTER = (1, DENSE_STEPS)  # steps, by which most lasting objects are made
 
 
@@ -42,6 +43,8 @@ class Meter:
     ) -> None:
         self.steps = 0
         self.rate = math.nan  # of live host bytes, at the last look
+        self.grows = False  # faster than the budget, from the first steps to the last sample
+        self._first_live: tuple[int, float] | None = None
         self.together = True  # all ranks stopped at the same step, so they can go on together
         self._settings, self._probes, self._vote = settings, probes, vote
         self._plan = Plan.of(settings, setup)
@@ -159,11 +162,19 @@ class Meter:
 
     def _sample(self, whole: bool = True) -> Pressure:
         sample, glance = self._probes.read(self.steps, whole), Glance(*self._probes.last_glance())
-        self._sparing.note(self.steps, sample, whole)
+        self._sparing.note(self.steps, sample, whole or not self._probes.spared)
+        if self.steps >= self._plan.warmup + DENSE_STEPS:
+            self._note_growth(sample)
         self._table.add(self.steps, sample)
         self._skipping.note(self.steps - self._plan.warmup, sample, glance)
         self._surge_at = self._size(glance.address, glance.resident) + _SURGE_BYTES
         return self._guard.check(self.steps, sample) if self._guard else Pressure()
+
+    def _note_growth(self, sample: Sample) -> None:
+        live = sum(value for spec, value in sample.items() if spec.kind in _LIVE_KINDS)
+        step, first = self._first_live = self._first_live or (self.steps, live)
+        budget = min(self._settings.host_budget, self._settings.cuda_budget) * MB / 1000
+        self.grows = live - first > budget * (self.steps - step)
 
     def _checkpoint(self, now: float) -> bool:
         plan, measured = self._plan, self.steps - self._plan.warmup
@@ -179,7 +190,9 @@ class Meter:
         if plan.adaptive and measured >= self._next_look:
             self._look(measured)
         late = time.monotonic() > self._deadline
-        hurry, proven = pressure.hurry or self._grows_slowly(measured), self._state.proven
+        # Among slow steps a proof can save most of the wait, if there are samples to fit.
+        dense = self.grows and measured < _PROOF_STEPS and self.is_slow
+        hurry, proven = pressure.hurry or dense, self._state.proven
         mine = Ballot(not self._state.passed, self._runs_away(pressure), late, hurry, proven)
         wish = self._wanted(measured) if plan.adaptive else Reach()
         try:
@@ -196,15 +209,6 @@ class Meter:
         if agreed.capped or measured >= plan.most or (not agreed.more and measured >= plan.least):
             return self.end(Ending.CAP if agreed.capped else Ending.LENGTH)
         return agreed.late and self.end(Ending.CLOCK)
-
-    def _grows_slowly(self, measured: int) -> bool:
-        """Then a proof can save most of the wait, if there are samples to fit."""
-        if not (DENSE_STEPS < measured < _PROOF_STEPS and self.is_slow):
-            return False
-        x, series = self.recording().series(self._plan.warmup + DENSE_STEPS)
-        budget = min(self._settings.host_budget, self._settings.cuda_budget) * MB / 1000
-        lives = (y for spec, y in series.items() if spec.on(None) == LIVE)
-        return any(y[-1] - y[0] > budget * (x[-1] - x[0]) for y in lives)
 
     def _wanted(self, measured: int) -> Reach:
         """Nothing until the least length, by when the pace of the steps is known."""

@@ -77,11 +77,12 @@ class Skipping:
 
 
 class Sparing:
-    """Python's small objects take half of a sample's time, and in most steps they never move."""
+    """Some signals take most of a sample's time, and in most steps they never move."""
 
     def __init__(self, budget: float) -> None:
         self._pace = min(budget * _SHARE_OF_BUDGET, _STILL_BYTES_A_STEP)
         self._read_at, self._bytes = 0, 0.0
+        self._others: list[float | None] = []
         self._still = self._spared = 0  # readings and samples in a row
         self._moved = False  # after the first steps
 
@@ -91,6 +92,8 @@ class Sparing:
             allowed = self._pace * (step - self._read_at) + _STILL_BYTES
             allowed += NOISY_SUSPECT_BYTES * (self._read_at < DENSE_STEPS)
             still = abs(sample[s.OBJECTS] - self._bytes) <= allowed
+            others = [sample.get(spec) for spec in s.SPARED if spec != s.OBJECTS]
+            still, self._others = still and others == self._others, others
             self._still = (self._still + 1) * still
             self._moved |= not still and self._read_at >= _LONGEST_GAP
             self._read_at, self._bytes = step, sample[s.OBJECTS]

@@ -54,7 +54,7 @@ class _Child:
         return f"{role} (pid {self.process.pid})"
 
 
-def _may_have_children() -> bool:
+def may_have_children() -> bool:
     """One system call, where listing the processes takes a third of a sample's time."""
     try:
         if hasattr(os, "waitid"):
@@ -134,7 +134,7 @@ class Children:
 
     def _discover(self, step: int) -> None:
         """Look only at processes that are new, since asking each for its parent is slow."""
-        if not (_may_have_children() or self._may_have_orphans()):
+        if not (may_have_children() or self._may_have_orphans()):
             return
         present, new = pids(), {}
         for pid in present - self._seen_pids:

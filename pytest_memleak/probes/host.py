@@ -5,10 +5,10 @@ from .. import text
 from ..torch_private import loaded
 from ..unpatched import os
 from . import heap, process
-from .children import Children
+from .children import Children, may_have_children
 from .collector import objects_but_tuples
 from .objects import GUESSED_BLOCK_BYTES, Usage, python_objects
-from .process import PROC, Process
+from .process import PROC, Pages, Process
 from .ram_files import FOLDER, RamFiles
 
 _UNCLAIMED_BYTES = 1_000_000
@@ -20,6 +20,9 @@ class HostProbe:
         self.children = Children()
         self._objects = python_objects()
         self._small = Usage(0, 0)
+        self._whole: s.Sample = {}
+        self._pages: Pages | None = None
+        self.spared = False  # the last reading
         self._sees_tensors = bool(self.heap and self.heap.sees_tensors)
         # Some live bytes are out of sight, so resident memory has to stand in.
         self.blind = not self._sees_tensors or self._objects.mimalloc
@@ -59,30 +62,49 @@ class HostProbe:
         return self._process.descriptors()
 
     def read(self, step: int, whole: bool) -> s.Sample:
-        """Unless the sample is to be `whole`, small objects stay as they were last read."""
-        objects = self._small = self._objects.read() if whole else self._small
-        usage = self.heap.read() if self.heap else None
+        """Unless the sample is to be `whole`, the `SPARED` signals stay as they were last read."""
+        self.spared = not whole and self._follow()
+        if not self.spared:
+            self._whole, self._pages = self._read(step), self._process.pages() if PROC else None
+        sample, status = dict(self._whole), self.status
+        sample[s.RESIDENT], sample[s.ADDRESS] = status.resident, status.address
+        if self.heap:
+            usage = self.heap.read()
+            sample[s.HEAP] = usage.used
+            if self.heap.knows_reserved and not (self._objects.guessed or self._objects.mimalloc):
+                sample[s.FREE_HEAP] = usage.reserved - usage.used
+                sample[s.MAPPED] = status.address - usage.reserved - self._small.reserved
+        return sample
+
+    def _follow(self) -> bool:
+        """Move the status on by one cheap reading, unless there is more to be read."""
+        then, old = self._pages, self.status
+        if not then or self.blind or s.CHILDREN in self._whole or may_have_children():
+            return False
+        now = self._pages = self._process.pages()
+        self.status = old._replace(
+            resident=old.resident + now.anonymous - then.anonymous,
+            address=old.address + now.data - then.data,
+            glance=(now.total, now.resident),
+        )
+        return now.total - now.data == then.total - then.data
+
+    def _read(self, step: int) -> s.Sample:
+        self._small = self._objects.read()
         status = self.status = self._process.status()
         descriptors = self.descriptors = self.own_descriptors()
-        sample: s.Sample = {s.OBJECTS: objects.used}
+        sample: s.Sample = {s.OBJECTS: self._small.used}
         children = self.children.read(step)
         if self._files:
             segments = children.segments | self._process.shared_segments(status)
             sample[s.SHARED] = sum(segments.values())
             sample[s.RAM_FILES] = self._files.read(descriptors, {int(i) for i, _ in segments})
-        if self.heap and usage:
-            sample[s.HEAP] = usage.used
-            if self.heap.knows_reserved and not (self._objects.guessed or self._objects.mimalloc):
-                sample[s.FREE_HEAP] = usage.reserved - usage.used
-                sample[s.MAPPED] = status.address - usage.reserved - objects.reserved
         if not self._sees_tensors:
             sample[s.TENSORS] = _young_tensor_bytes()
         if children.processes:
             sample[s.CHILDREN] = children.live
             sample[s.CHILDREN_RESIDENT] = children.resident
             sample[s.PROCESSES] = children.processes
-        sample[s.RESIDENT] = status.resident
-        sample[s.ADDRESS] = status.address
         sample[s.DESCRIPTORS] = descriptors + children.descriptors
         sample[s.THREADS] = status.threads + children.threads
         return sample

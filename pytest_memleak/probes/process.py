@@ -35,6 +35,15 @@ class Status(NamedTuple):
     peak: int = 0  # resident, where the kernel tells it here
 
 
+class Pages(NamedTuple):
+    """In bytes."""
+
+    total: int
+    resident: int
+    anonymous: int
+    data: int
+
+
 def kilobytes(path: str, name: bytes) -> int:
     found = re.findall(rb"^" + name + rb":\s+(\d+)", read_bytes(path), re.MULTILINE)
     return 1024 * sum(map(int, found))
@@ -67,6 +76,14 @@ class Process:
             (1024 * total, 1024 * int(fields[b"VmRSS"])),
             1024 * int(fields.get(b"VmHWM", 0)),
         )
+
+    def pages(self) -> Pages:
+        """A fifth of what `status` costs. Linux only."""
+        total, resident, files, _, _, data, _ = map(
+            int, read_bytes(f"/proc/{self.pid}/statm").split()
+        )
+        size = mmap.PAGESIZE
+        return Pages(total * size, resident * size, (resident - files) * size, data * size)
 
     def shared_segments(self, status: Status) -> dict[tuple[bytes, bytes], int]:
         """Sizes of mapped shared memory, keyed so that two processes' views of one agree.

@@ -88,6 +88,10 @@ class Probes:
                 "if the test patches the standard library, keep the patch inside the step"
             ) from error
 
+    @property
+    def spared(self) -> bool:
+        return self.host.spared
+
     def last_glance(self) -> tuple[int, int, int]:
         """What `glance` and `descriptors` would have said at the last reading."""
         return *self.host.status.glance, self.host.descriptors

@@ -46,6 +46,8 @@ class Alongside:
     def tick(self) -> bool:
         """In place of the meter's."""
         meter = self._meter
+        if not self._search and meter.steps + 1 < self._look_at:
+            return meter.tick()
         if self._search:
             meter.pause_looking()
             if next(self._search, False) is False:
@@ -75,7 +77,7 @@ class Alongside:
 
     def _look_for_a_proof(self) -> None:
         examination, meter = self._examination, self._meter
-        if not (meter.is_slow and (self._searches_left or examination.proof)):
+        if not (meter.grows and meter.is_slow and (self._searches_left or examination.proof)):
             return
         settings = replace(self._settings, min_steps=None, period=None)
         recording = meter.recording().as_if_over()

@@ -81,7 +81,8 @@ class Plan:
         stride = max(min(usual, widest), 1 << max(done.bit_length() - _DOUBLES_AT_BITS, 0))
         period, skips_warm_up = self.period, not self.fit_all
         if not period:
-            stride *= 1 + (self.adaptive and done < self.least * 3 // 8)  # which is never fitted
+            unfitted = skips_warm_up and not self.open_ended and done < self.least * 3 // 8
+            stride *= 1 + unfitted
             step = (done // stride + 1) * stride
         elif period <= 3 * stride and done < 2 * period <= self.least // 5 and skips_warm_up:
             step = done + 1 + period // 12  # to see what a short epoch keeps, before any fit
