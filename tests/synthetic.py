@@ -24,7 +24,7 @@ class Formula:
     def read(self, step, whole=False):
         self.whole_at = step if whole else self.whole_at
         return QUIET | {
-            spec: QUIET.get(spec, 0) + y[self.whole_at if spec == s.OBJECTS else step]
+            spec: QUIET.get(spec, 0) + y[self.whole_at if spec in s.SPARED else step]
             for spec, y in self.values.items()
         }
 

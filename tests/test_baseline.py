@@ -146,3 +146,33 @@ def test_a_pull_request_on_github_under_xdist(tmp_path):
     assert "hunter2" not in stored
     assert {"torch", "allocator", "commit"} <= json.loads(stored)["environment"].keys()
     assert suite["step[2]"].entry["environment"]["threads"] == 1
+
+
+WRITES = """
+import numpy as np, os, pytest
+
+@pytest.mark.memleak(steps=8, max_mb_per_1k="inf")
+@pytest.mark.parametrize("how", ["mapped", "open", "reopened"])
+def test_it(memleak, how, tmp_path):
+    mapped = np.memmap(tmp_path / "mapped", np.uint8, "w+", shape=1)
+    with open(tmp_path / "log", "wb", buffering=0) as log:
+        def step():
+            if how == "mapped":
+                mapped[0] += 1
+            else:
+                (log if how == "open" else open(log.name, "ab", buffering=0)).write(b".")
+        memleak(step)
+    assert mapped[0] + (tmp_path / "log").stat().st_size == 8
+
+def test_a_loop_that_raises_only_in_the_copy(memleak):
+    pid = os.getpid()
+    for _ in memleak.steps():
+        assert os.getpid() == pid
+    assert memleak.result.ranks[0].step_peak
+"""
+
+
+def test_steps_in_a_copy_leave_no_trace(tmp_path):
+    (tmp_path / "test_it.py").write_text(WRITES)
+    suite = run_pytest(tmp_path)
+    assert suite.code == 0, suite.stdout

@@ -230,3 +230,11 @@ def test_teeth_are_told_from_noise_and_from_a_buffer_that_fills(seed):
     assert found.cycle == pytest.approx(period, rel=0.3)
     assert teeth(lambda x: rng.exponential(1e7, len(x))) is None
     assert teeth(lambda x: np.minimum(x, 200) * slope) is None
+
+
+@pytest.mark.parametrize("start", [0, 100, 200])
+@pytest.mark.parametrize("spec", [s.OBJECTS, s.RAM_FILES])
+def test_a_signal_that_is_spared_while_still_is_caught_when_it_moves(spec, start):
+    decision = run(lambda x: 20_000 * np.maximum(x - start, 0), specs=(spec,), max_steps=2000)
+    assert decision.call is Call.OVER
+    assert decision.shapes.rate(s.LIVE) == pytest.approx(20_000, rel=0.01)

@@ -4,7 +4,10 @@ The run froze the collector after its first steps, so whatever is not frozen was
 """
 
 import gc
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from . import objects, source
 from .case import Case
@@ -15,9 +18,21 @@ from .snapshot import SAMPLE, WIDE, Snapshot, user_instances, user_roots
 from .tensors import Weigher
 
 
-def find(case: Case, steps: int) -> None:
-    young = set(map(id, gc.get_objects()))
+def frozen(thaw: Callable[[], None]) -> Any:
+    """The ids of the old objects, for a `find` after something else has thawed them."""
+    young = _ids()
+    thaw()
+    return np.setdiff1d(_ids(), young, assume_unique=True)
+
+
+def _ids() -> Any:
+    return np.fromiter(map(id, gc.get_objects()), np.uint64)
+
+
+def find(case: Case, steps: int, old_ids: Any) -> None:
+    old_ids = frozen(case.thaw) if old_ids is None else old_ids
     case.thaw()
+    young = set(np.setdiff1d(_ids(), old_ids, assume_unique=True).tolist())
 
     def sampler(container: Any, parent: Any, edge: Edge) -> tuple[int, int, float]:
         count = objects.length(container)

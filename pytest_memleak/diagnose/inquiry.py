@@ -45,10 +45,10 @@ def find_proof(case: Case) -> Search:
         yield from holders.find(case, case.fitting(_PROOF_GAP, 4), thorough=False, libraries=False)
 
 
-def diagnose_at_rest(case: Case, steps: int) -> None:
+def diagnose_at_rest(case: Case, steps: int, old_ids: object = None) -> None:
     with _guarded(case):
         if not case.gentle:  # it tells new objects from old by a freeze
-            at_rest.find(case, steps)
+            at_rest.find(case, steps, old_ids)
             case.ruled_out.append("at-rest")
         if not any(growth.place for growth in case.growths):
             case.remark("no-room" if case.steps_left < _FEWEST_STEPS else "no-steps")

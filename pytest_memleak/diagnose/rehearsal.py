@@ -5,26 +5,32 @@ The copy can open nothing, and what was open leads nowhere, so its steps leave n
 
 import collections
 import copy
+import ctypes
 import gc
 import itertools
+import mmap
 import operator
+import re
 import select
 import signal
 import sys
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar, cast
 
 from ..codec import decode, encode
 from ..probes import heap
+from ..probes.objects import libc
 from ..torch_private import loaded
-from ..unpatched import json, os, time
+from ..unpatched import json, os, read_bytes, time
 from . import objects
 from .case import Case
 
 T = TypeVar("T")
 
 _MOST_BYTES = 65_536  # of an answer, which a pipe takes at once
+_SHARED = re.compile(rb"^(\w+)-(\w+) rw.s", re.MULTILINE)
+_copy: list[bool] = []
 _STEPS = 64
 _MODELS = 64  # the newest items, which are copied in turn
 _CHANGES_THE_WORLD = ("os.", "shutil.", "subprocess.", "socket.", "sqlite3.", "signal.")
@@ -60,14 +66,32 @@ def freed_by_emptying(case: Case, container: Any) -> float | None:
 
 
 def _in_a_copy(case: Case, work: Callable[[], float]) -> float | None:
-    seconds = max(case.deadline - time.monotonic(), 0) / 2
-    return None if case.gentle else in_a_copy(float, work, seconds)
+    def stepless() -> Generator[None, None, float]:
+        yield from ()
+        return work()
+
+    if not case.gentle:
+        try:
+            next(in_a_copy(float, stepless(), max(case.deadline - time.monotonic(), 0) / 2))
+        except StopIteration as end:
+            return cast("float | None", end.value)
+    return None
+
+
+def is_a_copy() -> bool:
+    return bool(_copy)
 
 
 def in_a_copy(
-    kind: type[T], work: Callable[[], T], seconds: float, prepare: Callable[[], object] = bool
-) -> T | None:
-    """None if it failed, took too long, or could not be tried. What `prepare` opens stays open."""
+    kind: type[T],
+    work: Generator[None, None, T],
+    seconds: float,
+    prepare: Callable[[], object] = bool,
+) -> Generator[None, None, T | None]:
+    """Only the copy yields, and so takes steps. What `prepare` opens stays open in it.
+
+    None if it failed, took too long, or could not be tried.
+    """
     torch = loaded()
     if not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
         return None  # a process with a CUDA context must not be forked
@@ -77,9 +101,10 @@ def in_a_copy(
         child = os.fork()
     if not child:
         try:
+            _copy.append(True)
             gc.freeze()
             _seal(answer, prepare)
-            os.write(answer, json.dumps(encode(work())).encode())
+            os.write(answer, json.dumps(encode((yield from work))).encode())
         finally:
             os._exit(0)
     os.close(answer)
@@ -101,6 +126,10 @@ def _seal(answer: int, prepare: Callable[[], object]) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {answer, nowhere}:
         os.dup2(nowhere, descriptor)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for start, end in _SHARED.findall(read_bytes("/proc/self/maps")):  # a write now ends the copy
+        address, length = int(start, 16), int(end, 16) - int(start, 16)
+        libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.PROT_READ)
     prepare()
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
 

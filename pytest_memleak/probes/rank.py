@@ -56,10 +56,14 @@ class Probes:
         if self._freezes:
             gc.unfreeze()
 
+    def keep_peak(self) -> None:
+        """Before the kernel's record is raised or reset by work of ours."""
+        self.peak_before_diagnosis = max(self.peak_before_diagnosis, process.peak_resident())
+
     def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
         """One that runs while samples are taken."""
         self._discount.begin(rates)
-        self.peak_before_diagnosis = max(self.peak_before_diagnosis, process.peak_resident())
+        self.keep_peak()
         # A worker's walk over its objects copies their pages.
         self._copying = self._copying or [self.host.children.copying(step)]
 

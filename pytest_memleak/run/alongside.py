@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..diagnose import tracing
+from ..diagnose import at_rest, tracing
 from ..diagnose.case import Search
 from ..meter.meter import Meter
 from ..probes.rank import Probes
@@ -73,7 +73,13 @@ class Alongside:
         if not decision.leaks:
             examination.case = None
         elif worth_a_diagnosis(decision) and not (examination.case and examination.case.growths):
-            self._begin(decision, lambda: examination.search(decision, meter.steps, (), meter.pace))
+            self._begin(decision, lambda: self._cause(decision))
+
+    def _cause(self, decision: Decision) -> Search:
+        examination, meter = self._examination, self._meter
+        if examination.old_ids is None:  # the loop may end before this search does
+            examination.old_ids = at_rest.frozen(self._probes.thaw)
+        yield from examination.search(decision, meter.steps, (), meter.pace)
 
     def _look_for_a_proof(self) -> None:
         examination, meter = self._examination, self._meter

@@ -24,6 +24,7 @@ class Examination:
     ) -> None:
         self.case: Case | None = None  # of the growth that nothing excuses
         self.proof: Case | None = None  # with holders that nothing bounds, found on the way
+        self.old_ids: object = None  # of the objects from before the run, once those are thawed
         self.excuses: list[Excuse] = []
         self.unused: tuple[str, ...] = ()
         self.reach = Reach()  # to go on for, if that would settle it
@@ -45,7 +46,7 @@ class Examination:
             return decision
         if case := self._begin(decision, Terms(now=steps)):
             case.gentle = False
-            diagnose_at_rest(case, steps)
+            diagnose_at_rest(case, steps, self.old_ids)
             if earlier and earlier.growths and not case.growths:
                 self.case = earlier
             if self._excuse(case):

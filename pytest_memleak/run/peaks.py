@@ -1,7 +1,7 @@
 """After the measured steps: find the step's own peak, if a comparison or a failure needs it."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,12 +21,12 @@ def step_peak(
     decision: Decision,
     over: bool,
     earlier: RankResult | None,
-    step: Callable[[], object] | None,
+    alone: bool,
     roots: dict[str, object],
     root: Path,
     start_live: int,
 ) -> Generator[None, None, StepPeak | None]:
-    """A run that is `over` its peak budget has failed. `step` is given if a copy may call it."""
+    """A run that is `over` its peak budget has failed. One that is `alone` may be forked."""
     shapes = decision.shapes
     recording, settings, plan = shapes.recording, shapes.settings, shapes.plan
     gpu = next((gpu for gpu in recording.totals.gpus if gpu.peak), None)
@@ -44,25 +44,13 @@ def step_peak(
     live = heap.live_bytes() - max(shapes.gross[s.LIVE].drift.rate, 0) * recording.steps
     before = earlier and earlier.step_peak
     suspect = baseline.highest_alike(before) if before and on_host else math.inf
-    search = peak.measure(summit, roots, suspect)
-    if over or (plan.adaptive and shapes.measured + peak.MOST_STEPS <= plan.most):
-        found = yield from search
-    elif step and isinstance(summit, HostSummit):  # the user has fixed the number of steps
+    found, search = None, peak.measure(summit, roots, suspect)
+    if alone and not over and isinstance(summit, HostSummit):  # so that a pass takes no more steps
         seconds = 5 + 4 * peak.MOST_STEPS * (recording.totals.pace or 0)
-        found = in_a_copy(StepPeak, lambda: _driven(search, step), seconds, summit.open)
-    else:
-        return None
+        found = yield from in_a_copy(StepPeak, search, seconds, summit.open)
+    if not found and (over or (plan.adaptive and shapes.measured + peak.MOST_STEPS <= plan.most)):
+        found = yield from search
     found = found and peak.with_sources(found, root)
     if not (found and on_host):
         return found
     return replace(found, live_mb=round(live / MB, 2), kept_mb=round((live - start_live) / MB, 2))
-
-
-def _driven(search: Generator[None, None, StepPeak], step: Callable[[], object]) -> StepPeak:
-    while True:
-        try:
-            next(search)
-        except StopIteration as end:
-            found: StepPeak = end.value
-            return found
-        step()

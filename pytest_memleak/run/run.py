@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from .. import text
 from ..ahead.scout import Scout
 from ..diagnose import wording
 from ..diagnose.case import Case
+from ..diagnose.rehearsal import is_a_copy
 from ..lazy import refuse_unrun
 from ..meter.meter import Meter
 from ..probes import process
@@ -138,7 +140,8 @@ class Run:
                     for _ in examination:
                         yield self.calls
                         self.calls += 1
-                        after_step(self)
+                        if not is_a_copy():
+                            after_step(self)
                 if not self._resumes():
                     return
 
@@ -211,26 +214,35 @@ class Run:
     def _searches(self, decision: Decision) -> Generator[None, None, None]:
         settings, around, examination = self._settings, self._around, self._examination
         shapes, recording = decision.shapes, decision.shapes.recording
-        # A forked copy would share its peers, its workers and their memory with this process.
-        alone = self._link.world_size == 1 and not any(
-            spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED)
-        )
-        step = self._step if alone else None
-        asked = decision.call is Call.UNDER and (around.earlier or settings.peak_budget)
-        reading = summary.conclude(decision) if asked else None
-        if reading and (side := self._regressed(reading)):
+        self._probes.keep_peak()
+        # A forked copy would lack the threads, and share the peers and the workers.
+        company = any(spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED))
+        alone = self._link.world_size == threading.active_count() == 1 and not company
+        step, suspect = self._step if alone else None, decision
+        passes = decision.call is Call.UNDER
+        if passes and self._earlier and (side := self._regressed(summary.conclude(decision))):
             spec = max(shapes.lives[1:], key=shapes.rate) if side == "cuda" else s.LIVE
-            decision = Decision(Call.LIKELY, spec, shapes)
+            suspect = Decision(Call.LIKELY, spec, shapes)
         # A run of a fixed length takes no further steps unless it has failed.
         teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
         diagnosed = recording.ending is Ending.PROOF and (examination.case or not decision.leaks)
-        if self._may_diagnose and (decision.leaks or teeth) and not diagnosed:
+        if self._may_diagnose and (suspect.leaks or teeth) and not diagnosed:
             limits, pace = self._scout.limits if self._scout else (), recording.totals.pace or 0
-            yield from examination.search(decision, self.calls, limits, pace, step)
-        over = bool(reading and reading.verdict == "over_peak" and self._may_diagnose)
-        if over or (around.recorded and around.fresh and decision.call is Call.UNDER):
+            yield from examination.search(suspect, self.calls, limits, pace, step)
+        if examination.excuses:
+            decision = decide(examination.amended(recording), settings)
+        budgeted = settings.peak_budget and self._may_diagnose
+        over = budgeted and summary.conclude(decision).verdict == "over_peak"
+        wanted = around.recorded and around.fresh and decision.call is Call.UNDER
+        if (over or wanted) and not examination.reach.start:
             self._step_peak = yield from peaks.step_peak(
-                decision, over, self._earlier, step, self.work.roots, around.root, around.start_live
+                decision,
+                over,
+                self._earlier,
+                alone,
+                self.work.roots,
+                around.root,
+                around.start_live,
             )
 
     @property

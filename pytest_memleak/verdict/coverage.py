@@ -53,7 +53,9 @@ def _layout(events: list[Event], base: Plan) -> tuple[Reach, int]:
 def _covered(event: Event, shapes: Shapes) -> bool:
     steps, opens = shapes.recording.steps, shapes.start
     if event.period:
-        return steps - max(opens, _begins(event)) >= 2 * _cycle(event)
+        begins, cycle = _begins(event), _cycle(event)
+        thrice = steps - max(begins, shapes.plan.warmup) >= PERIODS_COVERED * cycle
+        return thrice or steps - max(opens, begins) >= 2 * cycle
     return event.first <= opens + 1
 
 

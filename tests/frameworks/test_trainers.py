@@ -17,7 +17,8 @@ def suite(run_suite):
 def test_clean(suite, trainer, ranks):
     case = suite[f"{trainer}[none-{ranks}]"]
     case.assert_passed()
-    assert (case.entry["steps"], case.checks) == (160, {})
+    logs_later = ["event-not-covered"] * (trainer == "transformers")  # every 500 steps by default
+    assert (case.entry["steps"], list(case.checks)) == (160, logs_later)
 
 
 @pytest.mark.parametrize("leak", ["step", "epoch"])
