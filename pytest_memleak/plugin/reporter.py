@@ -1,5 +1,7 @@
 """Collect the results of a run, and hand them to the reports at its end."""
 
+from __future__ import annotations
+
 import os
 import sys
 from dataclasses import replace
