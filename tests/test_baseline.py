@@ -82,6 +82,12 @@ def test_temporaries(memleak, how):
 def test_over(memleak):
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 2500))
     memleak.forward(model, batch=torch.ones(2000, 1))
+
+@pytest.mark.memleak(min_steps=96)
+def test_temporaries_now_and_then(memleak):
+    for step in memleak.steps():
+        if step % 10 == 7:
+            torch.ones(1_000_000 + 5_000_000 * MORE).sum()
 """
 
 
@@ -94,6 +100,7 @@ def test_a_peak_names_its_line_and_module(tmp_path):
     (tmp_path / "main.json").write_text(json.dumps(stored))
     suite = run_pytest(tmp_path, "--memleak-baseline=main.json", "-k", "temp", env={"MORE": "1"})
     suite["temporaries[accepted]"].assert_passed()
+    suite["temporaries_now_and_then"].assert_failed("regression", r"test_it.py:30.*added 2[34]")
     for how in ("adaptive", "fixed"):
         case = suite[f"temporaries[{how}]"]
         case.assert_failed(

@@ -22,7 +22,8 @@ from .wording import file_name
 Summit = HostSummit | CudaSummit
 Spot = tuple[Place | None, str]  # and the innermost module
 
-_STEPS = 4  # one to settle, one that is traced, and two more to see that they agree
+_AGREEING = 3  # steps, to see that they do
+_STANDS_OUT = 5 * MB  # half of the least change that is a regression
 MOST_STEPS = 20  # before a rise is believed: shapes may vary, and a few steps be alike by chance
 _PARTS = 12
 _MOST_EVENTS = 20_000
@@ -30,24 +31,37 @@ _LEAST_BYTES = 100_000
 
 
 def measure(
-    summit: Summit, roots: Mapping[str, object], suspect_mb: float
+    summit: Summit, roots: Mapping[str, object], suspect_mb: float, period: int
 ) -> Generator[None, None, StepPeak]:
-    """It yields for each step, and takes more of them if each rises by over `suspect_mb`."""
-    ledger, rises = _Ledger(summit, roots), list[int]()
-    with summit.at_work():
-        for step in range(MOST_STEPS):
-            if step >= _STEPS and min(rises) <= suspect_mb * MB:
-                break
+    """It yields for each step, and takes more of them if each rises by over `suspect_mb`.
+
+    If one step of each `period` stands out, only the highest of a period counts.
+    """
+    ledger, held = _Ledger(summit, roots), collections.Counter[Spot]()
+
+    def steps(count: int, traced: int = -1) -> Generator[None, None, list[int]]:
+        nonlocal held
+        rises = []
+        for step in range(count):
             summit.before_a_step()
             ledger.begin()
-            with (
-                tracing.lines(ledger.observe, "forward") if step == 1 else contextlib.nullcontext()
-            ):
+            tracer = tracing.lines(ledger.observe, "forward") if step == traced else None
+            with tracer or contextlib.nullcontext():
                 yield
             ledger.close(None)
-            rises += [ledger.rise] * bool(step)
-            if step == 1:
-                held = ledger.at_peak
+            rises.append(ledger.rise)
+            held = ledger.at_peak if tracer else held
+        return rises
+
+    with summit.at_work():
+        yield from steps(1)  # to settle
+        rises = yield from steps(period, traced=0)
+        if max(rises) - min(rises) < _STANDS_OUT:
+            period = 1
+        else:
+            rises = [max(rises), max((yield from steps(period, rises.index(max(rises)))))]
+        while len(rises) < (MOST_STEPS - 1 if min(rises) > suspect_mb * MB else _AGREEING):
+            rises.append(max((yield from steps(period))))
     parts = (
         PeakPart(_mb(size), place[0] if place else None, place[1] if place else None, "", module)
         for (place, module), size in held.most_common(_PARTS)

@@ -16,6 +16,8 @@ from ..result import RankResult, StepPeak
 from ..settings import MB
 from ..verdict.decide import Decision
 
+_OF_THE_RUN = 1 / 8  # a longer period would take too many further steps
+
 
 def step_peak(
     decision: Decision,
@@ -44,11 +46,14 @@ def step_peak(
     live = heap.live_bytes() - max(shapes.gross[s.LIVE].drift.rate, 0) * recording.steps
     before = earlier and earlier.step_peak
     suspect = baseline.highest_alike(before) if before and on_host else math.inf
-    found, search = None, peak.measure(summit, roots, suspect)
+    periods = (plan.period, *(e.period for e in recording.events if not e.seconds))
+    period = max((p for p in periods if p and p <= _OF_THE_RUN * recording.steps), default=1)
+    found, search = None, peak.measure(summit, roots, suspect, period)
+    most = peak.MOST_STEPS * period
     if alone and not over and isinstance(summit, HostSummit):  # so that a pass takes no more steps
-        seconds = 5 + 4 * peak.MOST_STEPS * (recording.totals.pace or 0)
+        seconds = 5 + 4 * most * (recording.totals.pace or 0)
         found = yield from in_a_copy(StepPeak, search, seconds, summit.open)
-    if not found and (over or (plan.adaptive and shapes.measured + peak.MOST_STEPS <= plan.most)):
+    if not found and (over or (plan.adaptive and shapes.measured + most <= plan.most)):
         found = yield from search
     found = found and peak.with_sources(found, root)
     if not (found and on_host):
