@@ -66,7 +66,7 @@ class Event:
     first: int  # step
     period: int | None = None  # if it recurs
     seconds: float | None = None  # if the clock sets it off; its steps are then estimates
-    by_chance: bool = False  # so are they if a random number does
+    by_chance: bool = False  # so are they if a random number or an uneven sum does
     perhaps_the_end: bool = False  # of the job, going by the name of its limit
 
 

@@ -62,6 +62,14 @@ def by_visit(readings: Sequence[Reading], gap: int) -> Course | None:
     return Course(last, rises[0]) if even and counts and math.isfinite(rises[0]) else None
 
 
+def on_average(readings: Sequence[Reading]) -> Course | None:
+    """For a sum that rises unevenly, such as a count of tokens."""
+    counts = [reading for reading in readings if type(reading) is int]
+    if len(counts) < max(len(readings), 3) or not all(map(operator.lt, counts, counts[1:])):
+        return None
+    return Course(counts[-1], (counts[-1] - counts[0]) / (len(counts) - 1))
+
+
 def by_clock(readings: Sequence[Any], times: Sequence[float], tick: float) -> Course | None:
     """If it keeps pace with the clock, its line for visits that are `tick` seconds apart."""
     if not all(type(reading) is float for reading in readings):

@@ -181,6 +181,15 @@ class Scout:
         still = {k: leaf and course.Course(leaf.value) for k, leaf in leaves.items()}
         if clocks and (flips := course.flips(site.test, still | clocks)):
             return [replace(self._event(site, now, 1), seconds=flips[0] * _TICK)]
+        is_a_sum = self._tracer.spots[site].outline.is_a_sum
+        sums = {
+            leaf: mean
+            for leaf, column in columns.items()
+            if not leaves[leaf] and is_a_sum(leaf) and (mean := course.on_average(column))
+        }
+        if sums and (flips := course.flips(site.test, still | sums)):
+            wait = now + flips[0] * gap
+            return [replace(self._event(site, wait, wait), by_chance=True)]
         drawn = any(leaf and type(leaf.value) is course.Chance for leaf in leaves.values())
         if drawn and (chance := course.chance(site.test, leaves)):
             wait = math.ceil(gap / chance)

@@ -14,6 +14,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _WRAPS = (ast.Mod, ast.FloorDiv, ast.BitAnd)
 _ARITHMETIC = re.compile(r"(math|np|numpy)\.\w+|min|max|abs|int|float|round|pow|cos|sqrt")
+_UNROLLED = 8
 CONVERSIONS = ("int", "float", "bool", "abs", "min", "max")
 
 
@@ -55,6 +56,10 @@ class Outline:
     loops: list[Any] = field(default_factory=list)
     arithmetic: bool = False  # it only calculates, as a learning rate's schedule does
     lines: range = range(0)
+    sums: frozenset[str] = frozenset()  # the variables that it adds to
+
+    def is_a_sum(self, node: ast.AST) -> bool:
+        return _key(node) in self.sums
 
     def loops_around(self, line: int) -> list[Any]:
         return [loop for loop in self.loops if loop.lineno <= line <= loop.end_lineno]
@@ -100,6 +105,8 @@ def outline(code: CodeType, module: dict[str, Any]) -> Outline | None:
     statements = [*_statements(body, ())]
     made = Outline(loops=[s for s, _ in statements if isinstance(s, _LOOPS)])
     made.lines = range(code.co_firstlineno, getattr(scope, "end_lineno", 10**9) + 1)
+    added = (s for s, _ in statements if isinstance(s, ast.AugAssign) and type(s.op) is ast.Add)
+    made.sums = frozenset(_key(statement.target) for statement in added) - {"?"}
     heads = [(statement, around, _head(statement)) for statement, around in statements]
     nodes = [node for *_, head in heads for node in head]
     made.arithmetic = all(map(_only_calculates, nodes))
@@ -203,6 +210,10 @@ def _expanded(node: ast.expr, definitions: dict[str, ast.expr]) -> ast.expr:
         return [_expanded(part, definitions) for part in parts]
 
     match node:
+        case ast.Call(ast.Attribute(queue, "full"), []):
+            return _is_full(queue)
+        case ast.Call(ast.Attribute(queue, "qsize"), []):
+            return _call("len", ast.Attribute(queue, "queue"))
         case ast.NamedExpr(_, ast.BinOp(op=ast.Mod() | ast.FloorDiv()) as value):
             return value
         case ast.Subscript(ast.Call(ast.Name("divmod"), [a, b]), ast.Constant(index)):
@@ -248,8 +259,13 @@ def _sites(
                 tests.append(ast.Compare(_call("<left>", source), [ast.Lt()], [ast.Constant(0)]))
             case ast.Call(ast.Attribute(table, "get" | "pop"), [key, *_]):
                 tests.append(ast.Compare(key, [ast.In()], [table]))
+            case ast.Call(ast.Attribute(queue, "put_nowait")) if catches:
+                tests.append(_is_full(queue))
             case _ if node in inside:
                 pass
+            case ast.comprehension(target, items, conditions):
+                tests += (one for test in conditions for one in _unrolled(test, target, items))
+                inside.update(part for test in conditions for part in ast.walk(test))
             case ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.IfExp():
                 tests.append(getattr(node, "test", node))
                 inside.update(ast.walk(tests[-1]))
@@ -267,8 +283,30 @@ def _sites(
         )
 
 
-def _call(name: str, argument: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(name, ast.Load()), [argument], [])
+def _unrolled(test: ast.expr, target: ast.expr, items: ast.expr) -> Iterator[ast.expr]:
+    """A comprehension's variables are gone when its line has run, so each item gets a test."""
+
+    def replaced(node: Any, values: dict[str, ast.expr]) -> Any:
+        if isinstance(node, list):
+            return [replaced(part, values) for part in node]
+        if isinstance(node, ast.Name) or not isinstance(node, ast.AST):
+            return values.get(getattr(node, "id", ""), node)
+        return type(node)(**{k: replaced(part, values) for k, part in ast.iter_fields(node)})
+
+    for index in range(_UNROLLED if names(target) & names(test) else 1):
+        item = _call("<item>", items, ast.Constant(index))
+        parts = enumerate(getattr(target, "elts", ()))
+        values = {_key(name): ast.Subscript(item, ast.Constant(i)) for i, name in parts}
+        yield replaced(test, {_key(target): item, **values})
+
+
+def _is_full(queue: ast.expr) -> ast.expr:
+    length = _call("len", ast.Attribute(queue, "queue"))
+    return ast.Compare(length, [ast.GtE()], [ast.Attribute(queue, "maxsize")])
+
+
+def _call(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(name, ast.Load()), [*arguments], [])
 
 
 def _stops_an_iteration(error: ast.expr | None) -> bool:

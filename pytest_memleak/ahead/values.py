@@ -96,6 +96,8 @@ class Reader:
             case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.FloorDiv() as op, right):
                 name = {ast.Mult: "mul"}.get(type(op), type(op).__name__.lower())  # type: ignore[arg-type]
                 return getattr(operator, name)(self._number(left), self._number(right))
+            case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))) if power < 64:
+                return self._number(left) ** power
             case ast.Call():
                 return self._call(node)
         raise Unknown
@@ -151,6 +153,10 @@ class Reader:
                 return self._len(self._value(whole))
             case ast.Name("<left>"), [source]:
                 return _left(self._value(source), _DEPTH)
+            case ast.Name("<item>"), [items, ast.Constant(int(index))]:
+                return self._nth(items, index)
+            case ast.Name("int"), [number]:
+                return int(self._number(number))
             case ast.Name("next"), [source]:
                 counter = self._value(source)
                 if type(counter) is itertools.count:
@@ -175,6 +181,16 @@ class Reader:
             with contextlib.suppress(KeyError):
                 return self._result(function, self._value(node.func.value))
         return self._result(function, None)
+
+    def _nth(self, items: ast.expr, index: int) -> Any:
+        match items:
+            case ast.Call(ast.Attribute(table, "items" | "values" as view), []):
+                every = getattr(dict, view)(self._value(table))
+            case _:
+                every = self._value(items)
+                if type(every) not in (list, tuple, dict, set, range):
+                    raise Unknown
+        return [*itertools.islice(every, index + 1)][index]
 
     def _len(self, whole: Any) -> int:
         self.touched.append(id(whole))

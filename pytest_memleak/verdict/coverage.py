@@ -121,7 +121,7 @@ def _when(event: Event) -> str:
     if event.seconds:
         return f"after {text.duration(event.seconds)}, or about {text.about(event.first)} steps"
     if event.by_chance:
-        return f"by chance, once in {event.period:,} steps"
+        return f"about once in {text.about(event.period or 0)} steps"
     if not event.period:
         return f"at step {event.first:,}"
     late = event.first > 2 * event.period
