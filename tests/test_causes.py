@@ -3,6 +3,9 @@
 import pytest
 from harness import SUITES, marked_line
 
+from pytest_memleak.diagnose.holder import Holder
+from pytest_memleak.diagnose.proof import only_grows
+
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
@@ -44,3 +47,25 @@ def test_slow_steps_fail_soon(suite):
 @pytest.mark.parametrize("how", ["evicts", "hits", "memoizes", "passes_it_on"])
 def test_a_slow_cache_is_not_failed_early(suite, how):
     suite[f"a_slow_cache[{how}]"].assert_passed()
+
+
+@pytest.mark.parametrize("how", ["strips", "strips_by_another_name"])
+def test_a_list_whose_items_are_emptied_is_not_failed_early(suite, how):
+    suite[f"a_slow_recorder[{how}]"].assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("other", "proven"),
+    [
+        ("def mean(self): return sum(self.log[-9:]) / 9", True),
+        ("def reset(self): self.__init__()", False),
+        ("def reset(self): self.__dict__.clear()", False),
+        ("def forget(self): self.log[-9].clear()", False),
+    ],
+)
+def test_what_a_proof_allows(tmp_path, other, proven):
+    path = tmp_path / "job.py"
+    lines = ["def __init__(self): self.log = []", "def step(self): self.log.append([])", other]
+    path.write_text("\n    ".join(["class Job:", *lines]))
+    holder = Holder("job.log", [], None, 1, 0, None, [([], None)], way=[(str(path), 3)])
+    assert only_grows(holder) is proven

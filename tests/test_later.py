@@ -12,6 +12,7 @@ from pytest_memleak.ahead import course
 from pytest_memleak.ahead.syntax import Kind, Site
 
 SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
+SPELLINGS += ["comprehension", "in_a_range", "tokens"]
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,8 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
         ("lru_cache", "at about step 30,000"),
         ("a_limit_in_the_source[True]", "at about step 20,000"),
         ("allow[0]", "allow='vendor*' accepts it"),
+        ("allow_ever_larger_items[0]", "allow='vendor*' accepts it"),
+        ("a_queue", "at about step 20,000"),
         ("hypothesis", "This pass saw"),
     ],
 )
@@ -73,6 +76,12 @@ def test_a_pass(suite, name, said):
     [
         ("a_limit_in_the_source[False]", "leak", "`items`"),
         ("a_limit_out_of_reach", "inconclusive", "Set `max_steps=400"),
+        ("a_ring_out_of_reach", "inconclusive", "Set `max_steps="),
+        ("ever_larger_items[500]", "leak", "`buffer`.*its items get larger"),
+        ("ever_larger_items[20000]", "inconclusive", "`maxlen=20000` may end that"),
+        ("allow_ever_larger_items[8000]", "leak", r"grows (8|7\.9).*malloc\(own\)"),
+        ("rare_beside_the_allowed", "leak", "allow='job.kept'"),
+        ("two_holders", "leak", r"allow=\['first', 'second'\]"),
         ("an_event_is_no_limit", "leak", "allow='items'"),
         ("too_large", "leak", "about 5.0. GB. Lower that, or raise `max_bounded_mb`"),
         ("evicted_and_still_kept", "leak", "allow='archive'"),
@@ -86,6 +95,11 @@ def test_a_failure(suite, name, verdict, said):
 
 def test_a_pattern_that_matches_nothing(suite):
     assert "No holder matched 'gone'" in suite["allow[0]"].checks["allow-unused"]
+    assert "allow-unused" not in suite["two_holders"].checks
+
+
+def test_a_limit_that_is_not_shown_is_not_subtracted(suite):
+    assert suite["a_limit_out_of_reach"].entry["host_mb_per_1k"] == pytest.approx(10, rel=0.05)
 
 
 JOB = """

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..ahead.scout import Limit
 from ..torch_private import owners_in_cpp
-from . import objects, rehearsal, source
+from . import objects, rehearsal, source, tracing
 from .case import Bound, Case, Place, Search
 from .holder import Holder
 
@@ -32,7 +32,15 @@ def comes_last(case: Case, value: Any) -> bool:
 
 
 def may_have_one(case: Case, holder: Holder) -> bool:
-    return capacity(holder.value) is not None or bool(_limits(case, holder, holder.place))
+    if capacity(holder.value) is not None:
+        return not holder.swells
+    return bool(_limits(case, holder, holder.place))
+
+
+def any_ahead(case: Case) -> bool:
+    """A later turn in the user's code, which may empty items that it knows by another name."""
+    later = (limit for limit in case.terms.limits if limit.event.first > case.terms.now)
+    return any(tracing.is_user_file(limit.file) for limit in later)
 
 
 def find(case: Case, holders: Sequence[Holder], gap: int) -> Search:
@@ -86,7 +94,7 @@ def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
         wakes = any(
             math.isclose(x.event.first, terms.now + step, rel_tol=_SAME_STEP) for x in limits
         )
-        shown = holder.cause != "opaque" and not wakes and not _held_in_cpp(value)
+        shown = not (holder.cause == "opaque" or holder.bend or wakes or _held_in_cpp(value))
         bound = Bound(size, step, f"`{name}={most}`", shown or None)
         return bound if shown else _rehearsed(case, holder, bound, most)
     for limit in limits[:1]:
@@ -110,6 +118,8 @@ def _rehearsed(case: Case, holder: Holder, bound: Bound, length: int | None) -> 
     if terms.step is None or not length or bound.step <= terms.reachable or len(holder.slots) > 1:
         return bound
     if bound.size > terms.most_bytes or holder.cause == "opaque" or _held_in_cpp(holder.value):
+        return bound
+    if holder.bend:  # full of today's items, it says nothing of tomorrow's
         return bound
     saved = rehearsal.saved_when_full(case, terms.step, holder.value, length)
     if saved is None or 0.5 * holder.rate < saved < 0.9 * holder.rate:

@@ -14,7 +14,7 @@ import numpy as np
 from .. import signals as s
 from ..ahead.scout import Limit
 from ..probes.rank import Probes
-from ..trend.shape import Moves
+from ..trend.shape import STRAIGHT, Bend, Moves
 from ..unpatched import time
 from ..verdict.decide import Decision
 from ..verdict.rules import Call
@@ -26,6 +26,7 @@ Search = Generator[None, None, None]
 LEAST_SHARE = 0.1
 # Once this much is accounted for, the search ends.
 EXPLAINS = 0.6
+_SAME_RATE = 0.15
 _MOST_BYTES = 10**9
 _MOST_HANDLES = 200
 _EPOCHS = 3  # to look for what one epoch keeps, beyond the steps of a first search
@@ -48,6 +49,7 @@ class Leak:
     fragmented: bool = False
     within_epoch: bool = False  # the test passed: it is freed once a cycle
     family: str = "cuda"
+    bend: Bend = STRAIGHT
 
     @property
     def device(self) -> str:
@@ -113,6 +115,7 @@ class Case:
     remarks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     ruled_out: list[str] = field(default_factory=list)
     terms: Terms = Terms()
+    slight: set[str] = field(default_factory=set)  # holders that grow too little to be reported
     overran: set[str] = field(default_factory=set)  # holders whose limit the run has gone past
     excused: list[Growth] = field(default_factory=list)  # by an earlier search, and not found again
 
@@ -132,8 +135,9 @@ class Case:
                 return cls(leak, seconds, roots, _EPOCHS * teeth.cycle + 64, step_seconds, thaw)
         if not decision.leaks:
             return None
-        shape = shapes[s.LIVE if spec in s.HANDLES else spec]
-        rate = max(shape.drift.rate, 1.0)
+        weighed = s.LIVE if spec in s.HANDLES else spec
+        shape, gross = shapes[weighed], shapes.gross[weighed]
+        rate, excused = max(shape.drift.rate, 1.0), gross.drift.rate - shape.drift.rate
         rates = {k: v.drift.rate * (k not in s.HANDLES or v.steady) for k, v in shapes.items()}
         leak = Leak(
             spec,
@@ -141,9 +145,10 @@ class Case:
             rates,
             grown=float(shape.y[-1] - shape.y[1]),
             cycle=shapes[spec].drift.cycle or shapes.plan.period or 0,
-            stairs=Moves.of(shape.x, shape.y).pace < rate / 2,
+            stairs=Moves.of(gross.x, gross.y).pace - excused < rate / 2,
             fragmented=spec.on(None) in s.CEILINGS or (spec == s.RESIDENT and shapes.fragmented),
             family=shapes.family,
+            bend=shapes.gross[s.LIVE.on(spec.device)].bend,
         )
         room = probes.room(s.LIVE, 0)
         if spec.device is not None:
@@ -173,6 +178,9 @@ class Case:
         """The fact `whole` says that it accounts for everything, though its bytes are unknown."""
         if path is None:
             known = any(place and g.place == place for g in (*self.growths, *self.excused))
+            # A count of bytes also finds the line that makes what an excused holder keeps.
+            rates = (g.rate for g in self.excused if g.path and g.rate and g.place != place)
+            known |= any(math.isclose(rate or 0, theirs, rel_tol=_SAME_RATE) for theirs in rates)
         else:  # one line may feed several holders
             known = any(g.path == path for g in (*self.growths, *self.excused))
         if not known:

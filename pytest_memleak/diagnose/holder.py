@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..trend.shape import Bend
 from . import objects, source, tensors, tracing
 from .case import Bound, Case, Place
 from .objects import Edge
@@ -33,6 +34,8 @@ class Holder:
     hidden: bool = False  # its parent has no name for it
     fed_elsewhere: bool = False  # it grew only while other threads ran
     unbounded: bool = False  # by proof
+    swells: bool = False  # it gains bytes, but no items
+    bend: Bend | None = None  # if `rate` rises
 
     @property
     def value(self) -> Any:
@@ -59,6 +62,7 @@ def report(case: Case, holder: Holder, place: Place | None) -> None:
         unbounded=holder.unbounded,
         fed_elsewhere=holder.fed_elsewhere,
         inside=_library_object(holder),
+        swells=holder.swells and count is not None,
         nested=holder.nested,
         is_dict=isinstance(value, dict),
     )

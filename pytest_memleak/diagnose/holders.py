@@ -86,8 +86,8 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
         yield from blame.lines(case, holders, gap)
         if not case.leak.within_epoch:
             yield from bounds.find(case, holders, case.fitting(gap, 2))
-            for holder in holders:
-                holder.unbounded = not case.gentle and not holder.cause and proof.only_grows(holder)
+            for holder in holders if not (case.gentle or bounds.any_ahead(case)) else ():
+                holder.unbounded = not holder.cause and proof.only_grows(holder)
     finally:
         for holder in holders:
             report(case, holder, holder.place)
@@ -167,6 +167,14 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
         large = rate >= LEAST_SHARE * case.leak.rate or (case.leak.fragmented and more_objects)
         if min(group.bytes) > 0 and (more_objects or even) and large:
             holder = _holder(last, where, tallies[-1], group, gap)
+            if group.bytes[1] - group.bytes[0] > case.leak.bend.size * gap**2 / 2 > 0:
+                # Its items get larger, so it grew more slowly while the run was measured.
+                holder.bend = case.leak.bend
+                since = case.terms.now + case.steps_taken - gap - holder.bend.step
+                holder.rate = max(rate - holder.bend.size * since, LEAST_SHARE * rate)
+            length = snapshots[0].lengths.get(id(holder.value))
+            alike = length is not None and length == last.lengths.get(id(holder.value))
+            holder.swells = not more_objects or (alike and len(group.keys) == 1)
             below = where.get(id(holder.value), 0)
             # What has grown all along is heavy by now. A light one is emptied now and then.
             light = below and len(group.keys) == 1 and weights[below] < case.leak.grown / 20
@@ -174,7 +182,10 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
                 holders.append(chains.recognise(holder, last, where, depths))
             else:
                 case.buffered = True
-        elif more_objects and (kept := tallies[-1][group.keys[0]].opaque) is not None:
+            continue
+        if min(group.bytes) > 0 and case.terms.allow:
+            case.slight.add(_holder(last, where, tallies[-1], group, gap).name)
+        if more_objects and (kept := tallies[-1][group.keys[0]].opaque) is not None:
             holder = _holder(last, where, tallies[-1], group, gap)
             unweighed.append(replace(holder, example=kept, cause="opaque"))
     if sum(holder.rate for holder in holders) < EXPLAINS * case.leak.rate:

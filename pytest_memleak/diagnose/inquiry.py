@@ -153,14 +153,15 @@ def _out_of_reach(case: Case, gap: int) -> Search:
 
 
 def _gains_in_short_stretches(case: Case, gains: list[float]) -> Search:
-    """Of live bytes, per step."""
+    """Of live bytes that nothing excuses, per step."""
     steps, readings = case.fitting(8, 12), []
     for _ in range(4):
         yield from case.advance(steps)
         if collector_on() and not case.gentle:
             gc.collect(1)
         readings.append(heap.live_bytes())
-    gains += ((after - before) / steps for before, after in itertools.pairwise(readings))
+    excused = sum(growth.rate or 0 for growth in case.excused)
+    gains += ((after - before) / steps - excused for before, after in itertools.pairwise(readings))
 
 
 def _handles(case: Case) -> Search:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+from ..ahead.syntax import called
 from ..ranks.launcher import HEAVY_PACKAGES
 from . import source, tracing
 from .case import Place
@@ -17,6 +18,7 @@ from .holder import Holder
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _LEAVES = (ast.Return, ast.Continue, ast.Break, ast.Raise)
+_SUMMARIES = ("len", "sum", "min", "max", "mean", "median", "std", "array", "stack", "tensor")
 _MEMOIZES = re.compile(r"(?i)cache|memo")
 
 
@@ -47,6 +49,7 @@ def only_grows(holder: Holder) -> bool:
     appended = any(_appends(code, node) and node.lineno == way[0][1] for node in code.uses(name))
     return (
         appended
+        and not code.can_start_over()
         and all(code.is_always_reached(place, place is way[-1]) for place in way)
         and all(code.is_bound_once(owner) for owner in owners)
         and code.is_bound_once(name)
@@ -98,6 +101,15 @@ class _Code:
         for other in self._nodes:
             if name in (getattr(other, "attr", None), getattr(other, "value", None)):
                 yield other
+
+    def can_start_over(self) -> bool:
+        """By a constructor that is called again, or by a write that spells out no name."""
+        return any(
+            node.attr == "__dict__"
+            or (node.attr == "__init__" and getattr(self.scope(node), "name", "") != "__init__")
+            for node in self._nodes
+            if isinstance(node, ast.Attribute)
+        )
 
     def is_bound_once(self, name: str) -> bool:
         """An attribute in a constructor, a variable in no function that the steps call."""
@@ -187,9 +199,10 @@ def _makes_it(code: _Code, node: Any) -> bool:
 
 
 def _reads(code: _Code, node: Any) -> bool:
-    """An item, or a length that nothing is compared with."""
+    """The newest item, a summary or a printed length. Whoever gets an old item may empty it."""
     parent = code.parents[node]
     if isinstance(parent, ast.Subscript):
-        return isinstance(parent.ctx, ast.Load)
+        summed = called(code.parents[parent]) in _SUMMARIES
+        return isinstance(parent.ctx, ast.Load) and (summed or ast.unparse(parent.slice) == "-1")
     printed = any(isinstance(outer, ast.JoinedStr) for outer in code.around(node))
     return printed and source.name_of(getattr(parent, "func", parent)) == "len"

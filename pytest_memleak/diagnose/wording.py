@@ -274,6 +274,7 @@ def _remedy(growth: Growth, source: str) -> str:
         "pins": "Store a `.clone()`, which lets go of the storage behind the view.",
         "shared": "A worker's batch holds shared memory and a descriptor: keep less, as a "
         "`.clone()`.",
+        "swells": "Its length stays the same, and its items get larger: see what goes into them.",
         "fed_elsewhere": "It grew only while other threads ran. If one of them fills it faster "
         "than it is read, make that thread wait, as a bounded queue or a semaphore does.",
         "in_library": "This line feeds it: do it once, outside the step, or release what it "

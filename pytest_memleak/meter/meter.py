@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..ahead.scout import FIRST_LOOK, Scout
+from ..ahead.scout import FIRST_LOOK, Limit, Scout
 from ..probes.rank import Probes
 from ..ranks.link import Ballot, PeerLeft
 from ..recording import Ending, Event, Reach, Recording, Setup
@@ -105,6 +105,10 @@ class Meter:
             kept = (self._plan.adaptive or reach.start) and ending is not Ending.PROOF
             self.amend(reach=reach if kept else Reach())
         return True
+
+    @property
+    def limits(self) -> list[Limit]:
+        return self._scout.limits if self._scout else []
 
     def stop_looking(self) -> None:
         if self._scout:

@@ -92,7 +92,8 @@ class Alongside:
         if not decision.leaks or decision.signal not in decision.shapes.lives:
             return
         if not examination.proof:
-            self._begin(decision, lambda: examination.seek_proof(decision, meter.steps, meter.pace))
+            terms = meter.steps, meter.limits, meter.pace
+            self._begin(decision, lambda: examination.seek_proof(decision, *terms))
             return
         start, self._look_at = decision.shapes.start, meter.steps + meter.steps // 8
         ended = decide(replace(recording, ending=Ending.PROOF, runaway_from=start), settings)

@@ -53,8 +53,10 @@ class Examination:
                 case.growths = [g for g in case.growths if g not in self._excused]
         return decide(self.amended(decision.shapes.recording), self._settings)
 
-    def seek_proof(self, decision: Decision, now: int, pace: float) -> Generator[None, None, None]:
-        if case := self._begin(decision, Terms(now=now)):
+    def seek_proof(
+        self, decision: Decision, now: int, limits: Sequence[Limit], pace: float
+    ) -> Generator[None, None, None]:
+        if case := self._begin(decision, Terms(limits=tuple(limits), now=now)):
             self.case, case.step_seconds = None, pace
             # The first steps fill caches, which may dwarf a leak that is well over the budget.
             rate = min(
@@ -131,6 +133,7 @@ class Examination:
         """Whether anything new is excused."""
         new, room, device = False, case.terms.most_bytes, case.leak.signal.device
         matched = {excuse.pattern for excuse in self.excuses}
+        matched |= {allowed.pattern_for(name, self._settings.allow) for name in case.slight}
         for growth in case.growths if not case.leak.within_epoch else ():
             name, bound = growth.path or growth.source, growth.bound
             pattern = allowed.pattern_for(name, self._settings.allow) if name else None

@@ -227,7 +227,7 @@ class Run:
         teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
         diagnosed = recording.ending is Ending.PROOF and (examination.case or not decision.leaks)
         if self._may_diagnose and (suspect.leaks or teeth) and not diagnosed:
-            limits, pace = self._scout.limits if self._scout else (), recording.totals.pace or 0
+            limits, pace = self.meter.limits, recording.totals.pace or 0
             yield from examination.search(suspect, self.calls, limits, pace, step)
         if examination.excuses:
             decision = decide(examination.amended(recording), settings)

@@ -25,6 +25,15 @@ _CLIMBING_SHARE = 0.55
 _PACE_TOLERANCE = 1.6
 _RISES_TO_A_TOOTH = 5  # in a row, which noise all but never has
 _FLAT = 0.25  # of a tooth's pace or height
+_OFF_THE_PARABOLA = 0.02  # of what a line leaves unexplained; a kink or a random walk leaves more
+
+
+class Bend(NamedTuple):
+    size: float  # by which the rate rises at each step
+    step: float  # at which the rate is the drift's
+
+
+STRAIGHT = Bend(0, 0)
 
 
 class Moves(NamedTuple):
@@ -88,6 +97,21 @@ class Shape:
     def floor(self) -> Array:
         """At each sample, the memory that was never given back afterwards."""
         return np.minimum.accumulate(self.y[::-1])[::-1]
+
+    @property
+    def bend(self) -> Bend:
+        """If the window is a parabola, as it is where ever larger things are kept."""
+        x, y = self.x[self.x >= self.start], self.y[self.x >= self.start]
+        if len(x) < BINS:
+            return STRAIGHT
+        u, y = x - x.mean(), y - y.mean()
+        slope, skew = ((v * u).sum() / (u * u).sum() for v in (y, u * u))
+        rest, curve = y - slope * u, u * u - (u * u).mean() - skew * u
+        half = (rest * curve).sum() / (curve * curve).sum()
+        if half <= 0 or ((rest - half * curve) ** 2).sum() > _OFF_THE_PARABOLA * (rest**2).sum():
+            return STRAIGHT
+        at = x.mean() + (self.drift.rate - slope + half * skew) / (2 * half)
+        return Bend(float(2 * half), float(at))
 
     def drift_since(self, step: float) -> Line:
         return fit_floor(self.x[self.x >= step], self.y[self.x >= step])

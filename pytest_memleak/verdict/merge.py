@@ -96,8 +96,10 @@ def _details(
         yield f"  Within the budget: {text.rank_list(passed)}."
     yield from (f"  {note}" for note in worst.result.notes)
     yield from finding_lines(findings)
-    for pattern in (f.holder or f.source for f in findings[:1] if worst.result.verdict == "leak"):
-        yield from ("", f"  To accept this growth and no other: allow={pattern!r}") * bool(pattern)
+    named = [f.holder or f.source for f in findings[:1]] + [f.holder for f in findings[1:]]
+    if (patterns := [*filter(None, dict.fromkeys(named))]) and worst.result.verdict == "leak":
+        pasted = patterns if patterns[1:] else patterns[0]
+        yield from ("", f"  To accept this growth and no other: allow={pasted!r}")
     if worst.diagnosis:
         yield ""
         yield from (f"  {note}" for note in worst.diagnosis)

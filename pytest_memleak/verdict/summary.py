@@ -33,6 +33,8 @@ def conclude(decision: Decision) -> RankResult:
     if decision.call is Call.OPEN:
         return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
     if claims := excuses.unproven(shapes.recording.excuses, shapes.start):
+        shown = tuple(excuse for excuse in shapes.recording.excuses if excuse not in claims)
+        result = figures(Shapes(replace(shapes.recording, excuses=shown), shapes.settings))
         return replace(result, verdict="inconclusive", message=messages.unproven(shapes, claims[0]))
     return _pass(shapes, result)
 

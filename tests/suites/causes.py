@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import collections
 import contextvars
 import ctypes
 import functools
@@ -180,6 +181,26 @@ class Cache:
         trim(self.given)
 
 
+class Recorder:
+    """Here the list is only appended to, and yet the growth ends."""
+
+    def __init__(self):
+        self.records, self.count = [], 0
+        self.notes, self.recent = [], collections.deque()
+
+    def strips(self):
+        self.records.append({"data": bytes(10_000)})
+        for old in self.records[-101:-100]:
+            old["data"] = None
+
+    def strips_by_another_name(self):
+        note = [bytes(10_000)]
+        self.notes.append(note)
+        self.recent.append(note)
+        if len(self.recent) > 100:
+            self.recent.popleft().clear()
+
+
 def trim(items):
     items[:] = items[-100:]
 
@@ -189,4 +210,14 @@ def trim(items):
 @pytest.mark.parametrize("how", ["evicts", "hits", "memoizes", "passes_it_on"])
 def test_a_slow_cache(memleak, how):
     step = getattr(Cache(), how)
+    memleak(lambda: (time.sleep(0.002), step()))
+
+
+@slow
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param("strips", marks=pytest.mark.memleak(look_ahead=False)), "strips_by_another_name"],
+)
+def test_a_slow_recorder(memleak, how):
+    step = getattr(Recorder(), how)
     memleak(lambda: (time.sleep(0.002), step()))

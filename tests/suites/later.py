@@ -1,8 +1,10 @@
 """Steps whose growth comes seldom, starts late, or has a limit."""
 
 import collections
+import ctypes
 import functools
 import itertools
+import queue
 import random
 import time
 
@@ -21,6 +23,7 @@ class Job:
         self.leaks, self.kept, self.count, self.left, self.due = leaks, [], 0, 400, 400
         self.loader = torch.utils.data.DataLoader(range(800), batch_size=2)
         self.batches, self.phases = iter(self.loader), self.two_phases()
+        self.lengths = random.Random(0)
 
     def event(self, size=8_000_000):
         self.kept[len(self.kept) * self.leaks :] = [bytes(size)]  # culprit: event
@@ -57,6 +60,22 @@ class Job:
             next(self.batches)
             self.event()
 
+    def comprehension(self):
+        self.count += 1
+        table = {10: int, 400: self.event}
+        return [action() for every, action in table.items() if self.count % every == 0]
+
+    def in_a_range(self):
+        self.count += 1
+        if self.count in range(400, 10**6, 400):
+            self.event()
+
+    def tokens(self):
+        self.count += self.lengths.randint(80, 120)
+        if self.count >= 40_000:
+            self.count = 0
+            self.event()
+
     def late(self):
         self.count += 1
         if self.count > 400:
@@ -73,6 +92,7 @@ class Job:
 
 
 SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
+SPELLINGS += ["comprehension", "in_a_range", "tokens"]
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -160,6 +180,61 @@ def test_a_limit_in_the_source(memleak, evicts):
             items.pop(0)
 
     memleak(step)
+
+
+def test_a_queue(memleak):
+    waiting = queue.Queue(20_000)
+
+    def step():
+        if waiting.full():
+            waiting.get()
+        waiting.put(bytearray(10_000))
+
+    memleak(step)
+
+
+def test_a_ring_out_of_reach(memleak):
+    slots, count = {}, itertools.count()
+
+    def step():
+        slots[next(count) % 20_000] = bytearray(10_000)
+
+    memleak(step)
+
+
+@pytest.mark.parametrize("most", [500, 20_000])
+def test_ever_larger_items(memleak, most):
+    buffer = collections.deque(maxlen=most)
+    for step in memleak.steps():
+        buffer.append(bytes(10_000 + (20 if most < 1000 else 2) * step))
+
+
+@pytest.mark.memleak(allow="vendor*")
+@pytest.mark.parametrize("own", [0, 8000])
+def test_allow_ever_larger_items(memleak, own):
+    vendor_cache, malloc = [], ctypes.CDLL(None).malloc
+    for step in memleak.steps():
+        vendor_cache.append(bytes(10_000 + 50 * step))
+        malloc(own)
+
+
+@pytest.mark.memleak(allow="vendor*")
+def test_rare_beside_the_allowed(memleak):
+    vendor_cache, job = [], Job(True)
+    for step in memleak.steps():
+        tensor = torch.ones(5000)
+        vendor_cache.append(tensor)
+        if step % 100 == 99:
+            job.event(2_000_000)
+
+
+@pytest.mark.memleak(allow="vendor*")
+def test_two_holders(memleak):
+    vendor_cache, first, second = [], [], []
+    for _ in memleak.steps():
+        vendor_cache.append(bytes(500))
+        first.append(bytes(20_000))
+        second.append(bytes(10_000))
 
 
 def test_a_limit_out_of_reach(memleak):
