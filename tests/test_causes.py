@@ -16,7 +16,8 @@ def suite(run_suite):
     ("name", "said"),
     [
         ("native_weight", r"`cursors` holds .* such as a Cursor object, and gains 2\d"),
-        ("a_table_in_c", "a method of a new Session is kept"),
+        # Since Python 3.14 the table is a list.
+        ("a_table_in_c", "a method of a new Session is kept|A list inside a library"),
         ("a_missing_decref", "a new dict is kept"),
         ("a_saved_error", "whose traceback keeps gaining frames"),
         ("a_context_variable", r"`current.get\(\)` leads to a chain"),

@@ -78,10 +78,10 @@ def test_kills_for_memory_are_counted_in_the_nearest_cgroup(tmp_path):
 
 
 def test_the_flight_recorder_of_torchcomms_is_not_taken_for_torchs(monkeypatch):
-    monkeypatch.setattr(dist.distributed_c10d, "FlightRecorderHook", object, raising=False)
     collectives._fill_once.cache_clear()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setattr(dist.distributed_c10d, "FlightRecorderHook", object, raising=False)
     try:
         assert measure(int, steps=8).passed
     finally:

@@ -64,8 +64,10 @@ def test_modes():
     tensor, seen = torch.ones(1).as_subclass(Raising), []
     with torch_private.without_torch_function():
         assert tensor.is_leaf
-    torch.jit.trace(lambda x: seen.append(torch_private.jit_is_tracing()) or x, torch.ones(1))
-    assert seen[0] and not torch_private.jit_is_tracing()
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        torch.jit.trace(lambda x: seen.append(torch_private.jit_is_tracing()) or x, torch.ones(1))
+        assert seen[0]
+    assert not torch_private.jit_is_tracing()
     with torch.autograd.profiler.profile():
         assert torch_private.profiler_records()
     assert not torch_private.profiler_records()

@@ -133,7 +133,9 @@ def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
     get_code = loader.get_code
     loader.get_code = lambda self, name: changed(self.path, name) or get_code(self, name)
     # multiprocessing runs the main script again through runpy.
-    vars(runpy)["compile"] = lambda *given: changed(given[1], "__main__") or compile(*given)
+    vars(runpy)["compile"] = lambda *given, **named: (
+        changed(given[1], "__main__") or compile(*given, **named)
+    )
     if sys.argv and os.path.isfile(sys.argv[0]) and target.is_in(sys.argv[0], "__main__"):
         _replace_main(changed)
     elif not target.home.endswith(".py") and target.home != "__main__":

@@ -56,6 +56,8 @@ class Census:
                 for o in part
                 if type(o) is types.GeneratorType and is_user_file(o.gi_code.co_filename)
             )
+        self.lengths.pop(id(self.lengths), None)  # from Python 3.14 on, it has found itself
+        self.lengths.pop(id(self.generators), None)
         del self.generators[1000:]
 
     def grown(self) -> list[Root]:

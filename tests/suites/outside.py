@@ -74,7 +74,7 @@ def test_compiled_code(memleak, witness, folder):
 
 
 def test_memfd(memleak):
-    descriptor = os.memfd_create("log")
+    descriptor = ctypes.CDLL(None).memfd_create(b"log", 0)  # not every Python has it in `os`
     memleak(lambda: os.write(descriptor, bytes(16384)))
 
 
