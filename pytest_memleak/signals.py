@@ -19,7 +19,7 @@ class SignalSpec(NamedTuple):
         return self.kind if self.device is None else f"cuda:{self.device} {self.kind}"
 
     def on(self, device: int | None) -> "SignalSpec":
-        return self._replace(device=device)
+        return SignalSpec(self.kind, self.unit, self.exact, device)
 
 
 Sample = dict[SignalSpec, float]

@@ -3,6 +3,7 @@
 import pytest
 from harness import SUITES, marked_line
 
+from pytest_memleak.diagnose import tracing
 from pytest_memleak.diagnose.holder import Holder
 from pytest_memleak.diagnose.proof import only_grows
 
@@ -15,7 +16,10 @@ def suite(run_suite):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("native_weight", r"`cursors` holds .* such as a Cursor object, and gains 2\d"),
+        (
+            "native_weight",
+            r"`cursors` holds .* such as a Cursor object, and gains .* KB a step \((9\d|100)%",
+        ),
         # Since Python 3.14 the table is a list.
         ("a_table_in_c", "a method of a new Session is kept|A list inside a library"),
         ("a_missing_decref", "a new dict is kept"),
@@ -64,7 +68,8 @@ def test_a_list_whose_items_are_emptied_is_not_failed_early(suite, how):
         ("def forget(self): self.log[-9].clear()", False),
     ],
 )
-def test_what_a_proof_allows(tmp_path, other, proven):
+def test_what_a_proof_allows(tmp_path, other, proven, monkeypatch):
+    monkeypatch.setattr(tracing, "is_user_module", lambda module: False)  # as these tests are
     path = tmp_path / "job.py"
     lines = ["def __init__(self): self.log = []", "def step(self): self.log.append([])", other]
     path.write_text("\n    ".join(["class Job:", *lines]))

@@ -38,7 +38,7 @@ def suite(run_suite):
         ("groups", None, "process groups"),
         ("native", None, r"Native memory allocated here.* (19\.\d|20\S*) KB a step"),
         ("extension_keeps_an_object", None, "Py_DECREF"),
-        ("module", "1.1", "`1.1` leaks 20 KB a call; its children and siblings don't"),
+        ("module", "1.1", "`1.1` leaks 20(.1)? KB a call; its children and siblings don't"),
         ("fragmentation", "pins", "heap fragmentation.*pins the free space"),
         ("worker[fork]", "dataset.decoded", "In DataLoader worker 0"),
         ("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),

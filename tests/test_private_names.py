@@ -173,7 +173,7 @@ def test_pytest(pytester):
             assert pytest_private.ini_as_written(pytestconfig, "memleak_steps") == "7"
             assert pytest_private.coverage_file(pytestconfig).endswith(".coverage")
             pytest_private.discard_junit_file(pytestconfig)
-            hook, plugin = pytestconfig.hook.pytest_report_header, sys.modules["_pytest.helpconfig"]
+            hook, plugin = pytestconfig.hook.pytest_cmdline_main, sys.modules["_pytest.helpconfig"]
             pytest_private.remove_from_hook(hook, plugin)
             assert plugin not in [each.plugin for each in hook.get_hookimpls()]
 

@@ -57,9 +57,9 @@ def measure(
         yield from steps(1)  # to settle
         rises = yield from steps(period, traced=0)
         if max(rises) - min(rises) < _STANDS_OUT:
-            period = 1
-        else:
-            rises = [max(rises), max((yield from steps(period, rises.index(max(rises)))))]
+            period, rises = 1, rises[:1]
+        else:  # the rare step has had its first turn, in which it also loaded code
+            rises = [max((yield from steps(period, rises.index(max(rises)))))]
         while len(rises) < (MOST_STEPS - 1 if min(rises) > suspect_mb * MB else _AGREEING):
             rises.append(max((yield from steps(period))))
     parts = (

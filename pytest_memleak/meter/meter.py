@@ -197,13 +197,14 @@ class Meter:
         # Among slow steps a proof can save most of the wait, if there are samples to fit.
         dense = self.grows and measured < _PROOF_STEPS and self.is_slow
         hurry, proven = pressure.hurry or dense, self._state.proven
-        mine = Ballot(not self._state.passed, self._runs_away(pressure), late, hurry, proven)
+        more, capped = not self._state.passed, self._runs_away(pressure)
         wish = self._wanted(measured) if plan.adaptive else Reach()
         try:
-            agreed = self._vote(mine._replace(period=wish.period, start=wish.start))
+            # No `_replace` on this path: each leaves a tuple in a free list, which reads as growth.
+            agreed = self._vote(Ballot(more, capped, late, hurry, proven, wish.period, wish.start))
         except PeerLeft:
-            return self.end(Ending.CAP if mine.capped else Ending.LENGTH, together=False)
-        if (reach := wish._replace(period=agreed.period, start=agreed.start)) != self._state.reach:
+            return self.end(Ending.CAP if capped else Ending.LENGTH, together=False)
+        if (reach := Reach(agreed.period, agreed.start, wish.beyond)) != self._state.reach:
             self._adopt(reach)
             plan, measured = self._plan, self.steps - self._plan.warmup
         if agreed.hurry:

@@ -81,11 +81,16 @@ class HostProbe:
         then, old = self._pages, self.status
         if not then or self.blind or s.CHILDREN in self._whole or may_have_children():
             return False
+        if self.own_descriptors() != self.descriptors:  # they can run out within a few samples
+            return False
         now = self._pages = self._process.pages()
-        self.status = old._replace(
-            resident=old.resident + now.anonymous - then.anonymous,
-            address=old.address + now.data - then.data,
-            glance=(now.total, now.resident),
+        self.status = process.Status(
+            old.resident + now.anonymous - then.anonymous,
+            old.address + now.data - then.data,
+            old.other_mappings,
+            old.threads,
+            (now.total, now.resident),
+            old.peak,
         )
         return now.total - now.data == then.total - then.data
 
