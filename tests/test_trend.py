@@ -238,3 +238,12 @@ def test_a_signal_that_is_spared_while_still_is_caught_when_it_moves(spec, start
     decision = run(lambda x: 20_000 * np.maximum(x - start, 0), specs=(spec,), max_steps=2000)
     assert decision.call is Call.OVER
     assert decision.shapes.rate(s.LIVE) == pytest.approx(20_000, rel=0.01)
+
+
+def test_short_teeth_of_workers_that_are_slow_to_start():
+    """Recorded under Python 3.15, in units of 10 KB: epochs of 20 steps that keep 200 KB each."""
+    x = np.array([0, 1, 2, 3, *range(4, 31, 2), *range(31, 42)], float)
+    y = [204, 318, 240, 245, 423, 463, 504, 545, 564, 626, 666, 666, 666, 254, 427, 467, 508, 549]
+    y += [569, 589, 611, 632, 652, 672, 671, 672, 672, 672, 302]
+    teeth = Shape(x, 1e4 * np.array(y), 0).teeth(1e6, 41)
+    assert teeth == pytest.approx((200_000, 20), rel=0.1)
