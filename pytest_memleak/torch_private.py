@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -63,6 +64,13 @@ def saved_for_backward(node: Any) -> Iterator[Any]:
 @functools.cache
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def keep_operators_at_exit() -> None:
+    """torch would unregister those that it defined in Python, a third of a passing test's cost."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        if (held := finalizer.peek()) and getattr(held[1], "__module__", "") == "torch.library":
+            finalizer.atexit = False
 
 
 def graph_nodes_made() -> int:

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def test_classes_and_files():
     assert torch_private.is_torch(torch.nn.Linear, "nn.Module")
     assert (Path(torch.__file__).parents[1] / torch_private.COMPILE_POOL).is_file()
     assert set(torch_private.MODULE_TABLES) <= vars(torch.nn.Module()).keys()
+
+
+def test_operators_are_kept_at_exit_and_other_finalizers_run():
+    library = torch.library.Library("aten", "IMPL")
+    mine = weakref.finalize(library, int)
+    torch_private.keep_operators_at_exit()
+    finalizers = [f for f in weakref.finalize._registry if (f.peek() or [None])[0] is library]
+    assert [(f is mine, f.atexit) for f in finalizers] == [(False, False), (True, True)]
 
 
 def test_tensors():

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -17,7 +18,12 @@ from .tracing import is_user_file
 # After hundreds of steps a leaking container is at least this long.
 _LEAST_LENGTH = 8
 _PART = 50_000
-_GROWABLE = (list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+_GROWABLE = {list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict}
+# Half of all references start at these, and they hold a container only through a cell or a dict.
+_CODE = {
+    *(types.FunctionType, types.GenericAlias, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, property),
+}
 
 
 def everything(case: Case) -> Iterator[list[Any]]:
@@ -39,17 +45,15 @@ class Census:
         self._roots: dict[int, Root] = {}
         # The user's own, though only a library may refer to them, as with an iterable dataset.
         self.generators: list[Root] = []
-        growable = frozenset(_GROWABLE)
         for part in everything(case) if case else ():
+            part = [o for o in part if type(o) not in _CODE]
             # A dict of plain values is not tracked by the collector, but its owner is.
-            hidden = (
-                o for o in gc.get_referents(*part) if type(o) is dict and not gc.is_tracked(o)
-            )
+            dicts = [o for o in gc.get_referents(*part) if type(o) is dict]
             self.lengths |= {
                 id(o): (o, len(o))
-                for source in (part, hidden)
+                for source in (part, itertools.filterfalse(gc.is_tracked, dicts))
                 for o in source
-                if type(o) in growable and len(o) >= _LEAST_LENGTH
+                if type(o) in _GROWABLE and len(o) >= _LEAST_LENGTH
             }
             self.generators += (
                 (Edge(""), o)

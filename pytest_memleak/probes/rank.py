@@ -27,6 +27,7 @@ class Probes:
         self.glance, self.descriptors = process.glance, self.host.own_descriptors
         self._fresh, self._sharers, self._exact_peak = fresh, sharers, exact_peak
         self._own_peak, self._freezes = fresh, fresh or may_freeze()
+        self._thawed = False
         self._discount, self.peak_before_diagnosis = Discount(), 0
         self._copying: list[Copying | None] = []  # before the first diagnosis
         self.reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
@@ -41,8 +42,10 @@ class Probes:
     def close(self) -> None:
         for part in (self.reserve, self.host, self.cuda):
             part.close()
-        if not self._fresh:  # a fresh process ends with its test, and ends sooner frozen
+        if not self._fresh:
             self.thaw()
+        elif self._thawed:  # a fresh process ends with its test, and ends sooner frozen
+            gc.freeze()
 
     def collect(self, freeze: bool) -> None:
         if self._discount.at_work:
@@ -54,6 +57,7 @@ class Probes:
 
     def thaw(self) -> None:
         if self._freezes:
+            self._thawed = True
             gc.unfreeze()
 
     def keep_peak(self) -> None:

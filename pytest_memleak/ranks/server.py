@@ -30,7 +30,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ..torch_private import COMPILER
+from ..torch_private import COMPILER, keep_operators_at_exit
 from .launcher import SERVER_ONLY
 
 _ALWAYS = ("torch", COMPILER, "torch.distributed", "numpy.ma", "pytest")
@@ -116,12 +116,15 @@ class Server:
         missing = [name for name in modules if name not in sys.modules]
         if not missing:
             return
+        gc.disable()  # imports make little garbage, and many collections
         with self._leaving_with_pytest(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name in missing:
                 with contextlib.suppress(Exception):  # the rank will meet it again, and report it
                     importlib.import_module(name)
+        gc.enable()
         gc.collect()
+        keep_operators_at_exit()
         gc.freeze()  # or each rank's first collection would copy every page
         torch: Any = sys.modules.get("torch")
         # A thread or a CUDA context does not survive a fork.
