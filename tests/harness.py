@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 import pytest_memleak
 
 SUITES = Path(__file__).parent / "suites"
@@ -146,6 +148,10 @@ class Watched:
         assert (self.code, self.entry["verdict"]) == (code, verdict), self.stderr
         for pattern in patterns:
             assert re.search(pattern, self.stderr, re.DOTALL), self.stderr
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def marked_line(file, tag):

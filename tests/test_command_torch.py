@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import JOB, SUITES, Watched, marked_line
+from harness import JOB, SUITES, Watched, marked_line, slow
 
 from pytest_memleak import load_report
 
@@ -102,11 +102,11 @@ def test_two_nodes_are_merged_by_global_rank(folder, namespaces):
 @pytest.mark.parametrize(
     ("situation", "options", "code", "verdict", "said"),
     [
-        ("epoch_climb", "max_steps=300", 1, "leak", "In DataLoader worker 0: `dataset.cache`"),
+        slow("epoch_climb", "max_steps=300", 1, "leak", "In DataLoader worker 0: `dataset.cache`"),
         ("native_attention", "max_steps=300", 1, "leak", r"libc.malloc\(10_000\)"),
-        ("two_ranks", "", 0, "pass", r"\[group-unused\]"),
-        ("no_sampler", "", 0, "pass", r"\[same-batches\]"),
-        (
+        slow("two_ranks", "", 0, "pass", r"\[group-unused\]"),
+        slow("no_sampler", "", 0, "pass", r"\[same-batches\]"),
+        slow(
             "fine_tune_peak",
             "max_peak_host_mb=750 steps=6 max_mb_per_1k=inf",
             1,

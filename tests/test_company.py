@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from harness import ONLY_OURS, SUITES
+from harness import ONLY_OURS, SUITES, slow
 
 from pytest_memleak import MemleakError, measure
 
@@ -65,6 +65,7 @@ def test_reruns_strict_warnings_and_no_capture(run_suite):
     assert (suite.folder / "test.log").read_text().count("logged in the test") == 1
 
 
+@pytest.mark.slow
 def test_fresh_processes_where_a_fork_is_not_safe(run_suite):
     # A thread in the server rules out forking, as macOS and Windows do.
     thread = (
@@ -156,7 +157,7 @@ def test_measure_refuses(step, keywords, message):
         measure(step, **keywords)
 
 
-@pytest.mark.parametrize("variables", [{}, {"CI": "true"}])
+@pytest.mark.parametrize("variables", [{}, slow({"CI": "true"})])
 def test_progress_shows_on_a_terminal_but_not_in_ci(tmp_path, variables):
     (tmp_path / "test_it.py").write_text(
         "import time\ndef test_it(memleak): memleak(lambda: time.sleep(0.012))"

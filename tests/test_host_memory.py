@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import slow
 
 from pytest_memleak.probes import limits
 from pytest_memleak.probes.children import Children
@@ -125,7 +126,7 @@ print(json.dumps(figures))
     ("allocator", "library"),
     [
         ("jemalloc", "jemalloc"),
-        ("tcmalloc", "tcmalloc_minimal"),
+        slow("tcmalloc", "tcmalloc_minimal"),
         ("glibc", None),
         ("unknown", None),
     ],

@@ -103,6 +103,7 @@ def test_output_and_figures_reach_junit(suite):
     assert float(suite["leak"].properties["memleak_host_mb_per_1k"]) > 20
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_gets_an_ascii_sparkline(run_suite):
     suite = run_suite("interface", "-k", "own_loop_leaks", env={"PYTHONIOENCODING": "ascii"})
     assert "  _.-:=+*#  +12" in suite.stdout

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from harness import ONLY_OURS, SUITES, marked_line
+from harness import ONLY_OURS, SUITES, marked_line, slow
 
 from pytest_memleak.result import RankResult, Result, Signal
 from pytest_memleak.verdict.health import RankReport
@@ -118,7 +118,7 @@ def test_slow(memleak):
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
 def test_nothing_outlives_pytest(tmp_path, number):
     (tmp_path / "test_it.py").write_text(INTERRUPTED)
     (tmp_path / "tmp").mkdir()

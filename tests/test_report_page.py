@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from harness import slow
 from playwright.sync_api import sync_playwright
 from samples import HOSTILE, SCHEMA_1, hostile, report, result, series
 
@@ -40,7 +41,7 @@ def show(browser, tmp_path):
     assert not problems
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 375)])
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), slow("dark", 375)])
 def test_a_real_report(show, scheme, width):
     stored = files.read(SCHEMA_1)
     page = show(stored, stored, color_scheme=scheme, viewport={"width": width, "height": 800})

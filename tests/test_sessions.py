@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from harness import ONLY_OURS, run_pytest
+from harness import ONLY_OURS, run_pytest, slow
 
 RERUNS = """
 import os, random, time, pytest
@@ -77,6 +77,7 @@ def test_an_attempt_in_the_same_process_clears_no_leak(suite):
     suite["cache[here]"].assert_failed("leak", "Not measured again")
 
 
+@pytest.mark.slow
 def test_the_printed_seed_reproduces_a_run(suite):
     seed = re.search(r"--randomly-seed=\d+", suite.stdout)[0]
     again = run_pytest(suite.folder, *PLUGINS, seed, "-k", "draw")
@@ -146,7 +147,7 @@ def pytest_runtest_logreport(report):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("ranks", [None, slow(2)])
 def test_much_output_arrives_whole_and_is_not_copied_about(tmp_path, ranks):
     (tmp_path / "test_it.py").write_text(PRINTS % ranks)
     (tmp_path / "conftest.py").write_text(MEASURES_PYTEST)
@@ -157,6 +158,7 @@ def test_much_output_arrives_whole_and_is_not_copied_about(tmp_path, ranks):
     assert gained < 2.5 * size  # plain pytest holds it twice, as bytes and as text
 
 
+@pytest.mark.slow
 def test_a_project_in_a_subfolder_on_github(tmp_path):
     """Its summary cannot be written, and `--no-summary` is no reason to lose the annotation."""
     subprocess.run(["git", "init", "-q", tmp_path], check=True)

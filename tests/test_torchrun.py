@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from harness import ONLY_OURS, SUITES
 
 TORCHRUN = ("-m", "torch.distributed.run", "--master-addr=127.0.0.1")
@@ -57,6 +58,7 @@ def test_one_node_with_the_users_own_group(run_suite):
     assert (suite.folder / "outcomes0").read_text() == (suite.folder / "outcomes1").read_text()
 
 
+@pytest.mark.slow
 def test_two_nodes(tmp_path):
     port, agents = free_port(), []
     for node in (0, 1):

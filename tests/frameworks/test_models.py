@@ -26,7 +26,7 @@ def test_clean_passes_and_a_planted_leak_fails(suite, name):
             "c",
             "`encoder.layer.3.attention` leaks 20 KB a call; its children and siblings don't",
         ),
-        ("bert_base_beside_a_million_objects", "large", "`outputs` holds"),
+        ("a_wide_bert_beside_a_million_objects", "large", "`outputs` holds"),
     ],
 )
 def test_the_cause_is_named(suite, name, tag, said):

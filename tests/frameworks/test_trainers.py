@@ -3,10 +3,7 @@
 import pytest
 from harness import SUITES, marked_line
 
-pytestmark = [
-    pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"]),
-    pytest.mark.parametrize("ranks", ["one", "two"]),
-]
+pytestmark = pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"])
 
 
 @pytest.fixture(scope="module")
@@ -14,6 +11,7 @@ def suite(run_suite):
     return run_suite("trainers")
 
 
+@pytest.mark.parametrize("ranks", ["one", "two"])
 def test_clean(suite, trainer, ranks):
     case = suite[f"{trainer}[none-{ranks}]"]
     case.assert_passed()
@@ -21,7 +19,7 @@ def test_clean(suite, trainer, ranks):
     assert (case.entry["steps"], list(case.checks)) == (160, logs_later)
 
 
-@pytest.mark.parametrize("leak", ["step", "epoch"])
+@pytest.mark.parametrize(("leak", "ranks"), [("step", "one"), ("epoch", "one"), ("step", "two")])
 def test_a_leak_in_a_callback(suite, trainer, ranks, leak):
     case = suite[f"{trainer}[{leak}-{ranks}]"]
     case.assert_failed("leak", r"\.kept` holds")

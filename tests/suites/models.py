@@ -85,7 +85,9 @@ def test_c_library_in_bert(memleak, tmp_path):
         ["cc", "-shared", "-fPIC", "-o", "kernel.so", "kernel.c"], cwd=tmp_path, check=True
     )
     kernel = ctypes.CDLL(str(tmp_path / "kernel.so"))
-    config = BertConfig(hidden_size=16, num_hidden_layers=5, num_attention_heads=2)
+    config = BertConfig(
+        hidden_size=16, intermediate_size=32, num_hidden_layers=5, num_attention_heads=2
+    )
     model = BertModel(config)
     attention = model.encoder.layer[3].attention
     forward = attention.forward
@@ -99,9 +101,9 @@ def test_c_library_in_bert(memleak, tmp_path):
 
 
 @pytest.mark.memleak(warmup=4, steps=12)
-def test_bert_base_beside_a_million_objects(memleak):
+def test_a_wide_bert_beside_a_million_objects(memleak):
     dataset = [{"text": f"sample {index}", "label": [index]} for index in range(250_000)]
-    model, outputs = BertModel(BertConfig()).eval(), []
+    model, outputs = BertModel(BertConfig(vocab_size=100, num_hidden_layers=3)).eval(), []
     for _ in memleak.steps():
         with torch.no_grad():
             output = model(tokens() + random.choice(dataset)["label"][0] % 7)

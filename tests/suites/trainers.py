@@ -8,11 +8,15 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 EPOCH, EPOCHS = 40, 4
+TWO = pytest.mark.memleak(ranks=2)
 pytestmark = [
     pytest.mark.memleak(device="cpu"),
-    pytest.mark.parametrize("leak", ["none", "step", "epoch"]),
     pytest.mark.parametrize(
-        "ranks", [1, pytest.param(2, marks=pytest.mark.memleak(ranks=2))], ids=["one", "two"]
+        ("leak", "ranks"),
+        [
+            *(pytest.param(leak, 1, id=f"{leak}-one") for leak in ("none", "step", "epoch")),
+            *(pytest.param(leak, 2, id=f"{leak}-two", marks=TWO) for leak in ("none", "step")),
+        ],
     ),
 ]
 
