@@ -50,12 +50,16 @@ class Formula:
         pass
 
 
-def run(memory, specs=(s.HEAP,), setup=None, may_skip=True, **keywords):
-    """The decision on `memory(steps)`, which each of `specs` follows."""
+def run(memory, specs=(s.HEAP,), setup=None, may_skip=True, peer_until=0, **keywords):
+    """The decision on `memory(steps)`, which each of `specs` follows, beside a peer."""
     settings, setup = Settings(**keywords), setup or Setup()
     y = memory(np.arange(Plan.of(settings, setup).most + 1.0))
     probes = Formula(dict.fromkeys(specs, y))
-    meter = Meter(settings, setup, probes, may_skip=may_skip)
+
+    def vote(ballot):
+        return ballot._replace(more=ballot.more or probes.step < peer_until)
+
+    meter = Meter(settings, setup, probes, vote, may_skip=may_skip)
     meter.start()
     for probes.step in range(1, len(y)):
         if meter.tick():

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from harness import ONLY_OURS, SUITES, marked_line, slow
 
-from pytest_memleak.result import RankResult, Result, Signal
+from pytest_memleak.result import Finding, RankResult, Result, Signal
 from pytest_memleak.verdict.health import RankReport
 from pytest_memleak.verdict.merge import RANKS_WITH_SAMPLES, merge
 
@@ -161,3 +161,12 @@ def test_a_large_job_keeps_every_rate_and_the_worst_samples():
     assert 700 in sampled
     assert len(sampled) == RANKS_WITH_SAMPLES
     assert merge(Result("test", "error"), [reports[0], None], ()).verdict == "error"
+
+
+def test_the_lines_of_one_ranks_peak_are_not_blamed_for_anothers_leak():
+    line = Finding("peak", "a.py", 1, "model(x)", None, "It has added 20 MB", "Work on less.")
+    over = RankReport(RankResult(0, "over_peak", message="It peaks."), (line,))
+    leak = RankReport(RankResult(1, "leak", message="It grows."))
+    assert merge(Result("test", "error"), [over], ()).findings == (line,)
+    merged = merge(Result("test", "error"), [over, leak], ())
+    assert (merged.findings, merged.message) == ((), "It grows.")

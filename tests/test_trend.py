@@ -247,3 +247,13 @@ def test_short_teeth_of_workers_that_are_slow_to_start():
     y += [569, 589, 611, 632, 652, 672, 671, 672, 672, 672, 302]
     teeth = Shape(x, 1e4 * np.array(y), 0).teeth(1e6, 41)
     assert teeth == pytest.approx((200_000, 20), rel=0.1)
+
+
+@pytest.mark.parametrize("specs", [(s.HEAP,), (s.HEAP, *MAPPED_IN)])
+@pytest.mark.parametrize(("until", "call"), [(700, Call.UNDER), (10**6, Call.OVER)])
+def test_growth_after_a_pass_is_followed_beyond_a_peers_end(specs, until, call):
+    decision = run(
+        lambda x: 200_000 * (x.clip(260, until) - 260), specs, may_skip=False, peer_until=600
+    )
+    assert decision.call is call
+    assert length(decision) > 700

@@ -243,8 +243,12 @@ class Meter:
             self._guard.plan = plan
 
     def _look(self, measured: int) -> None:
-        call, _, shapes = decide(self.recording(), self._settings)
-        self.amend(passed=call is Call.UNDER)
+        recording = self.recording()
+        call, _, shapes = decide(recording, self._settings)
+        # It went on for another rank. Growth since then must get the steps to show that it ends.
+        waited = recording.passed and not self._extended
+        grown = waited and decide(replace(recording, ending=Ending.LENGTH), self._settings).leaks
+        self.amend(passed=call is Call.UNDER and not grown)
         if self._extended:
             self._deadline, self._extended = math.inf, False
         if call is not Call.TOO_FEW:

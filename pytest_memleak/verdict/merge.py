@@ -34,7 +34,9 @@ def merge(
     together = [
         c for group in ([reports] if groups is None else groups) for c in health.of_group(group)
     ]
-    findings = _distinct(f for report in worst_first for f in report.findings)
+    # What makes one rank's peak is no cause of another's leak.
+    telling = (r for r in worst_first if r.result.verdict != "over_peak" or worst.verdict != "leak")
+    findings = _distinct(f for report in telling for f in report.findings)
     alike = [r for r in ranks if r.verdict == worst.verdict]
     details = _details(worst_first[0], alike, ranks, findings, base.step_is)
     return replace(

@@ -103,7 +103,7 @@ def test_c_library_in_bert(memleak, tmp_path):
 @pytest.mark.memleak(warmup=4, steps=12)
 def test_a_wide_bert_beside_a_million_objects(memleak):
     dataset = [{"text": f"sample {index}", "label": [index]} for index in range(250_000)]
-    model, outputs = BertModel(BertConfig(vocab_size=100, num_hidden_layers=3)).eval(), []
+    model, outputs = BertModel(BertConfig(vocab_size=200, num_hidden_layers=3)).eval(), []
     for _ in memleak.steps():
         with torch.no_grad():
             output = model(tokens() + random.choice(dataset)["label"][0] % 7)
