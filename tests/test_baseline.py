@@ -135,6 +135,7 @@ def test_leak(memleak):
 """
 
 
+@pytest.mark.slow
 def test_a_pull_request_on_github_under_xdist(tmp_path):
     (tmp_path / "test_it.py").write_text(PROJECT)
     assert run_pytest(tmp_path, env={"SIZE": "0"}).code == 0
