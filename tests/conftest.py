@@ -18,10 +18,15 @@ def _outside_any_ci_service():
 
 
 @pytest.fixture(scope="session")
-def run_suite(tmp_path_factory):
-    """Run a file from suites/ in a pytest process of its own, next to its helpers."""
+def run_suite(tmp_path_factory, pytestconfig):
+    """Run a file from suites/ in a pytest process of its own, next to its helpers.
 
-    def run(name, *arguments, files=None, **options):
+    Its `slow` cases are left out when the tests that read them are.
+    """
+
+    def run(name, *arguments, files=None, slow=(), **options):
+        if slow and pytestconfig.option.markexpr == "not slow":
+            arguments += ("-k", f"not ({' or '.join(slow)})")
         folder = tmp_path_factory.mktemp(name)
         shutil.copy(SUITES / f"{name}.py", folder / f"test_{name}.py")
         shutil.copy(SUITES / "support.py", folder)

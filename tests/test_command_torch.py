@@ -67,6 +67,7 @@ def namespaces():
         yield names
 
 
+@pytest.mark.slow
 def test_two_nodes_are_merged_by_global_rank(folder, namespaces):
     nodes = []
     for node, name in enumerate(namespaces):

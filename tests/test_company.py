@@ -36,6 +36,7 @@ def assert_usual_verdicts(suite):
     assert "MemleakWarning: [epoch-not-covered]" in suite.stdout
 
 
+@pytest.mark.slow
 def test_xdist_and_coverage(run_suite):
     suite = run_suite(
         "company",
@@ -49,7 +50,6 @@ def test_xdist_and_coverage(run_suite):
     assert any(source[number - 1].endswith("# covered") for number in covered["executed_lines"])
 
 
-@pytest.mark.slow
 def test_reruns_strict_warnings_and_no_capture(run_suite):
     suite = run_suite(
         "company",

@@ -5,7 +5,7 @@ import io
 import pickle
 
 import pytest
-from harness import SUITES, marked_line
+from harness import SUITES, marked_line, slow
 
 from pytest_memleak.diagnose import blame, wording
 from pytest_memleak.diagnose.case import Case, Leak
@@ -15,7 +15,7 @@ from pytest_memleak.signals import LIVE
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("diagnosis")
+    return run_suite("diagnosis", slow=["forkserver"])
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def suite(run_suite):
         ("module", "1.1", "`1.1` leaks 20(.1)? KB a call; its children and siblings don't"),
         ("fragmentation", "pins", "heap fragmentation.*pins the free space"),
         ("worker[fork]", "dataset.decoded", "In DataLoader worker 0"),
-        ("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),
+        slow("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),
         ("opaque", "pending", "such as a Work object"),
         ("optimizer", "optimizer.state", "brings ever new ones"),
         ("profiler", None, "give it a `schedule`"),

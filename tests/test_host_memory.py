@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("host_memory")
+    return run_suite("host_memory", slow=["tiny_budget[200]"])
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def suite(run_suite):
         ("worker", 20.2, r"DataLoader worker 1 \(pid \d+\)"),
         ("parent_leak_is_not_counted_twice", 20.4, "the heap"),
         ("fragmentation", 82, "heap fragmentation"),
-        ("tiny_budget[200]", 0.2, "The budget is 0.1"),
+        slow("tiny_budget[200]", 0.2, "The budget is 0.1"),
         ("fast_leak_under_a_limit", 500_000, "limit is reached"),
         ("sudden_fast_leak", 300_000, "limit is reached"),
     ],

@@ -4,7 +4,7 @@ import ast
 import json
 
 import pytest
-from harness import SUITES, Watched, marked_line
+from harness import SUITES, Watched, marked_line, slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,14 +17,16 @@ SPELLINGS += ["comprehension", "in_a_range", "tokens"]
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("later")
+    return run_suite("later", slow=["on_one_rank", "allow_ever_larger_items"])
 
 
 def notes(case):
     return " ".join(case.entry["ranks"][0]["notes"])
 
 
-@pytest.mark.parametrize("name", [*map("leaks[{}]".format, SPELLINGS), "own_loop", "on_one_rank"])
+@pytest.mark.parametrize(
+    "name", [*map("leaks[{}]".format, SPELLINGS), "own_loop", slow("on_one_rank")]
+)
 def test_a_rare_or_late_leak(suite, name):
     suite[name].assert_failed("leak")
     assert suite[name].entry["host_mb_per_1k"] == pytest.approx(20, rel=0.05)
@@ -61,7 +63,7 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
         ("lru_cache", "at about step 30,000"),
         ("a_limit_in_the_source[True]", "at about step 20,000"),
         ("allow[0]", "allow='vendor*' accepts it"),
-        ("allow_ever_larger_items[0]", "allow='vendor*' accepts it"),
+        slow("allow_ever_larger_items[0]", "allow='vendor*' accepts it"),
         ("a_queue", "at about step 20,000"),
         ("hypothesis", "This pass saw"),
     ],
@@ -79,7 +81,7 @@ def test_a_pass(suite, name, said):
         ("a_ring_out_of_reach", "inconclusive", "Set `max_steps="),
         ("ever_larger_items[500]", "leak", "`buffer`.*its items get larger"),
         ("ever_larger_items[20000]", "inconclusive", "`maxlen=20000` may end that"),
-        ("allow_ever_larger_items[8000]", "leak", r"grows (8|7\.9).*malloc\(own\)"),
+        slow("allow_ever_larger_items[8000]", "leak", r"grows (8|7\.9).*malloc\(own\)"),
         ("rare_beside_the_allowed", "leak", "allow='job.kept'"),
         ("two_holders", "leak", r"allow=\['first', 'second'\]"),
         ("an_event_is_no_limit", "leak", "allow='items'"),

@@ -4,14 +4,14 @@ import re
 import sys
 
 import pytest
-from harness import SUITES, marked_line
+from harness import SUITES, marked_line, slow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
 
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("outside")
+    return run_suite("outside", slow=["workers[40-50000]", "workers[300-50000]"])
 
 
 def ran(case):
@@ -64,7 +64,8 @@ def test_processes_that_pile_up(suite):
 @pytest.mark.parametrize(
     ("name", "rate", "holder"),
     [
-        *((f"workers[{batches}-50000]", 200, "dataset.seen") for batches in (20, 40, 300)),
+        ("workers[20-50000]", 200, "dataset.seen"),
+        *(slow(f"workers[{batches}-50000]", 200, "dataset.seen") for batches in (40, 300)),
         ("sawtooth", 40, "scores"),
     ],
 )

@@ -1,16 +1,19 @@
-"""watch() around the real Lightning Trainer, Hugging Face Trainer and Accelerate."""
+"""watch() and looking ahead in the real Lightning Trainer, Hugging Face Trainer and Accelerate."""
 
 import pytest
 from harness import SUITES, marked_line
 
-pytestmark = pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"])
+each_trainer = pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"])
 
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("trainers")
+    return run_suite(
+        "trainers", files={"test_evaluations.py": (SUITES / "evaluations.py").read_text()}
+    )
 
 
+@each_trainer
 @pytest.mark.parametrize("ranks", ["one", "two"])
 def test_clean(suite, trainer, ranks):
     case = suite[f"{trainer}[none-{ranks}]"]
@@ -19,9 +22,19 @@ def test_clean(suite, trainer, ranks):
     assert (case.entry["steps"], list(case.checks)) == (160, logs_later)
 
 
+@each_trainer
 @pytest.mark.parametrize(("leak", "ranks"), [("step", "one"), ("epoch", "one"), ("step", "two")])
 def test_a_leak_in_a_callback(suite, trainer, ranks, leak):
     case = suite[f"{trainer}[{leak}-{ranks}]"]
     case.assert_failed("leak", r"\.kept` holds")
     assert case.entry["host_mb_per_1k"] == pytest.approx(20, rel=0.15)
     assert case.entry["findings"][0]["line"] == marked_line(SUITES / "trainers.py", "metric")
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_an_evaluation_is_covered(suite, trainer):
+    clean, leak = suite[f"{trainer}[0]"], suite[f"{trainer}[8000000]"]
+    clean.assert_passed()
+    assert (clean.entry["steps"], clean.checks) == (1200, {})
+    leak.assert_failed("leak")
+    assert leak.entry["findings"][0]["line"] == marked_line(SUITES / "evaluations.py", trainer)
