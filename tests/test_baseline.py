@@ -88,6 +88,11 @@ def test_temporaries_now_and_then(memleak):
     for step in memleak.steps():
         if step % 10 == 7:
             torch.ones(1_000_000 + 5_000_000 * MORE).sum()
+
+@pytest.mark.memleak(steps=8, max_mb_per_1k="inf")
+def test_temporaries_that_vary(memleak):
+    sizes = iter([6_000_000] * 48 * MORE + [1_000_000] * 100)
+    memleak(lambda: torch.ones(next(sizes)).sum())
 """
 
 
@@ -100,6 +105,9 @@ def test_a_peak_names_its_line_and_module(tmp_path):
     (tmp_path / "main.json").write_text(json.dumps(stored))
     suite = run_pytest(tmp_path, "--memleak-baseline=main.json", "-k", "temp", env={"MORE": "1"})
     suite["temporaries[accepted]"].assert_passed()
+    suite["temporaries_that_vary"].assert_passed()
+    varied = suite["temporaries_that_vary"].entry["ranks"][0]["step_peak"]
+    assert (varied["low_mb"], varied["high_mb"]) == pytest.approx((4, 24), abs=1)
     suite["temporaries_now_and_then"].assert_failed("regression", r"test_it.py:30.*added 2[34]")
     for how in ("adaptive", "fixed"):
         case = suite[f"temporaries[{how}]"]

@@ -22,12 +22,18 @@ from .wording import file_name
 Summit = HostSummit | CudaSummit
 Spot = tuple[Place | None, str]  # and the innermost module
 
-_AGREEING = 3  # steps, to see that they do
+# Readings: the fewest, and how many it takes to believe a rise. Shapes may vary, and with either
+# pair those of one run all exceed another's by chance under once in 1,500 comparisons.
+_OF_STEPS = 2, 57  # which a passing test waits least for
+_OF_PERIODS = 3, 19
 _STANDS_OUT = 5 * MB  # half of the least change that is a regression
-MOST_STEPS = 20  # before a rise is believed: shapes may vary, and a few steps be alike by chance
 _PARTS = 12
 _MOST_EVENTS = 20_000
 _LEAST_BYTES = 100_000
+
+
+def most_steps(period: int) -> int:
+    return 1 + period + max(_OF_STEPS[1] - 1, _OF_PERIODS[1] * period)
 
 
 def measure(
@@ -60,7 +66,8 @@ def measure(
             period, rises = 1, rises[:1]
         else:  # the rare step has had its first turn, in which it also loaded code
             rises = [max((yield from steps(period, rises.index(max(rises)))))]
-        while len(rises) < (MOST_STEPS - 1 if min(rises) > suspect_mb * MB else _AGREEING):
+        fewest, convincing = _OF_STEPS if period == 1 else _OF_PERIODS
+        while len(rises) < (convincing if min(rises) > suspect_mb * MB else fewest):
             rises.append(max((yield from steps(period))))
     parts = (
         PeakPart(_mb(size), place[0] if place else None, place[1] if place else None, "", module)

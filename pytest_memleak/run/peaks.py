@@ -49,7 +49,7 @@ def step_peak(
     periods = (plan.period, *(e.period for e in recording.events if not e.seconds))
     period = max((p for p in periods if p and p <= _OF_THE_RUN * recording.steps), default=1)
     found, search = None, peak.measure(summit, roots, suspect, period)
-    most = peak.MOST_STEPS * period
+    most = peak.most_steps(period)
     if alone and not over and isinstance(summit, HostSummit):  # so that a pass takes no more steps
         seconds = 5 + 4 * most * (recording.totals.pace or 0)
         found = yield from in_a_copy(StepPeak, search, seconds, summit.open)
