@@ -27,12 +27,12 @@ class Run:
         return {t["nodeid"].partition("::test_")[2]: t for t in json.loads(self.report)["tests"]}
 
 
-def run(suite, *arguments, plugin=OURS, env=None):
+def run(suite, *arguments, plugin=OURS, env=None, report=True):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(shutil.copytree(SUITES, Path(name, "suites")))
         (folder / "pytest.ini").write_text("[pytest]\n")
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"{suite}.py", *arguments]
-        command += ["--memleak-json=out.json"] * (plugin == OURS)
+        command += ["--memleak-json=out.json"] * (report and plugin == OURS)
         alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": plugin}
         began = time.perf_counter()
         done = subprocess.run(

@@ -6,7 +6,7 @@ from .common import run, show
 
 
 def main():
-    done = run("waits")
+    done = run("waits", "-k", "not added")
     slow = done.tests["slow"]
     named = slow["confirmed"] and slow["findings"][0]["source"].endswith("# culprit")
     show("a leak at 2 s a step: confirmed, with its line", named, least=1)
@@ -14,8 +14,17 @@ def main():
     show("  seconds", slow["seconds"], most=180)
     show("seconds past diagnose_seconds, with 5 million objects", max(done.figures["over"]), most=1)
     show("seconds to look ahead in a clean step", median(done.figures["ahead"]), most=0.05)
-    show(
-        "all after the last step of 10 ms, the peak too, as a share",
-        median(done.figures["peak"]),
-        most=0.05,
-    )
+    peak({"STEP_SIZE": str(done.figures["size"][0])})
+
+
+def peak(env):
+    """Whole calls differ by more than the peak costs, so each one's end is set against its rest."""
+    longer = {}
+    for report in (True, False):
+        figures = run("waits", "-k", "added", env=env, report=report).figures
+        assert set(figures["peak"]) == {report}
+        pairs = zip(figures["call"], figures["after"], strict=True)
+        longer[report] = median(call / (call - after) for call, after in pairs)
+    added = longer[True] / longer[False] - 1
+    show("time that the step's own peak adds to a test of 10 ms steps", added, most=0.05)
+    show("  its steps, in ms", median(figures["ms"]))

@@ -1,8 +1,9 @@
+import statistics
 import time
 
 import pytest
 import steps
-from steps import lasting, record
+from steps import lasting, record, shared_step, size_for
 
 from pytest_memleak import measure
 from pytest_memleak.diagnose import inquiry
@@ -34,13 +35,29 @@ def test_many_objects(seconds, monkeypatch):
     assert many
 
 
+def test_size():
+    record("size", statistics.median(size_for(10) for _ in range(5)))
+
+
 @pytest.mark.parametrize("turn", range(9))
-def test_added(memleak, turn):
-    """Steps 3 to 6 are traced to look ahead, and those after the last measured one for the peak."""
+def test_ahead(memleak, turn):
+    """Steps 3 to 6 are traced to look ahead."""
     step, stamps = lasting(10), []
     for _ in range(20):
         step()
     result = memleak(lambda: (stamps.append(time.perf_counter()), step()))
     usual = (stamps[result.steps - 1] - stamps[16]) / (result.steps - 17)
-    record("peak", (time.perf_counter() - stamps[result.steps - 1] - usual) / (256 * usual))
     record("ahead", stamps[6] - stamps[1] - 5 * usual)
+
+
+@pytest.mark.parametrize("turn", range(21))
+def test_added(memleak, turn):
+    """The peak is found after the last measured step, if a report is asked for."""
+    step, stamps = shared_step(), []
+    began = time.perf_counter()
+    result = memleak(lambda: (stamps.append(time.perf_counter()), step()))
+    ended, last = time.perf_counter(), stamps[result.steps - 1]
+    record("call", ended - began)
+    record("after", ended - last)
+    record("ms", 1000 * (last - stamps[0]) / (result.steps - 1))
+    record("peak", result.ranks[0].step_peak is not None)
