@@ -38,6 +38,7 @@ def test_endless_inference_with_a_loader(folder):
     assert "children" in [signal["name"] for signal in rank["signals"]]
 
 
+@pytest.mark.slow
 def test_spawned_ranks(folder):
     done = Watched(folder, "python", "job.py", "spawn", "400", "20000").wait()
     done.assert_ended(1, "leak", f"on rank 1 grows 2.*Within the budget: rank 0.*job.py:{KEPT}")

@@ -1,16 +1,18 @@
 """Real architectures in tiny random configurations, and a step that is not torch at all."""
 
 import pytest
-from harness import SUITES, marked_line, slow
+from harness import SUITES, marked_line
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("models", slow=["gpt2_generate", "distilbert", "c_library"])
+    return run_suite("models")
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2_train", slow("gpt2_generate"), slow("distilbert"), "resnet", "onnx_runtime"]
+    "name", ["gpt2_train", "gpt2_generate", "distilbert", "resnet", "onnx_runtime"]
 )
 def test_clean_passes_and_a_planted_leak_fails(suite, name):
     suite[f"{name}[0]"].assert_passed()
@@ -21,7 +23,7 @@ def test_clean_passes_and_a_planted_leak_fails(suite, name):
 @pytest.mark.parametrize(
     ("name", "tag", "said"),
     [
-        slow(
+        (
             "c_library_in_bert",
             "c",
             "`encoder.layer.3.attention` leaks 20 KB a call; its children and siblings don't",

@@ -3,6 +3,7 @@
 import pytest
 from harness import SUITES, marked_line
 
+pytestmark = pytest.mark.slow
 each_trainer = pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"])
 
 
