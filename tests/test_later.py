@@ -17,7 +17,7 @@ SPELLINGS += ["comprehension", "in_a_range", "tokens"]
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("later", slow=["on_one_rank", "allow_ever_larger_items"])
+    return run_suite("later", slow=["on_one_rank", "allow_ever_larger_items", "reached"])
 
 
 def notes(case):
@@ -62,6 +62,11 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
         ("deque", "MB, at about step 50,000"),
         ("lru_cache", "at about step 30,000"),
         ("a_limit_in_the_source[True]", "at about step 20,000"),
+        ("a_limit_beside_an_idle_thread", "at about step 20,000"),
+        ("a_limit_on_cycles[copied]", "at about step 20,000"),
+        slow("a_limit_on_cycles[reached]", "at about step 20,000"),
+        ("cycles_from_before_the_run", "This pass saw"),
+        ("the_clock_stops_it_short_of_a_limit", "at about step 20,000"),
         ("allow[0]", "allow='vendor*' accepts it"),
         slow("allow_ever_larger_items[0]", "allow='vendor*' accepts it"),
         ("a_queue", "at about step 20,000"),

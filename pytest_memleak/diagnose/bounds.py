@@ -3,7 +3,9 @@
 import collections
 import functools
 import math
+import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..ahead.scout import Limit
@@ -113,15 +115,17 @@ def _held_in_cpp(container: Any) -> bool:
 
 
 def _rehearsed(case: Case, holder: Holder, bound: Bound, length: int | None) -> Bound:
-    """Going on until the limit is the better proof, where the run can afford it."""
+    """Also where the run means to go on to the limit, since the clock may stop it short."""
     terms = case.terms
-    if terms.step is None or not length or bound.step <= terms.reachable or len(holder.slots) > 1:
+    if terms.step is None or not length or len(holder.slots) > 1:
         return bound
     if bound.size > terms.most_bytes or holder.cause == "opaque" or _held_in_cpp(holder.value):
         return bound
     if holder.bend:  # full of today's items, it says nothing of tomorrow's
         return bound
     saved = rehearsal.saved_when_full(case, terms.step, holder.value, length)
-    if saved is None or 0.5 * holder.rate < saved < 0.9 * holder.rate:
-        return bound
-    return Bound(bound.size, bound.step, bound.limit, saved > 0.5 * holder.rate)
+    if saved is not None and saved >= 0.9 * holder.rate:
+        return replace(bound, shown=True, rehearsed=True)
+    # The copy has no other thread, and one that is idle now may be what evicts.
+    frees_nothing = saved is not None and saved <= holder.rate / 2 and threading.active_count() == 1
+    return replace(bound, shown=False) if frees_nothing and bound.step > terms.reachable else bound

@@ -67,6 +67,7 @@ class Bound:
     step: int  # counted from the start of the diagnosis
     limit: str  # as in "`maxlen=100`"
     shown: bool | None = None  # that this frees memory; False if it was shown not to
+    rehearsed: bool = False  # it was shown in a copy, which going on to the limit would better
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""With the collector off, find the line that closes a reference cycle."""
+"""Reference cycles that stay, because the collector is off or because we have frozen it."""
 
 import collections
 import contextlib
@@ -7,6 +7,8 @@ import graphlib
 from types import FrameType
 from typing import Any
 
+from ..probes import heap
+from ..probes.collector import collector_on
 from . import objects, tracing
 from .case import LEAST_SHARE, Case, Place, Search
 from .tensors import Weigher
@@ -36,6 +38,15 @@ def find(case: Case) -> Search:
     for place, weight in weights.most_common(3):
         if weight / steps >= LEAST_SHARE * case.leak.rate:
             case.found("garbage", place, weight / steps, type=kinds[place])
+
+
+def was_frozen(case: Case, live_before: int) -> bool:
+    """Whether the growth was old objects that died, which a diagnosis has thawed since."""
+    if case.gentle or case.leak.device != "cpu" or not collector_on():
+        return False
+    gc.collect()
+    freed = live_before - heap.live_bytes()
+    return 0 < case.leak.grown / 2 < freed < 2 * case.leak.grown
 
 
 def _collect() -> list[Any]:

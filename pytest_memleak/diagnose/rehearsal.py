@@ -152,7 +152,7 @@ def _pad(container: Any, length: int) -> None:
             (collections.OrderedDict if ordered else dict).__setitem__(container, object(), item)
         else:
             base.append(container, item)
-    gc.freeze()
+    gc.unfreeze()  # or an evicted item that is in a cycle would stay
 
 
 def _gain(step: Callable[[], object], steps: int) -> float:

@@ -124,11 +124,12 @@ class Meter:
 
     def resume(self, steps: int, reach: Reach) -> None:
         """Measure anew from the start of `reach` on. `steps` have been taken by now."""
+        self._probes.collect(freeze=True)
         self.steps, self._settled_at = steps, (steps, time.monotonic())
+        self.grows, self._first_live = False, None
         self._deadline = time.monotonic() + self._settings.max_seconds
         self.amend(ending=Ending.NONE, passed=False, runaway_from=None)
         self._adopt(reach)
-        self._probes.collect(freeze=True)
 
     def tick(self, traced: bool = False) -> bool:
         """Count a finished step. True once the run is over. Steps may be `traced` already."""
@@ -186,7 +187,10 @@ class Meter:
         if self._settled_at[0] < DENSE_STEPS <= self.steps:
             self._settled_at = self.steps, now
         affordable = self._settings.max_seconds * self.steps / max(now - self._began, 1e-9)
-        self._probes.collect(freeze=self.steps in _FREEZE_AFTER)
+        arrived = self._state.reach.beyond and 0 <= measured <= 1
+        if arrived:  # so the least length is taken, as in any run
+            self._deadline = math.inf
+        self._probes.collect(freeze=arrived or self.steps in _FREEZE_AFTER)
         if self._skipping.may_skip(measured, affordable, self._glance):
             return False
         judged = measured >= plan.least and not plan.open_ended
@@ -195,7 +199,7 @@ class Meter:
             self._look(measured)
         late = time.monotonic() > self._deadline
         # Among slow steps a proof can save most of the wait, if there are samples to fit.
-        dense = self.grows and measured < _PROOF_STEPS and self.is_slow
+        dense = self.grows and 0 < measured < _PROOF_STEPS and self.is_slow
         hurry, proven = pressure.hurry or dense, self._state.proven
         more, capped = not self._state.passed, self._runs_away(pressure)
         wish = self._wanted(measured) if plan.adaptive else Reach()

@@ -60,6 +60,10 @@ class Probes:
             self._thawed = True
             gc.unfreeze()
 
+    def stop_freezing(self) -> None:
+        self.thaw()
+        self._freezes = False
+
     def keep_peak(self) -> None:
         """Before the kernel's record is raised or reset by work of ours."""
         self.peak_before_diagnosis = max(self.peak_before_diagnosis, process.peak_resident())

@@ -4,9 +4,10 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
 from ..ahead.scout import Limit
-from ..diagnose import allowed
+from ..diagnose import allowed, garbage
 from ..diagnose.case import Case, Growth, Terms
 from ..diagnose.inquiry import diagnose, diagnose_at_rest, find_proof
+from ..probes import heap
 from ..recording import Excuse, Reach, Recording, Setup
 from ..settings import MB, Settings
 from ..verdict import excuses
@@ -28,15 +29,17 @@ class Examination:
         self.excuses: list[Excuse] = []
         self.unused: tuple[str, ...] = ()
         self.reach = Reach()  # to go on for, if that would settle it
+        self.needs_thaw = False  # our freeze of the collector made the growth
         self._settings, self._setup, self._open_case = settings, setup, open_case
         self._excused: list[Growth] = []
+        self._rehearsed: list[int] = []  # steps at which buffers are full that only a copy filled
         self._went_on = False
 
     def amended(self, recording: Recording) -> Recording:
         return replace(recording, excuses=tuple(self.excuses), unused=self.unused)
 
     def goes_on(self) -> None:
-        """The run is measured anew, which it may be once."""
+        """The run is measured anew, which it may be once for a limit, and once for a thaw."""
         self.case, self.reach, self._went_on = None, Reach(), True
 
     def at_rest(self, decision: Decision) -> Decision:
@@ -99,9 +102,10 @@ class Examination:
         if (plan := Plan.of(settings, self._setup)).adaptive and not self._went_on:
             most = plan.warmup + settings.max_steps if settings.max_steps else float("inf")
             reachable = max(min(settings.max_seconds / max(pace, 1e-9), most - now) - plan.least, 0)
-        reach = now + reachable
+        reach, live = now + reachable, heap.live_bytes()
         for _ in range(_MOST_ROUNDS):
-            terms = Terms(limits=tuple(limits), now=now, reachable=max(reach - now, 0), step=step)
+            left = max(reach / _MARGIN - now, 0)
+            terms = Terms(limits=tuple(limits), now=now, reachable=left, step=step)
             if not (case := self._begin(decision, terms)):
                 break
             case.step_seconds = pace
@@ -113,7 +117,12 @@ class Examination:
             if not decision.leaks:
                 self.case = None
                 break
-        self._go_on(decision, now, reach)
+        unheld = self.case and not any(growth.path for growth in self.case.growths)
+        suspect = unheld and decision.leaks and plan.adaptive and not self.needs_thaw
+        if suspect and self.case and garbage.was_frozen(self.case, live):
+            self.needs_thaw, self.reach = True, Reach(recording.reach.period, now, beyond=True)
+        else:
+            self._go_on(decision, now, reach)
 
     def _begin(self, decision: Decision, terms: Terms) -> Case | None:
         self.case = self._open_case(decision)
@@ -155,6 +164,7 @@ class Examination:
                 claim = None if bound.shown else bound.limit
                 full_at = case.terms.now + bound.step
                 excuse = replace(excuse, size=bound.size, full_at=full_at, claim=claim)
+                self._rehearsed += [full_at] * bound.rehearsed
             self.excuses.append(excuse)
             self._excused.append(growth)
             new = True
@@ -170,9 +180,11 @@ class Examination:
         """To a limit that is only claimed, or past growth that has just come to its end."""
         recording = decision.shapes.recording
         claims = excuses.unproven(self.excuses, decision.shapes.start)
+        limits = [claim.full_at or 0 for claim in claims]
+        limits += [step for step in self._rehearsed if now < _MARGIN * step <= (now + reach) / 2]
         period, start = recording.reach.period, 0
-        if claims and not decision.leaks:
-            start = max(int(_MARGIN * max(claim.full_at or 0 for claim in claims)), now)
+        if limits and not decision.leaks:
+            start = max(int(_MARGIN * max(limits)), now)
         elif self.case and self.case.paused and not self.case.growths:
             period, start = max(period, recording.steps // 4), now  # or a pause would pass
         if 0 < start <= reach:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 from .. import signals as s
 from .. import text
 from ..ahead.scout import Scout
-from ..diagnose import wording
+from ..diagnose import tracing, wording
 from ..diagnose.case import Case
 from ..diagnose.rehearsal import is_a_copy
 from ..lazy import refuse_unrun
@@ -107,6 +106,7 @@ class Run:
         )
         self._step_peak: StepPeak | None = None
         self._step: Callable[[], object] | None = None
+        self._threads_time: list[object] = []
         self._may_diagnose = settings.diagnose_seconds > 0
         self.steps = self._steps()
 
@@ -131,6 +131,7 @@ class Run:
         with self._around.harness() as after_step:
             collectives.fill_flight_recorder()
             before = collectives.started()
+            self._threads_time = tracing.time_of_other_threads()
             self.meter.start()
             while True:
                 yield from self._measure(after_step, before)
@@ -215,9 +216,10 @@ class Run:
         settings, around, examination = self._settings, self._around, self._examination
         shapes, recording = decision.shapes, decision.shapes.recording
         self._probes.keep_peak()
-        # A forked copy would lack the threads, and share the peers and the workers.
+        # A forked copy would lack the threads at work, and share the peers and the workers.
         company = any(spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED))
-        alone = self._link.world_size == threading.active_count() == 1 and not company
+        company |= tracing.other_threads() or tracing.time_of_other_threads() != self._threads_time
+        alone = self._link.world_size == 1 and not company
         step, suspect = self._step if alone else None, decision
         passes = decision.call is Call.UNDER
         if passes and self._earlier and (side := self._regressed(summary.conclude(decision))):
@@ -265,6 +267,8 @@ class Run:
             )
             if agreed and agreed.start:
                 self.meter.amend(excuses=tuple(self._examination.excuses))
+                if self._examination.needs_thaw:
+                    self._probes.stop_freezing()
                 self.meter.resume(self.calls, Reach(agreed.period, agreed.start, beyond=True))
                 self._examination.goes_on()
                 self.judged = False

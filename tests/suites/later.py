@@ -6,6 +6,7 @@ import functools
 import itertools
 import queue
 import random
+import threading
 import time
 
 import pytest
@@ -178,6 +179,56 @@ def test_a_limit_in_the_source(memleak, evicts):
         items.append(bytearray(10_000))
         if len(items) > 20_000 and evicts:
             items.pop(0)
+
+    memleak(step)
+
+
+def test_a_limit_beside_an_idle_thread(memleak):
+    """Such as a plugin's."""
+    ended = threading.Event()
+    threading.Thread(target=ended.wait).start()
+    time.sleep(0.1)
+    try:
+        test_a_limit_in_the_source(memleak, evicts=True)
+    finally:
+        ended.set()
+
+
+class Cyclic:
+    def __init__(self):
+        self.itself, self.data = self, bytearray(10_000)
+
+
+@pytest.mark.parametrize(
+    "how", ["copied", pytest.param("reached", marks=pytest.mark.memleak(max_steps=None))]
+)
+def test_a_limit_on_cycles(memleak, how):
+    items = []
+
+    def step():
+        items.append(Cyclic())
+        if len(items) > 20_000:
+            items.pop(0)
+
+    memleak(step)
+
+
+@pytest.mark.memleak(max_steps=600)
+def test_cycles_from_before_the_run(memleak):
+    buffer = collections.deque((Cyclic() for _ in range(5000)), maxlen=5000)
+    memleak(lambda: buffer.append(Cyclic()))
+
+
+@pytest.mark.memleak(max_steps=None, max_seconds=2)
+def test_the_clock_stops_it_short_of_a_limit(memleak):
+    items, naps = [], itertools.chain([0] * 11_000, itertools.repeat(0.001))
+
+    def step():
+        items.append(bytearray(10_000))
+        if len(items) > 20_000:
+            items.pop(0)
+        if nap := next(naps):
+            time.sleep(nap)
 
     memleak(step)
 
