@@ -1,12 +1,11 @@
 import array
 import itertools
-import statistics
 import time
 
 import numpy as np
 import pytest
 import torch
-from steps import lasting, record, shared_step, size_for, timed
+from steps import lasting, record, record_size, shared_step, size_for, timed
 from torch.utils.data import DataLoader
 
 pytestmark = pytest.mark.memleak(device="cpu")
@@ -55,7 +54,7 @@ def test_every_sample(memleak, turn):
 
 
 def test_size():
-    record("size", statistics.median(size_for(10) for _ in range(5)))
+    record_size()
 
 
 @pytest.mark.parametrize("turn", range(5))

@@ -78,6 +78,10 @@ def size_for(milliseconds, also=lambda: None):
     return round(low)
 
 
+def record_size():
+    record("size", statistics.median(size_for(10) for _ in range(5)))
+
+
 def shared_step():
     """The 10 ms step that every tool in one run of the benchmark is given."""
     return lasting(10, int(os.environ["STEP_SIZE"]))

@@ -1,9 +1,8 @@
-import statistics
 import time
 
 import pytest
 import steps
-from steps import lasting, record, shared_step, size_for
+from steps import lasting, record, record_size, shared_step
 
 from pytest_memleak import measure
 from pytest_memleak.diagnose import inquiry
@@ -36,7 +35,7 @@ def test_many_objects(seconds, monkeypatch):
 
 
 def test_size():
-    record("size", statistics.median(size_for(10) for _ in range(5)))
+    record_size()
 
 
 @pytest.mark.parametrize("turn", range(9))

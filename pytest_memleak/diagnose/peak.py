@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..probes.summit import CudaSummit, HostSummit
 from ..result import PeakPart, StepPeak
@@ -22,18 +22,29 @@ from .wording import file_name
 Summit = HostSummit | CudaSummit
 Spot = tuple[Place | None, str]  # and the innermost module
 
-# Readings: the fewest, and how many it takes to believe a rise. Shapes may vary, and with either
-# pair those of one run all exceed another's by chance under once in 1,500 comparisons.
-_OF_STEPS = 2, 57  # which a passing test waits least for
-_OF_PERIODS = 3, 19
+
+class _Readings(NamedTuple):
+    """Where shapes vary, those of one run all exceed another's under once in 1,500 comparisons."""
+
+    fewest: int
+    to_believe_a_rise: int
+
+
+_OF_STEPS = _Readings(2, 57)  # which a passing test waits least for
+_OF_PERIODS = _Readings(3, 19)
 _STANDS_OUT = 5 * MB  # half of the least change that is a regression
 _PARTS = 12
+_LAYER = re.compile(r"\.\d+(?=\.)")
 _MOST_EVENTS = 20_000
 _LEAST_BYTES = 100_000
 
 
-def most_steps(period: int) -> int:
-    return 1 + period + max(_OF_STEPS[1] - 1, _OF_PERIODS[1] * period)
+def most_steps(period: int, may_rise: bool) -> int:
+    steps, periods = (
+        readings.to_believe_a_rise if may_rise else readings.fewest
+        for readings in (_OF_STEPS, _OF_PERIODS)
+    )
+    return 1 + period + max(steps - 1, periods * period * (period > 1))
 
 
 def measure(
@@ -124,9 +135,11 @@ class _Ledger:
         modules = []
         while frame:
             if frame.f_code.co_name == "forward":
-                modules.append(frame.f_locals.get("self"))
+                module = frame.f_locals.get("self")
+                if id(module) in self._names and not modules:
+                    return self._names[id(module)]
+                modules += [module] * is_torch(type(module), "nn.Module")
             frame = frame.f_back
-        modules = [module for module in modules if is_torch(type(module), "nn.Module")]
         for module in (module for module in reversed(modules) if id(module) not in self._names):
             self._learn(module, type(module).__name__)
         return self._names[id(modules[0])] if modules else ""
@@ -134,7 +147,7 @@ class _Ledger:
     def _learn(self, top: Any, name: str) -> None:
         """The layers of a stack count as one."""
         for path, module in top.named_modules(prefix=name):
-            self._names.setdefault(id(module), re.sub(r"\.\d+(?=\.)", ".*", path))
+            self._names.setdefault(id(module), _LAYER.sub(".*", path))
 
 
 def with_sources(peak: StepPeak, root: Path) -> StepPeak:

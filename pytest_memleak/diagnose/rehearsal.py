@@ -4,6 +4,7 @@ The copy can open nothing, and what was open leads nowhere, so its steps leave n
 """
 
 import collections
+import contextlib
 import copy
 import ctypes
 import gc
@@ -87,10 +88,12 @@ def in_a_copy(
     work: Generator[None, None, T],
     seconds: float,
     prepare: Callable[[], object] = bool,
+    afterwards: contextlib.ExitStack | None = None,
 ) -> Generator[None, None, T | None]:
     """Only the copy yields, and so takes steps. What `prepare` opens stays open in it.
 
-    None if it failed, took too long, or could not be tried.
+    None if it failed, took too long, or could not be tried. Ending a copy takes as long as making
+    it, so one that has answered may be waited for `afterwards`.
     """
     torch = loaded()
     if not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
@@ -108,13 +111,16 @@ def in_a_copy(
         finally:
             os._exit(0)
     os.close(answer)
-    try:
-        ready = select.select([answers], [], [], min(seconds, 3600))[0]
-        said = os.read(answers, _MOST_BYTES) if ready else b""
-    finally:
-        os.close(answers)
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+    with contextlib.ExitStack() as ending:
+        ending.callback(os.waitpid, child, 0)
+        try:
+            ready = select.select([answers], [], [], min(seconds, 3600))[0]
+            said = os.read(answers, _MOST_BYTES) if ready else b""
+        finally:
+            os.close(answers)
+            os.kill(child, signal.SIGKILL)
+        if said and afterwards:
+            afterwards.push(ending.pop_all())
     return decode(kind, json.loads(said)) if said else None
 
 

@@ -1,5 +1,6 @@
 """After the measured steps: find the step's own peak, if a comparison or a failure needs it."""
 
+import contextlib
 import math
 from collections.abc import Generator
 from dataclasses import replace
@@ -27,6 +28,7 @@ def step_peak(
     roots: dict[str, object],
     root: Path,
     start_live: int,
+    afterwards: contextlib.ExitStack,
 ) -> Generator[None, None, StepPeak | None]:
     """A run that is `over` its peak budget has failed. One that is `alone` may be forked."""
     shapes = decision.shapes
@@ -49,10 +51,10 @@ def step_peak(
     periods = (plan.period, *(e.period for e in recording.events if not e.seconds))
     period = max((p for p in periods if p and p <= _OF_THE_RUN * recording.steps), default=1)
     found, search = None, peak.measure(summit, roots, suspect, period)
-    most = peak.most_steps(period)
+    most = peak.most_steps(period, may_rise=suspect < math.inf)
     if alone and not over and isinstance(summit, HostSummit):  # so that a pass takes no more steps
         seconds = 5 + 4 * most * (recording.totals.pace or 0)
-        found = yield from in_a_copy(StepPeak, search, seconds, summit.open)
+        found = yield from in_a_copy(StepPeak, search, seconds, summit.open, afterwards)
     if not found and (over or (plan.adaptive and shapes.measured + most <= plan.most)):
         found = yield from search
     found = found and peak.with_sources(found, root)

@@ -106,6 +106,7 @@ class Run:
         )
         self._step_peak: StepPeak | None = None
         self._step: Callable[[], object] | None = None
+        self._afterwards = contextlib.ExitStack()
         self._threads_time: list[object] = []
         self._may_diagnose = settings.diagnose_seconds > 0
         self.steps = self._steps()
@@ -245,6 +246,7 @@ class Run:
                 self.work.roots,
                 around.root,
                 around.start_live,
+                self._afterwards,
             )
 
     @property
@@ -277,8 +279,9 @@ class Run:
     def abandon(self) -> None:
         """Put everything back, with no result."""
         self._may_diagnose = False
-        self.steps.close()
-        self._release()
+        with self._afterwards:
+            self.steps.close()
+            self._release()
 
     def _release(self) -> None:
         self._probes.close()
@@ -287,6 +290,10 @@ class Run:
 
     def end(self, error: BaseException | None = None) -> Result:
         """Put everything back and merge the ranks' results. Notes the step on an `error`."""
+        with self._afterwards:
+            return self._end(error)
+
+    def _end(self, error: BaseException | None) -> Result:
         around, failed = self._around, error is not None and not self.judged
         if failed:
             self._link.fault()
