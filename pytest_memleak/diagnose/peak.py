@@ -132,7 +132,7 @@ class _Ledger:
             freed = 0 if alike else freed - size
 
     def _innermost(self, frame: FrameType | None) -> str:
-        modules = []
+        modules: list[Any] = []
         while frame:
             if frame.f_code.co_name == "forward":
                 module = frame.f_locals.get("self")
