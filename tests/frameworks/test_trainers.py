@@ -3,7 +3,6 @@
 import pytest
 from harness import SUITES, marked_line
 
-pytestmark = pytest.mark.slow
 each_trainer = pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"])
 
 
