@@ -80,6 +80,7 @@ class StepPeak:
     parts: tuple[PeakPart, ...] = ()
     live_mb: Figure | None = None  # of the host, between steps and without the growth
     kept_mb: Figure | None = None  # the part of that which came with the test
+    idle_mb: Figure | None = None  # the most that malloc kept of freed blocks between steps
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,8 @@ def test_worse(before, now, verdict):
     assert review(result(**before), result(**now)).verdict == verdict
 
 
-def with_peak(low, high=None, kept=20.0, live=200.0, **fields):
-    whole, peak = result(**fields), StepPeak("host", low, high or low, (), live, kept)
+def with_peak(low, high=None, kept=20.0, live=200.0, idle=10.0, **fields):
+    whole, peak = result(**fields), StepPeak("host", low, high or low, (), live, kept, idle)
     return replace(whole, ranks=(replace(whole.ranks[0], step_peak=peak),))
 
 
@@ -45,6 +45,8 @@ def with_peak(low, high=None, kept=20.0, live=200.0, **fields):
         (with_peak(5, 20), with_peak(45, 50), ""),  # shapes that vary
         (with_peak(5), with_peak(5, peak=380.0), ""),  # the whole process's peak is noisy
         (with_peak(5), with_peak(5, peak=500.0), "peaks higher"),
+        (with_peak(16), with_peak(16, peak=463.0, idle=170), ""),  # ten blocks left unused
+        (with_peak(16), with_peak(16, peak=663.0, idle=170), "peaks higher"),
         (with_peak(5), with_peak(5, kept=50, live=230), "keeps more host memory"),
         (with_peak(5), with_peak(5, kept=50), ""),  # the server imported less
         (with_peak(5), with_peak(5, live=230), ""),  # or more

@@ -144,8 +144,10 @@ def _peaks(old: RankResult, new: RankResult) -> Iterator[tuple[str, float, float
         if min(kept[1] - kept[0], (here.live_mb or 0) - (then.live_mb or 0)) > _margin(kept[0]):
             yield f"Rank {new.rank} keeps more host memory between steps", *kept
             return
-        # The whole run's peak is noisy, and is left with what comes seldom.
-        margin = max(margin, _NOISY_PEAK_MB, 2 * then.high_mb)
+        # The whole run's peak is left with what comes seldom. It includes freed blocks that malloc
+        # fails to use again, of which one run may have none and the next ten.
+        idle = max((here.idle_mb or 0) - (then.idle_mb or 0), 0)
+        margin = max(margin, _NOISY_PEAK_MB, 2 * then.high_mb) + idle
     imported = max((new.start_host_mb or 0) - (old.start_host_mb or 0), 0)
     if was and now and now - imported - was > margin:
         yield f"Host {who}", was, now

@@ -60,4 +60,6 @@ def step_peak(
     found = found and peak.with_sources(found, root)
     if not (found and on_host):
         return found
-    return replace(found, live_mb=round(live / MB, 2), kept_mb=round((live - start_live) / MB, 2))
+    idle = float(shapes[s.FREE_HEAP].y.max()) if s.FREE_HEAP in shapes else 0
+    live_mb, kept_mb, idle_mb = (round(count / MB, 2) for count in (live, live - start_live, idle))
+    return replace(found, live_mb=live_mb, kept_mb=kept_mb, idle_mb=idle_mb)
