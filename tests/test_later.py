@@ -12,7 +12,7 @@ from pytest_memleak.ahead import course
 from pytest_memleak.ahead.syntax import Kind, Site
 
 SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
-SPELLINGS += ["comprehension", "in_a_range", "tokens"]
+SPELLINGS += ["comprehension", "in_a_range", "tokens", "any_of", "stages", "ramp"]
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +60,9 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
         ("leaves_the_state_alone", "every 300 steps"),
         ("without_source", "step in <string> has no source"),
         ("deque", "MB, at about step 50,000"),
+        ("a_rare_event_keeps_its_last_three", "then levelled off"),
+        ("a_late_cache", "then levelled off"),
+        ("a_list_filled_by_index[20000]", "at about step 20,000"),
         ("lru_cache", "at about step 30,000"),
         ("a_limit_in_the_source[True]", "at about step 20,000"),
         ("a_limit_beside_an_idle_thread", "at about step 20,000"),
@@ -87,6 +90,8 @@ def test_a_pass(suite, name, said):
         ("ever_larger_items[500]", "leak", "`buffer`.*its items get larger"),
         ("ever_larger_items[20000]", "inconclusive", "`maxlen=20000` may end that"),
         slow("allow_ever_larger_items[8000]", "leak", r"grows (8|7\.9).*malloc\(own\)"),
+        ("a_list_filled_by_index[90000]", "leak", "`ring`.*a length of 90,000"),
+        ("places_that_grow", "inconclusive", "a length of 20,000"),
         ("rare_beside_the_allowed", "leak", "allow='job.kept'"),
         ("two_holders", "leak", r"allow=\['first', 'second'\]"),
         ("an_event_is_no_limit", "leak", "allow='items'"),
@@ -98,6 +103,14 @@ def test_a_pass(suite, name, said):
 )
 def test_a_failure(suite, name, verdict, said):
     suite[name].assert_failed(verdict, said)
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"),
+    [("a_list_filled_by_index[90000]", "ring"), ("each_epoch_is_joined_and_kept", "joined")],
+)
+def test_the_line(suite, name, mark):
+    assert suite[name].entry["findings"][0]["line"] == marked_line(SUITES / "later.py", mark)
 
 
 def test_a_pattern_that_matches_nothing(suite):

@@ -14,6 +14,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _WRAPS = (ast.Mod, ast.FloorDiv, ast.BitAnd)
 _ARITHMETIC = re.compile(r"(math|np|numpy)\.\w+|min|max|abs|int|float|round|pow|cos|sqrt")
+_SEARCHES = ("bisect", "searchsorted")  # their answer changes at each item of a table
 _UNROLLED = 8
 CONVERSIONS = ("int", "float", "bool", "abs", "min", "max")
 
@@ -110,7 +111,7 @@ def outline(code: CodeType, module: dict[str, Any]) -> Outline | None:
     heads = [(statement, around, _head(statement)) for statement, around in statements]
     nodes = [node for *_, head in heads for node in head]
     made.arithmetic = all(map(_only_calculates, nodes))
-    definitions = dict(pair for statement, _ in statements for pair in _definitions(statement))
+    definitions = _Definitions([statement for statement, _ in statements])
     for statement, around, head in heads:
         if sites := [*_sites(statement, around, head, definitions)]:
             last = max(getattr(node, "end_lineno", 0) for node in head)
@@ -189,7 +190,26 @@ def _key(node: ast.AST) -> str:
     return "?"
 
 
-def _definitions(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
+class _Definitions:
+    """Of the variables whose course a few steps do not show."""
+
+    def __init__(self, statements: list[ast.stmt]) -> None:
+        self._wraps = dict(pair for statement in statements for pair in _wraps(statement))
+        self._clamps = {
+            _key(statement.targets[0]): statement.value
+            for statement in statements
+            if isinstance(statement, ast.Assign) and operands(statement.value)
+            if {"min", "max"} & set(map(called, ast.walk(statement.value)))
+        }
+
+    def readings(self, test: ast.expr) -> Iterator[dict[str, ast.expr]]:
+        """A clamp stands still until a ramp begins, but its parts may be unknown: both are read."""
+        yield self._wraps
+        if self._clamps and self._clamps.keys() & set(map(_key, ast.walk(test))) - {"?"}:
+            yield self._wraps | self._clamps
+
+
+def _wraps(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
     """A few steps do not show that `phase = step % n` wraps, so a test of it is given the sum."""
     match statement:
         case ast.Assign([ast.Tuple([whole, rest])], ast.Call(ast.Name("divmod"), [a, b])):
@@ -230,7 +250,7 @@ def _expanded(node: ast.expr, definitions: dict[str, ast.expr]) -> ast.expr:
 
 
 def _sites(
-    statement: Any, around: tuple[Any, ...], head: list[ast.AST], definitions: dict[str, ast.expr]
+    statement: Any, around: tuple[Any, ...], head: list[ast.AST], definitions: _Definitions
 ) -> Iterator[Site]:
     tests, ends = [], None
     match statement:
@@ -261,12 +281,17 @@ def _sites(
                 tests.append(ast.Compare(key, [ast.In()], [table]))
             case ast.Call(ast.Attribute(queue, "put_nowait")) if catches:
                 tests.append(_is_full(queue))
-            case _ if node in inside:
-                pass
+            case ast.Call(_, [table, key]) if called(node).startswith(_SEARCHES):
+                tests.append(ast.Compare(key, [ast.In()], [table]))
+            case ast.GeneratorExp(made, [over]) | ast.ListComp(made, [over]) if _is_a_test(made):
+                tests += _unrolled(getattr(made, "test", made), over.target, over.iter)
+                inside.update(ast.walk(made))
             case ast.comprehension(target, items, conditions):
                 tests += (one for test in conditions for one in _unrolled(test, target, items))
                 inside.update(part for test in conditions for part in ast.walk(test))
-            case ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.IfExp():
+            case _ if node in inside:
+                pass
+            case ast.expr() if _is_a_test(node):
                 tests.append(getattr(node, "test", node))
                 inside.update(ast.walk(tests[-1]))
             case ast.BinOp(op=ast.Mod()):
@@ -278,9 +303,13 @@ def _sites(
                 yield Site(Kind.WRAP, longer, node.lineno)
     for index, test in enumerate(tests):
         line = getattr(test, "lineno", statement.lineno)
-        yield Site(
-            Kind.TEST, _expanded(test, definitions), line, None if index else ends, statement
-        )
+        for known in definitions.readings(test):
+            yield Site(Kind.TEST, _expanded(test, known), line, None if index else ends, statement)
+
+
+def _is_a_test(node: ast.expr) -> bool:
+    negates = isinstance(getattr(node, "op", None), ast.Not)
+    return negates or isinstance(node, ast.Compare | ast.BoolOp | ast.IfExp)
 
 
 def _unrolled(test: ast.expr, target: ast.expr, items: ast.expr) -> Iterator[ast.expr]:

@@ -14,7 +14,7 @@ from .case import Case
 from .holder import Holder, report
 from .holders import tally
 from .objects import Edge
-from .snapshot import SAMPLE, WIDE, Snapshot, user_instances, user_roots
+from .snapshot import SAMPLE, WIDE, Pick, Snapshot, user_instances, user_roots
 from .tensors import Weigher
 
 
@@ -34,13 +34,13 @@ def find(case: Case, steps: int, old_ids: Any) -> None:
     case.thaw()
     young = set(np.setdiff1d(_ids(), old_ids, assume_unique=True).tolist())
 
-    def sampler(container: Any, parent: Any, edge: Edge) -> tuple[int, int, float]:
+    def sampler(container: Any, parent: Any, edge: Edge) -> Pick:
         count = objects.length(container)
         if count <= WIDE:
-            return count, 0, 1.0
+            return Pick(count)
         values = dict.values(container) if isinstance(container, dict) else container
         new = len(young.intersection(map(id, values)))
-        return 0, min(SAMPLE, new or count), max((new or count) / SAMPLE, 1.0)
+        return Pick(0, min(SAMPLE, new or count), max((new or count) / SAMPLE, 1.0))
 
     roots = [*user_roots(case), *user_instances()]
     snapshot = Snapshot(case, roots, sampler, Weigher(case.leak.device, {}, 300_000), 200_000, True)

@@ -9,12 +9,13 @@ from types import FrameType
 from typing import Any
 
 from ..torch_private import node_number
-from . import objects, proof, source, tracing
+from . import objects, proof, slots, source, tracing
 from .case import Case, OutOfBudget, Place, Search
 from .holder import Holder
 from .snapshot import WIDE
 from .tensors import storage_of
 
+_MOST_SLOTS = 100_000  # that are counted after each line; for more, the source is read
 Votes = collections.Counter[Place]
 
 
@@ -81,7 +82,10 @@ def _mark(holder: Holder) -> tuple[float, int]:
     """A holder's size, and a number that changes whenever a part of it is replaced."""
     values = [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
     parts = [part for value in values for part in _with_items(value)]
-    return math.fsum(map(_extent, parts)), hash(tuple(map(_identity, parts)))
+    lists = (v for v in values if holder.by_index and type(v) is list and len(v) <= _MOST_SLOTS)
+    return math.fsum(map(_extent, parts)) + sum(map(slots.taken, lists)), hash(
+        tuple(map(_identity, parts))
+    )
 
 
 def _with_items(value: Any) -> Iterable[Any]:

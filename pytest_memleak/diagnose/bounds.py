@@ -10,11 +10,12 @@ from typing import Any
 
 from ..ahead.scout import Limit
 from ..torch_private import owners_in_cpp
-from . import objects, rehearsal, source, tracing
+from . import objects, rehearsal, slots, source, tracing
 from .case import Bound, Case, Place, Search
 from .holder import Holder
 
 _LRU_CACHE = type(functools.lru_cache(print))
+_GROWS = (list, dict, set, collections.deque, bytearray)
 _SAME_STEP = 0.02  # an estimate of when a buffer is full is this exact
 
 
@@ -27,14 +28,15 @@ def capacity(value: Any) -> int | None:
 
 def comes_last(case: Case, value: Any) -> bool:
     """A walk charges these only with what nothing else keeps, which is what evicting frees."""
-    return capacity(value) is not None or (
-        objects.container_base(type(value)) not in (None, tuple)
-        and any(limit.length and id(value) in limit.touched for limit in case.terms.limits)
+    if capacity(value) is not None or slots.has_room(value):
+        return True
+    return objects.container_base(type(value)) not in (None, tuple) and any(
+        limit.length and id(value) in limit.touched for limit in case.terms.limits
     )
 
 
 def may_have_one(case: Case, holder: Holder) -> bool:
-    if capacity(holder.value) is not None:
+    if capacity(holder.value) is not None or holder.by_index:
         return not holder.swells
     return bool(_limits(case, holder, holder.place))
 
@@ -59,6 +61,8 @@ def _values(holder: Holder) -> list[Any]:
 
 
 def _count(holder: Holder) -> int:
+    if holder.by_index:
+        return sum(slots.taken(value) for value in _values(holder) if type(value) is list)
     return sum(
         value.cache_info().currsize if type(value) is _LRU_CACHE else objects.length(value)
         for value in _values(holder)
@@ -85,7 +89,10 @@ def _limits(case: Case, holder: Holder, place: Place | None) -> list[Limit]:
 def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
     terms, value, count = case.terms, holder.value, _count(holder)
     limits = _limits(case, holder, holder.place)
-    capacities = [capacity(value) for value in _values(holder)]
+    capacities = [
+        len(value) if holder.by_index and type(value) is list else capacity(value)
+        for value in _values(holder)
+    ]
     if None not in capacities:
         most = sum(filter(None, capacities))
         left = (most - count) / items_a_step if items_a_step > 0 else 0
@@ -94,11 +101,16 @@ def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
         name = "maxsize" if type(value) is _LRU_CACHE else "maxlen"
         # Other code may wake when it is full, such as code that keeps what is about to be evicted.
         wakes = any(
-            math.isclose(x.event.first, terms.now + step, rel_tol=_SAME_STEP) for x in limits
+            math.isclose(x.event.first, terms.now + step, rel_tol=_SAME_STEP)
+            for x in limits
+            if not x.event.period  # an index that wraps runs nothing
         )
         shown = not (holder.cause == "opaque" or holder.bend or wakes or _held_in_cpp(value))
-        bound = Bound(size, step, f"`{name}={most}`", shown or None)
-        return bound if shown else _rehearsed(case, holder, bound, most)
+        # A place that is filled need never be emptied, and what is in it might grow.
+        shown &= not (holder.by_index and any(issubclass(kind, _GROWS) for kind in holder.kinds))
+        said = f"a length of {most:,}" if holder.by_index else f"`{name}={most}`"
+        bound = Bound(size, step, said, shown or None)
+        return bound if shown or holder.by_index else _rehearsed(case, holder, bound, most)
     for limit in limits[:1]:
         event, step = limit.event, limit.event.first - terms.now
         said = f"{event.file}:{event.line} ({event.source})"

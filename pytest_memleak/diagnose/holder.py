@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..trend.shape import Bend
-from . import objects, source, tensors, tracing
+from . import objects, slots, source, tensors, tracing
 from .case import Bound, Case, Place
 from .objects import Edge
 
@@ -35,6 +35,7 @@ class Holder:
     fed_elsewhere: bool = False  # it grew only while other threads ran
     unbounded: bool = False  # by proof
     swells: bool = False  # it gains bytes, but no items
+    by_index: bool = False  # a list whose empty places are being filled
     bend: Bend | None = None  # if `rate` rises
 
     @property
@@ -45,6 +46,7 @@ class Holder:
 def report(case: Case, holder: Holder, place: Place | None) -> None:
     value, example = holder.value, holder.example
     count = objects.length(value) if objects.container_base(type(value)) else None
+    count = slots.taken(value) if holder.by_index else count
     added = source.added_name(place) if objects.is_tensor(example) and not example.dim() else None
     case.found(
         holder.cause or _cause(holder, count, added),

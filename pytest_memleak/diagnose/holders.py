@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,8 @@ from .case import EXPLAINS, LEAST_SHARE, Case, Search
 from .holder import Holder, report
 from .libraries import Census, name_of
 from .objects import Edge
-from .snapshot import SAMPLE, WIDE, Load, Snapshot, user_roots
+from .slots import Slots
+from .snapshot import SAMPLE, WIDE, Load, Pick, Snapshot, user_roots
 from .tensors import Weigher
 
 _TRACED_HOLDERS = 6
@@ -50,15 +52,17 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
     census = Census(case if libraries else None)
     lengths: dict[object, int] = {key: length for key, (_, length) in census.lengths.items()}
     graphs: dict[Any, list[int]] = {}
+    slots = Slots()
 
-    def sampler(container: Any, parent: Any, edge: Edge) -> tuple[int, int, float]:
+    def sampler(container: Any, parent: Any, edge: Edge) -> Pick:
         count = objects.length(container)
         # By its place too, for a list that is replaced by a longer one.
         before = lengths.get(id(container), lengths.get((id(parent), edge), count))
         lengths.setdefault((id(parent), edge), count)
+        filled = slots.filled_since(container)
         if before <= WIDE or (thorough and count < 200_000):
-            return count, 0, 1.0
-        return SAMPLE, max(count - before, 0), 1.0
+            return Pick(count)
+        return Pick(SAMPLE, max(count - before, 0), others=filled)
 
     snapshots, comes_last = [], functools.partial(bounds.comes_last, case)
     for round_ in range(3):
@@ -69,6 +73,8 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
         snapshots.append(Snapshot(case, roots, sampler, weigher, most, round_ == 2, comes_last))
     # A stair that fell into a short gap stands for a whole cycle.
     holders = _holders(case, snapshots, max(gap, round(case.leak.cycle) * case.leak.stairs), census)
+    for holder in (holder for holder in holders if slots.fills(holder.value)):
+        holder.by_index, holder.swells = True, False
     del snapshots, census
     graphs.clear()
     # What is to be subtracted has to be weighed over more steps than what is only named.
@@ -87,7 +93,9 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
         if not case.leak.within_epoch:
             yield from bounds.find(case, holders, case.fitting(gap, 2))
             for holder in holders if not (case.gentle or bounds.any_ahead(case)) else ():
-                holder.unbounded = not holder.cause and proof.only_grows(holder)
+                holder.unbounded = not (holder.cause or holder.by_index) and proof.only_grows(
+                    holder
+                )
     finally:
         for holder in holders:
             report(case, holder, holder.place)
@@ -96,7 +104,8 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
 def _excusable(case: Case, holder: Holder) -> bool:
     if case.leak.within_epoch:
         return False
-    return bool(allowed.pattern_for(holder.name, case.terms.allow) or bounds.capacity(holder.value))
+    limited = holder.by_index or bounds.capacity(holder.value)
+    return bool(limited or allowed.pattern_for(holder.name, case.terms.allow))
 
 
 def tally(snapshot: Snapshot, old: set[int], only: set[int] | None = None) -> dict[Key, Tally]:
@@ -176,8 +185,9 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
             alike = length is not None and length == last.lengths.get(id(holder.value))
             holder.swells = not more_objects or (alike and len(group.keys) == 1)
             below = where.get(id(holder.value), 0)
-            # What has grown all along is heavy by now. A light one is emptied now and then.
-            light = below and len(group.keys) == 1 and weights[below] < case.leak.grown / 20
+            gained = last.lengths.get(id(holder.value), 0) - (length or math.inf)
+            age = 2 * gap * (1 + (length or 0) / gained) if gained > 0 else math.inf
+            light = below and len(group.keys) == 1 and _is_emptied(case, weights[below], age)
             if not light or holder.nodes or case.leak.fragmented:
                 holders.append(chains.recognise(holder, last, where, depths))
             else:
@@ -200,6 +210,13 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
         if holder.name.startswith("<"):
             holder.name, holder.in_library = name_of(holder.owner), True
     return [holder for holder in holders if holder.name not in excused][:_TRACED_HOLDERS]
+
+
+def _is_emptied(case: Case, weight: float, age: float) -> bool:
+    """What has grown all along is heavy by now, and has the items of more steps than a cycle's."""
+    leak = case.leak
+    young = age <= 1.1 * leak.cycle and 2 * age * leak.rate < leak.grown
+    return young or weight < leak.grown / 20
 
 
 def _weigh_by_release(case: Case, holder: Holder, first: Snapshot, gap: int) -> None:

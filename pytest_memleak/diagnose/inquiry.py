@@ -105,6 +105,8 @@ def _searches(case: Case) -> Iterator[Search]:
     # Stairs show only in a gap that holds one.
     gap = math.ceil(leak.cycle) if leak.cycle and leak.stairs else _GAP
     yield holders.find(case, case.fitting(gap, 4), thorough=False)
+    if case.buffered and gap < leak.cycle and case.affords(2 * math.ceil(leak.cycle)):
+        yield holders.find(case, math.ceil(leak.cycle), thorough=False)  # where it is emptied into
     case.ruled_out.append("holders")
     on_heap = leak.device == "cpu" and not leak.fragmented
     if on_heap:

@@ -18,7 +18,7 @@ from . import objects, tracing
 from .case import LEAST_SHARE, Case, Place, Search
 from .libraries import everything
 from .objects import Edge
-from .snapshot import SAMPLE, WIDE, Snapshot, user_roots
+from .snapshot import SAMPLE, WIDE, Pick, Snapshot, user_roots
 from .survivors import REFERENCES_PER_VARIABLE
 from .tensors import Weigher
 
@@ -118,9 +118,9 @@ def _inner_references(values: list[Any]) -> collections.Counter[int]:
 
 
 def _report(case: Case, groups: dict[tuple[Place, type], list[Any]], steps: int) -> None:
-    def sampler(container: Any, *_: object) -> tuple[int, int, float]:
+    def sampler(container: Any, *_: object) -> Pick:
         count = objects.length(container)
-        return (count, 0, 1.0) if count <= WIDE else (SAMPLE, 0, 1.0)
+        return Pick(count if count <= WIDE else SAMPLE)
 
     # The user's own objects come first, so that these are charged only with what they alone keep.
     tops = [(Edge("name", "kept"), value) for kept in groups.values() for value in kept]

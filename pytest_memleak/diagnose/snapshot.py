@@ -5,7 +5,7 @@ import mmap
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,18 @@ Root = tuple[Edge, Any]
 Pending = tuple[
     int, Edge, Any, float
 ]  # a parent, its edge to a value, and how many that stands for
-# For a container, its parent and their edge: how many items to visit at the front and at the
-# back, and how many items each visited one stands for.
-Sampler = Callable[[Any, Any, Edge], tuple[int, int, float]]
+
+
+class Pick(NamedTuple):
+    """The items of a container to visit."""
+
+    first: int  # so many at the front
+    last: int = 0  # and at the back
+    each: float = 1.0  # how many each of them stands for
+    others: Sequence[tuple[Edge, Any]] = ()
+
+
+Sampler = Callable[[Any, Any, Edge], Pick]  # for a container, its parent and their edge
 
 
 class Load(NamedTuple):
@@ -136,12 +145,11 @@ class Snapshot:
             self.links.append((parent, edge))
             self._add(parent, edge, value, objects.size_of(value) * scale * self._on_host, 0, index)
             if objects.container_base(type(value)):
-                first, last, each = sampler(value, self.branches[parent], edge)
+                first, last, each, others = sampler(value, self.branches[parent], edge)
                 length = self.lengths[id(value)] = objects.length(value)
                 self._sampled += [index] * (first + last < length)
-                pending += (
-                    (index, *item, scale * each) for item in objects.items(value, first, last)
-                )
+                for items in (objects.items(value, first, last), others):
+                    pending += ((index, *item, scale * each) for item in items)
             pending += ((index, *member, scale) for member in objects.members(value))
 
     def _weigh_leaf(self, parent: int, edge: Edge, value: Any, scale: float) -> bool:

@@ -247,14 +247,15 @@ class Meter:
             self._guard.plan = plan
 
     def _look(self, measured: int) -> None:
+        if self._extended:  # an earlier pass says nothing of the event that it went on for
+            self.amend(passed=False)
+            self._deadline, self._extended = math.inf, False
         recording = self.recording()
         call, _, shapes = decide(recording, self._settings)
         # It went on for another rank. Growth since then must get the steps to show that it ends.
-        waited = recording.passed and not self._extended
-        grown = waited and decide(replace(recording, ending=Ending.LENGTH), self._settings).leaks
+        ended = replace(recording, ending=Ending.LENGTH)
+        grown = recording.passed and decide(ended, self._settings).leaks
         self.amend(passed=call is Call.UNDER and not grown)
-        if self._extended:
-            self._deadline, self._extended = math.inf, False
         if call is not Call.TOO_FEW:
             self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
             self._next_look = int(measured * _LOOK_EVERY) + 1

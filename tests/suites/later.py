@@ -1,5 +1,6 @@
 """Steps whose growth comes seldom, starts late, or has a limit."""
 
+import bisect
 import collections
 import ctypes
 import functools
@@ -66,6 +67,21 @@ class Job:
         table = {10: int, 400: self.event}
         return [action() for every, action in table.items() if self.count % every == 0]
 
+    def any_of(self):
+        self.count += 1
+        if any(self.count % every == 0 for every in (400, 800)):
+            self.event()
+
+    def stages(self):
+        self.count += 1
+        (int, lambda: self.event(20_000))[bisect.bisect([400], self.count)]()
+
+    def ramp(self):
+        self.count += 1
+        weight = min(1, max(0, (self.count - 400) / 1000))
+        if weight > 0:
+            self.event(20_000)
+
     def in_a_range(self):
         self.count += 1
         if self.count in range(400, 10**6, 400):
@@ -93,7 +109,7 @@ class Job:
 
 
 SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
-SPELLINGS += ["comprehension", "in_a_range", "tokens"]
+SPELLINGS += ["comprehension", "in_a_range", "tokens", "any_of", "stages", "ramp"]
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -159,6 +175,43 @@ def test_without_source(memleak):
     scope = {}
     exec("def step():\n    return 1", scope)
     memleak(scope["step"])
+
+
+def test_a_rare_event_keeps_its_last_three(memleak):
+    job = Job(True)
+    for _ in memleak.steps():
+        job.modulo()
+        del job.kept[:-3]
+
+
+def test_a_late_cache(memleak):
+    cache = {}
+    for step in memleak.steps():
+        if step >= 500:
+            cache[step % 600] = bytes(10_000)
+
+
+@pytest.mark.parametrize("places", [20_000, 90_000])
+def test_a_list_filled_by_index(memleak, places):
+    ring = [None] * places
+    for step in memleak.steps():
+        ring[step % len(ring)] = bytes(20_000)  # culprit: ring
+
+
+def test_places_that_grow(memleak):
+    groups = [None] * 20_000
+    for step in memleak.steps():
+        groups[step % 20_000] = groups[step % 20_000] or []
+        groups[step % 20_000].append(bytes(10_000))
+
+
+def test_each_epoch_is_joined_and_kept(memleak):
+    epochs, epoch = [], []
+    for step in memleak.steps():
+        epoch.append(torch.ones(2500))
+        if step % 800 == 799:
+            epochs.append(torch.cat(epoch))  # culprit: joined
+            epoch = []
 
 
 def test_deque(memleak):
