@@ -71,8 +71,8 @@ class RamFiles:
         return _bytes_in(_walk(FOLDER)) - self._named_at_start - self._counted
 
     def _claim_written(self) -> None:
-        # An audit hook stays for good, so it waits until there is something to explain.
-        if self._witness is None and _used() > self._used_at_start:
+        # An audit hook stays for good, so it waits for a change. A fall may hide a rise of ours.
+        if self._witness is None and _used() != self._used_at_start:
             self._witness = writers.Interpreter(FOLDER)
         known: dict[int, bool] = {}
 

@@ -1,6 +1,7 @@
 import ctypes
 import itertools
 import os
+import pathlib
 import shutil
 import subprocess
 import sys
@@ -55,8 +56,11 @@ def test_segments(memleak, witness):
 
 def test_appended(memleak, witness, folder):
     open(f"{folder}/log", "w").close()
+    neighbours = pathlib.Path(folder, "more is freed than the test writes")
+    neighbours.write_bytes(bytes(20_000_000))
 
     def step():
+        neighbours.unlink(missing_ok=True)
         with open(f"{folder}/log", "ab") as file:
             file.write(bytes(16384))
 
