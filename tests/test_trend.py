@@ -249,6 +249,15 @@ def test_short_teeth_of_workers_that_are_slow_to_start():
     assert teeth == pytest.approx((200_000, 20), rel=0.1)
 
 
+def test_short_teeth_after_a_spike_at_the_start():
+    """Recorded likewise. Until a worker first answers, its resident memory stands in."""
+    x = np.array([0, 1, 2, 3, *range(4, 41, 2)], float)
+    y = [0, 167, 41, 110, 179, 219, 259, 300, 340, 381, 421, 422, 422, 48, 180, 220, 260, 301]
+    y += [341, 362, 402, 402, 402]
+    teeth = Shape(x, 1e4 * np.array(y), 0).teeth(1e6, 41)
+    assert teeth == pytest.approx((200_000, 20), rel=0.1)
+
+
 @pytest.mark.parametrize("specs", [(s.HEAP,), (s.HEAP, *MAPPED_IN)])
 @pytest.mark.parametrize(("until", "call"), [(700, Call.UNDER), (10**6, Call.OVER)])
 def test_growth_after_a_pass_is_followed_beyond_a_peers_end(specs, until, call):

@@ -157,7 +157,8 @@ class Shape:
         # A worker fetches ahead, so its short teeth are rounded. Yet they fall only to the ground.
         falls = (slopes < -pace * _FLAT) & (x[1:] > _START_UP * x[-1])
         few = falls.sum() <= len(drops) <= rising.sum() / _RISES_TO_A_TOOTH
-        grounded = few and np.ptp(y[[0, *(drops + 1)]]) < np.ptp(y) * _FLAT
+        ground = np.setdiff1d([0, *(drops + 1)], drops)  # it may begin on a start-up's spike
+        grounded = few and np.ptp(y[ground]) < np.ptp(y) * _FLAT
         spacing = np.diff(x[drops]).mean() if len(drops) > 1 else -sizes[drops[0]] / pace
         return Teeth(pace, float(spacing)) if even or grounded else None
 
