@@ -63,6 +63,7 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
         ("a_rare_event_keeps_its_last_three", "then levelled off"),
         ("a_late_cache", "then levelled off"),
         ("a_list_filled_by_index[20000]", "at about step 20,000"),
+        ("an_array_of_objects[20000]", "at about step 20,000"),
         ("lru_cache", "at about step 30,000"),
         ("a_limit_in_the_source[True]", "at about step 20,000"),
         ("a_limit_beside_an_idle_thread", "at about step 20,000"),
@@ -107,7 +108,11 @@ def test_a_failure(suite, name, verdict, said):
 
 @pytest.mark.parametrize(
     ("name", "mark"),
-    [("a_list_filled_by_index[90000]", "ring"), ("each_epoch_is_joined_and_kept", "joined")],
+    [
+        ("a_list_filled_by_index[90000]", "ring"),
+        ("an_array_of_objects[90000]", "table"),
+        ("each_epoch_is_joined_and_kept", "joined"),
+    ],
 )
 def test_the_line(suite, name, mark):
     assert suite[name].entry["findings"][0]["line"] == marked_line(SUITES / "later.py", mark)

@@ -82,8 +82,8 @@ def _mark(holder: Holder) -> tuple[float, int]:
     """A holder's size, and a number that changes whenever a part of it is replaced."""
     values = [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
     parts = [part for value in values for part in _with_items(value)]
-    lists = (v for v in values if holder.by_index and type(v) is list and len(v) <= _MOST_SLOTS)
-    return math.fsum(map(_extent, parts)) + sum(map(slots.taken, lists)), hash(
+    tables = (v for v in values if holder.by_index and slots.is_table(v) and len(v) <= _MOST_SLOTS)
+    return math.fsum(map(_extent, parts)) + sum(map(slots.taken, tables)), hash(
         tuple(map(_identity, parts))
     )
 

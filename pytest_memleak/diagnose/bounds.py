@@ -62,7 +62,7 @@ def _values(holder: Holder) -> list[Any]:
 
 def _count(holder: Holder) -> int:
     if holder.by_index:
-        return sum(slots.taken(value) for value in _values(holder) if type(value) is list)
+        return sum(map(slots.taken, _values(holder)))
     return sum(
         value.cache_info().currsize if type(value) is _LRU_CACHE else objects.length(value)
         for value in _values(holder)
@@ -90,7 +90,7 @@ def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
     terms, value, count = case.terms, holder.value, _count(holder)
     limits = _limits(case, holder, holder.place)
     capacities = [
-        len(value) if holder.by_index and type(value) is list else capacity(value)
+        len(value) if holder.by_index and slots.is_table(value) else capacity(value)
         for value in _values(holder)
     ]
     if None not in capacities:

@@ -77,7 +77,7 @@ def _cause(holder: Holder, count: int | None, added: str | None) -> str:
     is_state = count is None or (count <= _STATE_ITEMS and holder.nodes * 4 > count)
     if holder.nodes and is_state and objects.is_tensor(holder.example):
         return "grad" if objects.is_tensor(value) and value.is_leaf else "sum" if added else "graph"
-    if objects.is_tensor(value) or isinstance(value, np.ndarray):
+    if objects.is_tensor(value) or (isinstance(value, np.ndarray) and not holder.by_index):
         return "growing-tensor"
     if type(value) in objects.BUFFERS:
         return "buffer"

@@ -59,10 +59,9 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
         # By its place too, for a list that is replaced by a longer one.
         before = lengths.get(id(container), lengths.get((id(parent), edge), count))
         lengths.setdefault((id(parent), edge), count)
-        filled = slots.filled_since(container)
         if before <= WIDE or (thorough and count < 200_000):
             return Pick(count)
-        return Pick(SAMPLE, max(count - before, 0), others=filled)
+        return Pick(SAMPLE, max(count - before, 0))
 
     snapshots, comes_last = [], functools.partial(bounds.comes_last, case)
     for round_ in range(3):
@@ -70,7 +69,8 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
         roots = [*user_roots(case), *census.generators, *(census.grown() if round_ else ())]
         weigher = Weigher(case.leak.device, graphs, 200_000 if round_ else 2000)
         most = 1_000_000 if thorough else 200_000
-        snapshots.append(Snapshot(case, roots, sampler, weigher, most, round_ == 2, comes_last))
+        keep = round_ == 2
+        snapshots.append(Snapshot(case, roots, sampler, weigher, most, keep, comes_last, slots))
     # A stair that fell into a short gap stands for a whole cycle.
     holders = _holders(case, snapshots, max(gap, round(case.leak.cycle) * case.leak.stairs), census)
     for holder in (holder for holder in holders if slots.fills(holder.value)):

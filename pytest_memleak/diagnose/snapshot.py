@@ -5,14 +5,14 @@ import mmap
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..probes.collector import objects_but_tuples
 from ..torch_private import without_torch_function
-from . import objects
+from . import objects, slots
 from .case import Case
 from .objects import Edge
 from .tensors import Weigher, in_malloc
@@ -34,7 +34,6 @@ class Pick(NamedTuple):
     first: int  # so many at the front
     last: int = 0  # and at the back
     each: float = 1.0  # how many each of them stands for
-    others: Sequence[tuple[Edge, Any]] = ()
 
 
 Sampler = Callable[[Any, Any, Edge], Pick]  # for a container, its parent and their edge
@@ -64,7 +63,9 @@ class Snapshot:
         most: int,
         keep_values: bool,
         comes_last: Callable[[Any], bool] = lambda value: False,
+        places: slots.Slots | None = None,
     ) -> None:
+        self._slots = places
         self.branches: list[Any] = [None]
         self.links: list[tuple[int, Edge]] = [(0, Edge(""))]
         self.loads: list[Load] = []
@@ -145,11 +146,15 @@ class Snapshot:
             self.links.append((parent, edge))
             self._add(parent, edge, value, objects.size_of(value) * scale * self._on_host, 0, index)
             if objects.container_base(type(value)):
-                first, last, each, others = sampler(value, self.branches[parent], edge)
+                first, last, each = sampler(value, self.branches[parent], edge)
                 length = self.lengths[id(value)] = objects.length(value)
                 self._sampled += [index] * (first + last < length)
-                for items in (objects.items(value, first, last), others):
-                    pending += ((index, *item, scale * each) for item in items)
+                pending += (
+                    (index, *item, scale * each) for item in objects.items(value, first, last)
+                )
+            if self._slots and slots.is_table(value):
+                self._sampled += [index] * slots.is_array(value)
+                pending += ((index, *item, scale) for item in self._slots.filled_since(value))
             pending += ((index, *member, scale) for member in objects.members(value))
 
     def _weigh_leaf(self, parent: int, edge: Edge, value: Any, scale: float) -> bool:
@@ -158,7 +163,7 @@ class Snapshot:
             weight = in_malloc(id(value), objects.size_of(value)) * self._on_host
         elif objects.is_tensor(value):
             weight = self._weigh_tensor(parent, edge, value, scale)
-        elif issubclass(kind, np.ndarray):
+        elif issubclass(kind, np.ndarray) and not slots.is_array(value):
             weight = self._weigh_array(value) * self._on_host
         elif kind is mmap.mmap:
             weight = 0 if value.closed else len(value) * self._on_host

@@ -10,6 +10,7 @@ import random
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -196,6 +197,16 @@ def test_a_list_filled_by_index(memleak, places):
     ring = [None] * places
     for step in memleak.steps():
         ring[step % len(ring)] = bytes(20_000)  # culprit: ring
+
+
+@pytest.mark.parametrize("places", [20_000, 90_000])
+def test_an_array_of_objects(memleak, places):
+    table, places = np.zeros(places, object), itertools.cycle(range(places))
+
+    def step():
+        table[next(places)] = (bytes(20_000), 1.0)  # culprit: table
+
+    memleak(step)
 
 
 def test_places_that_grow(memleak):
