@@ -8,7 +8,7 @@ from harness import run_pytest
 from samples import result
 
 from pytest_memleak.report.baseline import review
-from pytest_memleak.result import StepPeak
+from pytest_memleak.result import PeakPart, StepPeak
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,24 @@ def test_the_steps_own_peak(before, now, said):
     reviewed = review(before, now)
     assert reviewed.verdict == ("regression" if said else "pass")
     assert said in reviewed.message
+
+
+def test_a_line_that_has_not_changed_is_not_blamed():
+    def made(parameters, *sizes):
+        parts = tuple(PeakPart(mb, "a.py", at, f"line {at}") for at, mb in enumerate(sizes, 1))
+        whole = with_peak(sum(sizes), kept=parameters, live=200 + parameters)
+        peak = replace(whole.ranks[0].step_peak, parts=parts)
+        rank = replace(whole.ranks[0], step_peak=peak, breakdown_mb={"parameters": parameters})
+        return replace(whole, ranks=(rank,))
+
+    larger_model = review(made(20, 8, 8), made(60, 8, 8))
+    assert not larger_model.findings
+    assert "No line of the traced step" in larger_model.message
+    assert "parameters 20 MB before, 60 now" in larger_model.message
+    risen, same = review(made(20, 8, 8), made(20, 8, 30)).findings
+    assert (risen.line, same.line) == (2, 1)
+    assert "smaller pieces" in risen.fix
+    assert "not the cause" in same.fix
 
 
 PEAKS = """

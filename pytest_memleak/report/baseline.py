@@ -18,6 +18,10 @@ _NOISY_PEAK_MB = 100.0
 _SPREADS = 2
 _SIDES = {"host": "Host", "cuda": "CUDA"}
 _NO_DIAGNOSIS = "No line was found. A `max_mb_per_1k` under the new rate gives a leak's diagnosis."
+_NO_LINE_ROSE = (
+    "No line of the traced step was found to need more. Look at what the test builds or loads "
+    "before its steps, and at what it does seldom."
+)
 _HOW_TO_ACCEPT = (
     "  To accept this change, set compare=False until the baseline has it. The budgets still hold."
 )
@@ -57,11 +61,12 @@ def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Re
     worse = list(regressions(before, now)) if within and before.verdict != "error" else []
     if not worse:
         return now
-    findings = now.findings
+    findings, hints = now.findings, list[str]()
     for _, rank, _ in [one for one in worse if one.figure == "peak"][:1]:
         old, new = (next(r for r in test.ranks if r.rank == rank) for test in (before, now))
         findings += peak_findings.of(new, old)
-    lines = [one.said for one in worse[:8]]
+        hints += _beside_the_step(old, new) if findings == now.findings else []
+    lines = [one.said for one in worse[:8]] + hints
     lines += [f"The baseline is of commit {before.commit!s:.12}."] * bool(before.commit)
     lines += [text.step_sentence(now.step_is)] * bool(now.step_is)
     lines += [_NO_DIAGNOSIS] * (worse[0].figure == "rate" and not now.findings)
@@ -69,6 +74,17 @@ def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Re
     message = "\n".join(map(text.printable, [lines[0], *details]))
     outcome = now.outcome and "failed"
     return replace(now, verdict="regression", message=message, outcome=outcome, findings=findings)
+
+
+def _beside_the_step(old: RankResult, new: RankResult) -> list[str]:
+    """What is known of a higher peak that no line of the step accounts for."""
+    risen = [
+        f"{part} {text.number(old.breakdown_mb[part])} MB before, {text.number(mb)} now"
+        for part, mb in new.breakdown_mb.items()
+        if mb - old.breakdown_mb.get(part, mb) > WORSE_PEAK_MB / 2
+    ]
+    traced = old.step_peak and new.step_peak
+    return [_NO_LINE_ROSE] * bool(traced) + [f"Of the peak: {'; '.join(risen)}."] * bool(risen)
 
 
 def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
