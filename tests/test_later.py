@@ -58,6 +58,7 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
     ("name", "said"),
     [
         ("leaves_the_state_alone", "every 300 steps"),
+        ("a_look_ends_once_nothing_can_come_of_it", "found nothing later"),
         ("without_source", "step in <string> has no source"),
         ("deque", "MB, at about step 50,000"),
         ("a_rare_event_keeps_its_last_three", "then levelled off"),

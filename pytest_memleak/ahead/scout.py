@@ -81,6 +81,8 @@ class Scout:
             self._looks.remove(look)
             if all(step in self._seen for step in look):
                 self._learn(look)
+        if FIRST_LOOK in self._looks and self._seen and not self._may_show_more():
+            self._looks.remove(FIRST_LOOK)
         wanted = {step for look in self._looks for step in look}
         self._seen = {step: seen for step, seen in self._seen.items() if step in wanted}
         if done + 1 in wanted:
@@ -89,6 +91,20 @@ class Scout:
         else:
             self._tracer.forget_returns()
             self.due = min((step for step in wanted if step > done), default=0) - 1
+
+    def _may_show_more(self) -> bool:
+        """An event needs a site that each step of the look passes, with a number that moves."""
+        first, *later = self._seen.values()
+        for site, visits in first.visits.items():
+            if not all(site in step.visits for step in later):
+                continue
+            for nth in zip(visits, *(step.visits[site] for step in later), strict=False):
+                for column in zip(*(visit.readings for visit in nth), strict=True):
+                    still = later and site.kind is not Kind.LOOP and len({*column}) == 1
+                    kind = type(column[-1])
+                    if kind is course.Chance or (kind in (int, float) and not still):
+                        return True
+        return False
 
     def _learn(self, look: Sequence[int]) -> None:
         steps, gap = [self._seen[step] for step in look], look[1] - look[0]

@@ -139,7 +139,7 @@ class Meter:
         self._scout.pause()
         if not (over := self._tick()):
             self._scout.between(self.steps)
-            if self._scout.changes or self.steps >= FIRST_LOOK[-1]:
+            if self._scout.changes or self._scout.due < 0:
                 self.amend(looked=True, events=self._events())
         return over
 

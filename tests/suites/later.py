@@ -7,6 +7,7 @@ import functools
 import itertools
 import queue
 import random
+import sys
 import threading
 import time
 
@@ -170,6 +171,17 @@ def test_leaves_the_state_alone(memleak):
         assert counter.reads == step + 1
         twin.random()
     assert random.getstate() == twin.getstate()
+
+
+def test_a_look_ends_once_nothing_can_come_of_it(memleak):
+    tracers, theirs, training = collections.Counter(), sys.gettrace(), True
+
+    def step():
+        tracers[sys.gettrace() is theirs] += 1
+        return training and 1
+
+    memleak(step)
+    assert tracers[False] == 2  # which show that no number moves
 
 
 def test_without_source(memleak):
