@@ -17,7 +17,10 @@ SPELLINGS += ["comprehension", "in_a_range", "tokens", "any_of", "stages", "ramp
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("later", slow=["on_one_rank", "allow_ever_larger_items", "reached"])
+    return run_suite(
+        "later",
+        slow=["on_one_rank", "allow_ever_larger_items", "reached", "for_a_while", "last_ten"],
+    )
 
 
 def notes(case):
@@ -63,8 +66,9 @@ def test_an_event_out_of_reach_is_named_and_can_gate(suite):
         ("deque", "MB, at about step 50,000"),
         ("a_rare_event_keeps_its_last_three", "then levelled off"),
         ("a_late_cache", "then levelled off"),
-        ("a_list_filled_by_index[20000]", "at about step 20,000"),
-        ("an_array_of_objects[20000]", "at about step 20,000"),
+        ("a_list_filled_by_index[15000]", "at about step 15,000"),
+        slow("a_full_buffer_fragments_for_a_while", "This pass saw"),
+        slow("the_last_ten_of_a_rare_event", "This pass saw"),
         ("lru_cache", "at about step 30,000"),
         ("a_limit_in_the_source[True]", "at about step 20,000"),
         ("a_limit_beside_an_idle_thread", "at about step 20,000"),
@@ -93,7 +97,8 @@ def test_a_pass(suite, name, said):
         ("ever_larger_items[20000]", "inconclusive", "`maxlen=20000` may end that"),
         slow("allow_ever_larger_items[8000]", "leak", r"grows (8|7\.9).*malloc\(own\)"),
         ("a_list_filled_by_index[90000]", "leak", "`ring`.*a length of 90,000"),
-        ("places_that_grow", "inconclusive", "a length of 20,000"),
+        ("a_list_filled_by_index[20000]", "inconclusive", "a length of 20,000"),
+        ("a_ring_whose_items_are_archived", "leak", "allow='archive'"),
         ("rare_beside_the_allowed", "leak", "allow='job.kept'"),
         ("two_holders", "leak", r"allow=\['first', 'second'\]"),
         ("an_event_is_no_limit", "leak", "allow='items'"),
@@ -111,7 +116,9 @@ def test_a_failure(suite, name, verdict, said):
     ("name", "mark"),
     [
         ("a_list_filled_by_index[90000]", "ring"),
-        ("an_array_of_objects[90000]", "table"),
+        ("a_list_filled_by_index[500000]", "ring"),
+        ("inside_the_items_of_a_long_list", "groups"),
+        ("an_array_of_objects", "table"),
         ("each_epoch_is_joined_and_kept", "joined"),
     ],
 )

@@ -65,10 +65,11 @@ def _best(votes: Votes) -> Place | None:
 def _by_source(holder: Holder, doubtful: Votes, ran: set[Place]) -> Place | None:
     voted, names = _best(doubtful), source.names(holder.name)
     if not voted:
-        return source.line_that_feeds(holder.name, holder.owner)
+        anywhere = source.line_that_feeds(holder.name, holder.owner)
+        return anywhere or source.line_that_feeds(holder.name, holder.owner, ran.__contains__)
     if names and names[-1] in source.names(linecache.getline(*voted)):
         return voted
-    if place := source.line_that_feeds(holder.name, holder.owner, but=ran):
+    if place := source.line_that_feeds(holder.name, holder.owner, lambda line: line not in ran):
         return place
     if len(doubtful) == 1 and (
         holder.in_library or {*names} & {*source.names(linecache.getline(*voted))}

@@ -15,7 +15,6 @@ from .case import Bound, Case, Place, Search
 from .holder import Holder
 
 _LRU_CACHE = type(functools.lru_cache(print))
-_GROWS = (list, dict, set, collections.deque, bytearray)
 _SAME_STEP = 0.02  # an estimate of when a buffer is full is this exact
 
 
@@ -101,13 +100,11 @@ def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
         name = "maxsize" if type(value) is _LRU_CACHE else "maxlen"
         # Other code may wake when it is full, such as code that keeps what is about to be evicted.
         wakes = any(
-            math.isclose(x.event.first, terms.now + step, rel_tol=_SAME_STEP)
-            for x in limits
-            if not x.event.period  # an index that wraps runs nothing
+            math.isclose(x.event.first, terms.now + step, rel_tol=_SAME_STEP) for x in limits
         )
         shown = not (holder.cause == "opaque" or holder.bend or wakes or _held_in_cpp(value))
-        # A place that is filled need never be emptied, and what is in it might grow.
-        shown &= not (holder.by_index and any(issubclass(kind, _GROWS) for kind in holder.kinds))
+        # A table enforces nothing: the code may lengthen it, or keep what it overwrites.
+        shown &= not holder.by_index
         said = f"a length of {most:,}" if holder.by_index else f"`{name}={most}`"
         bound = Bound(size, step, said, shown or None)
         return bound if shown or holder.by_index else _rehearsed(case, holder, bound, most)

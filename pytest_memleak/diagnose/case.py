@@ -55,6 +55,11 @@ class Leak:
     def device(self) -> str:
         return "cpu" if self.signal.device is None else f"{self.family}:{self.signal.device}"
 
+    @property
+    def in_our_heap(self) -> bool:
+        ours = self.rate_of(s.HEAP) + self.rate_of(s.OBJECTS)
+        return self.signal == s.LIVE and ours > self.rate / 2
+
     def rate_of(self, spec: s.SignalSpec) -> float:
         return self.rates.get(spec, 0.0)
 

@@ -21,6 +21,7 @@ from .tensors import Weigher
 _TRACED_HOLDERS = 6
 _WATCHED_OWNERS = 2000
 _WEIGHING_GAP = 128
+_NUMBERS = {int, float, bool}  # which lie outside malloc's heap
 
 # An object that lived through all snapshots, and the variable or attribute of it that the
 # weight hangs from. No edge means its own size and its items.
@@ -173,7 +174,10 @@ def _holders(case: Case, snapshots: Sequence[Snapshot], gap: int, census: Census
         more_objects = min(group.counts) > 0
         # With no more objects than before, only even growth tells a leak from a varying size.
         even = min(group.bytes) > 0.7 * max(group.bytes) and rate < 3 * case.leak.rate
-        large = rate >= LEAST_SHARE * case.leak.rate or (case.leak.fragmented and more_objects)
+        pins = case.leak.fragmented and any(
+            key in tallies[-1] and tallies[-1][key].kinds - _NUMBERS for key in group.keys
+        )
+        large = rate >= LEAST_SHARE * case.leak.rate or (pins and more_objects)
         if min(group.bytes) > 0 and (more_objects or even) and large:
             holder = _holder(last, where, tallies[-1], group, gap)
             if group.bytes[1] - group.bytes[0] > case.leak.bend.size * gap**2 / 2 > 0:

@@ -22,6 +22,7 @@ _GAP = 16
 _PROOF_GAP = 4
 _WIDER_GAPS = (128, 512)
 _LONG_LOOK = 240
+_AT_THE_TOP = 0.7  # of two stairs: with less gained, they may have ended
 # With fewer steps to spare than this, a search that takes none is used.
 _FEWEST_STEPS = 3
 _WORKER_BYTES = 500_000_000  # that a worker may leak meanwhile
@@ -104,7 +105,15 @@ def _searches(case: Case) -> Iterator[Search]:
         case.ruled_out.append("garbage")
     # Stairs show only in a gap that holds one.
     gap = math.ceil(leak.cycle) if leak.cycle and leak.stairs else _GAP
+    live, began = heap.live_bytes(), case.steps_taken
     yield holders.find(case, case.fitting(gap, 4), thorough=False)
+    steps = case.steps_taken - began
+    if leak.stairs and leak.in_our_heap and case.terms.reachable and steps >= 2 * leak.cycle > 0:
+        case.paused = (
+            not case.growths and heap.live_bytes() - live < _AT_THE_TOP * leak.rate * steps
+        )
+        if case.paused:
+            return
     if case.buffered and gap < leak.cycle and case.affords(2 * math.ceil(leak.cycle)):
         yield holders.find(case, math.ceil(leak.cycle), thorough=False)  # where it is emptied into
     case.ruled_out.append("holders")
@@ -121,9 +130,7 @@ def _searches(case: Case) -> Iterator[Search]:
         and not leak.stairs
         and max(gains) < leak.rate / 5
     ):
-        case.paused = (
-            leak.signal == s.LIVE and sum(map(leak.rate_of, (s.HEAP, s.OBJECTS))) > leak.rate / 2
-        )
+        case.paused = leak.in_our_heap
         if case.paused:
             return
     even = bool(gains) and all(0.5 < gain / leak.rate < 1.5 for gain in gains)
@@ -147,6 +154,8 @@ def _out_of_reach(case: Case, gap: int) -> Search:
     weak: list[Growth] = []
     try:
         yield from survivors.find(case, gap, weak)
+        if weak and not case.explained:  # it may be inside an old item of a long container
+            yield from holders.find(case, case.fitting(gap, 4), thorough=True, libraries=False)
         if not case.explained:
             yield from retained.find(case, gap)
     finally:

@@ -1,6 +1,6 @@
 """Tables that are made at their full length and filled by index.
 
-They are lists such as `[None] * n`, and numpy's arrays of objects, whose empty places may hold 0.
+They are lists and numpy's arrays of objects, with None or 0 in each empty place.
 """
 
 import itertools
@@ -35,7 +35,8 @@ def _marks(table: Any) -> np.ndarray:
     def other_than(blank: object) -> np.ndarray:
         return np.frombuffer(bytes(map(operator.is_not, table, itertools.repeat(blank))), bool)
 
-    return other_than(None) & other_than(0) if is_array(table) else other_than(None)
+    taken: np.ndarray = other_than(None) & other_than(0)
+    return taken
 
 
 class Slots:

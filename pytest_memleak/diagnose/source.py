@@ -7,7 +7,7 @@ import linecache
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .case import Place
@@ -28,7 +28,9 @@ def last_name(holder: str) -> str:
     return "".join(names(holder)[-1:])
 
 
-def line_that_feeds(holder: str, owner: Any, but: Collection[Place] = ()) -> Place | None:
+def line_that_feeds(
+    holder: str, owner: Any, wanted: Callable[[Place], bool] = bool
+) -> Place | None:
     """The one line of the user's that adds to this name. Of several, none is chosen."""
     name = last_name(holder)
 
@@ -43,7 +45,7 @@ def line_that_feeds(holder: str, owner: Any, but: Collection[Place] = ()) -> Pla
         return False
 
     home = owner if type(owner) is types.FunctionType else type(owner)
-    return _only_line(feeds, home.__module__, but) if name else None
+    return _only_line(feeds, home.__module__, wanted) if name else None
 
 
 def line_that_makes(holder: str) -> Place | None:
@@ -110,7 +112,9 @@ def _nodes(file: str) -> Iterator[Any]:
 
 
 def _only_line(
-    matches: Callable[[ast.AST], bool], module: str | None = None, but: Collection[Place] = ()
+    matches: Callable[[ast.AST], bool],
+    module: str | None = None,
+    wanted: Callable[[Place], bool] = bool,
 ) -> Place | None:
     """The only match in `module`, or else in the running files, or else in all the user's."""
     near = {frame.f_code.co_filename for frame in user_frames(sys._getframe())}
@@ -118,6 +122,6 @@ def _only_line(
     home = {str(m.__file__) for m in modules if m.__name__ == module}
     for files in (home, near, {str(module.__file__) for module in modules}):
         found = {(file, node.lineno) for file in files for node in _nodes(file) if matches(node)}
-        if found := found.difference(but):
+        if found := set(filter(wanted, found)):
             return found.pop() if len(found) == 1 else None
     return None

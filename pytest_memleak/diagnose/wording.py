@@ -1,5 +1,6 @@
 """The one place where what the searches found becomes sentences."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from .. import text
 from ..result import Finding
 from .case import Bound, Case, Growth
 
+_AT_MOST = 3  # times the measured rate, for a weight to be believed
 _GAINS = ", and gains {rate} a step"
 _GRAPH = "{holder} holds an autograd graph that gains {nodes} nodes a step"
 _KEPT = ": {rate} a step ({example})"
@@ -164,7 +166,7 @@ _REMARKS = {
     "that start during the test can be looked into. Watch any other program by itself, with "
     "`pytest-memleak run --step MODULE:FUNCTION -- COMMAND`.",
     "unweighed": "`{holder}` is allowed, but its growth could not be weighed to subtract it.",
-    "overran": "The run went on past the limit of `{holder}`, which did not end its growth.",
+    "overran": "The run went on past what looked like a limit of `{holder}`, and it grew on.",
     "no-snapshot": "No CUDA snapshot was saved: {error}",
     "snapshot": "Open {file} at https://pytorch.org/memory_viz",
 }
@@ -189,16 +191,18 @@ def findings(case: Case, root: Path, rank: int) -> tuple[Finding, ...]:
     made, doubt = [], ""
     for growth in case.growths:
         source = growth.source
-        words = _words(growth, source)
+        # Where new items lead to old ones, a walk charges them with both.
+        too_heavy = (growth.rate or 0) > _AT_MOST * case.leak.rate and not case.leak.fragmented
+        words = _words(replace(growth, rate=case.leak.rate) if too_heavy else growth, source)
         kind = _KINDS.get(growth.cause, growth.cause)
         holds, fix = (part.format_map(words) for part in _CAUSES[growth.cause])
-        if growth.bound:
+        if growth.bound and growth.path not in case.overran:
             fix = _beyond_its_bound(growth.bound, case) or fix
         if "worker" in words:
             holds = f"In DataLoader worker {words['worker']}: {holds}"
         if case.leak.fragmented and "value" in words:
             kind = "fragmentation"
-            holds += ": small allocations, each of which pins the free space around it"
+            holds += ": small allocations, each of which can pin the free space around it"
             fix = "Write them into one tensor allocated beforehand, or keep plain Python numbers."
         fix = fix if growth.path else doubt + fix
         if growth.cause == "opaque":

@@ -65,7 +65,9 @@ def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Re
     for _, rank, _ in [one for one in worse if one.figure == "peak"][:1]:
         old, new = (next(r for r in test.ranks if r.rank == rank) for test in (before, now))
         findings += peak_findings.of(new, old)
-        hints += _beside_the_step(old, new) if findings == now.findings else []
+        traced = old.step_peak and new.step_peak
+        hints += [_NO_LINE_ROSE] * bool(traced and findings == now.findings)
+        hints += _parts_that_rose(old, new)
     lines = [one.said for one in worse[:8]] + hints
     lines += [f"The baseline is of commit {before.commit!s:.12}."] * bool(before.commit)
     lines += [text.step_sentence(now.step_is)] * bool(now.step_is)
@@ -76,15 +78,13 @@ def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Re
     return replace(now, verdict="regression", message=message, outcome=outcome, findings=findings)
 
 
-def _beside_the_step(old: RankResult, new: RankResult) -> list[str]:
-    """What is known of a higher peak that no line of the step accounts for."""
+def _parts_that_rose(old: RankResult, new: RankResult) -> list[str]:
     risen = [
         f"{part} {text.number(old.breakdown_mb[part])} MB before, {text.number(mb)} now"
         for part, mb in new.breakdown_mb.items()
         if mb - old.breakdown_mb.get(part, mb) > WORSE_PEAK_MB / 2
     ]
-    traced = old.step_peak and new.step_peak
-    return [_NO_LINE_ROSE] * bool(traced) + [f"Of the peak: {'; '.join(risen)}."] * bool(risen)
+    return [f"Of the peak: {'; '.join(risen)}."] * bool(risen)
 
 
 def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:

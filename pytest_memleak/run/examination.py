@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
+from .. import signals as s
 from ..ahead.scout import Limit
 from ..diagnose import allowed, garbage
 from ..diagnose.case import Case, Growth, Terms
@@ -13,6 +14,7 @@ from ..settings import MB, Settings
 from ..verdict import excuses
 from ..verdict.decide import Decision, decide
 from ..verdict.plan import Plan
+from ..verdict.rules import bounded_growth
 
 _MOST_ROUNDS = 4
 _MANY_BUDGETS = 8
@@ -185,7 +187,14 @@ class Examination:
         period, start = recording.reach.period, 0
         if limits and not decision.leaks:
             start = max(int(_MARGIN * max(limits)), now)
-        elif self.case and self.case.paused and not self.case.growths:
+        elif self.case and not self.case.growths and (self.case.paused or _settles(decision)):
             period, start = max(period, recording.steps // 4), now  # or a pause would pass
         if 0 < start <= reach:
             self.reach = Reach(period, start, beyond=True)
+
+
+def _settles(decision: Decision) -> bool:
+    """Once a buffer is full, the heap fragments for a few of its turns, and then no more."""
+    shapes = decision.shapes
+    fragments = decision.leaks and decision.signal == s.RESIDENT and shapes.fragmented
+    return fragments and bounded_growth(shapes[s.LIVE], shapes.budget(s.LIVE)) is not None

@@ -91,7 +91,8 @@ def advice(shapes: Shapes) -> Iterator[str]:
         return
     recording, settings = shapes.recording, shapes.settings
     base = Plan.of(settings, recording.setup)
-    steps = _layout(events[:_NAMED], base)[1] - base.warmup
+    covered = [event for event in recording.events if event.period and _covered(event, shapes)]
+    steps = _layout([*events[:_NAMED], *covered], base)[1] - base.warmup
     remedies = [f"Run the loop for {steps:,} steps"] * (recording.setup.loop is not Loop.OURS)
     if base.adaptive or settings.steps:
         wanted = [f"`{'steps' if settings.steps else 'max_steps'}={steps}`"] * (steps > base.most)

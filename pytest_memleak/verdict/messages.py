@@ -43,7 +43,7 @@ def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
     lines = [
         _headline(decision),
         f"{text.sparkline(x.tolist(), y.tolist())}  +{amount(y[-1] - y[0])} in "
-        f"{shapes.recording.steps:,} steps, with no sign of levelling off",
+        f"{shapes.recording.steps - int(shapes.x[0]):,} steps, with no sign of levelling off",
     ]
     if steps_left is not None:
         bound = f"limit of {limit:,}" if spec in s.HANDLES else f"{text.size(limit)} limit"

@@ -204,16 +204,18 @@ def test_a_late_cache(memleak):
             cache[step % 600] = bytes(10_000)
 
 
-@pytest.mark.parametrize("places", [20_000, 90_000])
+runs_on = pytest.mark.memleak(max_steps=None)
+
+
+@pytest.mark.parametrize("places", [pytest.param(15_000, marks=runs_on), 20_000, 90_000, 500_000])
 def test_a_list_filled_by_index(memleak, places):
     ring = [None] * places
     for step in memleak.steps():
         ring[step % len(ring)] = bytes(20_000)  # culprit: ring
 
 
-@pytest.mark.parametrize("places", [20_000, 90_000])
-def test_an_array_of_objects(memleak, places):
-    table, places = np.zeros(places, object), itertools.cycle(range(places))
+def test_an_array_of_objects(memleak):
+    table, places = np.zeros(90_000, object), itertools.count()
 
     def step():
         table[next(places)] = (bytes(20_000), 1.0)  # culprit: table
@@ -221,11 +223,35 @@ def test_an_array_of_objects(memleak, places):
     memleak(step)
 
 
-def test_places_that_grow(memleak):
-    groups = [None] * 20_000
+@runs_on
+def test_a_ring_whose_items_are_archived(memleak):
+    ring, archive = [None] * 15_000, []
     for step in memleak.steps():
-        groups[step % 20_000] = groups[step % 20_000] or []
-        groups[step % 20_000].append(bytes(10_000))
+        if ring[step % 15_000]:
+            archive.append(ring[step % 15_000])
+        ring[step % 15_000] = bytes(10_000)
+
+
+def test_inside_the_items_of_a_long_list(memleak):
+    groups = [[] for _ in range(5000)]
+    for step in memleak.steps():
+        groups[step % 5000].append(torch.ones(5000))  # culprit: groups
+
+
+@runs_on
+def test_a_full_buffer_fragments_for_a_while(memleak):
+    buffer = collections.deque(maxlen=8000)
+    memleak(lambda: buffer.append(torch.ones(5000)))
+
+
+@runs_on
+def test_the_last_ten_of_a_rare_event(memleak):
+    kept = []
+    for step in memleak.steps():
+        if step % 1000 == 999:
+            kept.append(bytes(10_000_000))
+            if len(kept) > 10:
+                kept.pop(0)
 
 
 def test_each_epoch_is_joined_and_kept(memleak):
