@@ -21,7 +21,7 @@ from .tensors import Weigher
 _TRACED_HOLDERS = 6
 _WATCHED_OWNERS = 2000
 _WEIGHING_GAP = 128
-_NUMBERS = {int, float, bool}  # which lie outside malloc's heap
+_NUMBERS = {float, bool}  # which lie outside malloc's heap; an int may be a pointer into it
 
 # An object that lived through all snapshots, and the variable or attribute of it that the
 # weight hangs from. No edge means its own size and its items.
