@@ -39,7 +39,7 @@ def suite(run_suite):
         ("native", None, r"Native memory allocated here.* (19\.\d|20\S*) KB a step"),
         ("extension_keeps_an_object", None, "Py_DECREF"),
         ("module", "1.1", "`1.1` leaks 20(.1)? KB a call; its children and siblings don't"),
-        ("fragmentation", "pins", "heap fragmentation.*pins the free space"),
+        ("fragmentation", "pins", "heap fragmentation.*can pin the free space"),
         ("worker[fork]", "dataset.decoded", "In DataLoader worker 0"),
         slow("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),
         ("opaque", "pending", "such as a Work object"),
