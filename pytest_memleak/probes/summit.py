@@ -73,13 +73,17 @@ class HostSummit:
                 size //= 2
 
     def read(self) -> tuple[int, int]:
-        """The level now, and the highest since the last reading."""
+        """The level now, and the highest since the last reading.
+
+        Both without pages of files: a forked copy maps library code anew as it first runs it.
+        """
         status = os.pread(self._status, 4096, 0)
         os.write(self._reset, b"5")
-        level, highest = (
-            int(status.partition(k)[2].split(None, 1)[0]) for k in (b"VmRSS:", b"VmHWM:")
+        level, highest, files = (
+            int((status.partition(name)[2] or b"0").split(None, 1)[0])
+            for name in (b"VmRSS:", b"VmHWM:", b"RssFile:")
         )
-        return 1024 * level, 1024 * highest
+        return 1024 * (level - files), 1024 * (highest - files)
 
 
 class CudaSummit:
