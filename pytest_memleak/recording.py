@@ -29,7 +29,6 @@ class Ending(enum.Enum):
     NONE = "none"  # the run could go on
     LENGTH = "length"  # it has had all its steps
     CLOCK = "clock"
-    PROOF = "proof"  # on some rank, a holder was shown to grow without a bound
     CAP = "cap"  # going on would endanger the process
 
 
@@ -136,13 +135,11 @@ class Recording:
     passed: bool = False  # at an earlier look; it went on for the sake of other ranks
     runaway_from: float | None = None  # the step from which growth ran into a cap
     totals: Totals = field(default_factory=Totals)
-    proven: bool = False  # a holder that nothing bounds or empties breaks the budget by itself
     looked: bool = False  # ahead
     events: tuple[Event, ...] = ()
     reach: Reach = Reach()  # noqa: RUF009 - a tuple
     excuses: tuple[Excuse, ...] = ()
     unused: tuple[str, ...] = ()  # patterns of `allow` that matched none of its holders
-    cut_short: str = ""  # what a step raised that was taken only to cover an event
 
     def series(self, since: int = 0) -> tuple[Array, dict[SignalSpec, Array]]:
         """Steps from `since` on, and each signal that was read, the derived ones included."""

@@ -3,10 +3,6 @@
 import pytest
 from harness import SUITES, marked_line
 
-from pytest_memleak.diagnose import tracing
-from pytest_memleak.diagnose.holder import Holder
-from pytest_memleak.diagnose.proof import only_grows
-
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
@@ -30,7 +26,7 @@ def suite(run_suite):
         ("a_producer", "It grew only while other threads ran"),
         ("tasks", "Await each task"),
         ("a_loop_that_ends", "`outputs` holds"),
-        ("slow_steps", "Confirmed without a longer run"),
+        ("slow_steps", "max_seconds ran out.*For a sooner verdict, lower `min_steps` and"),
     ],
 )
 def test_the_line_and_the_cause(suite, name, said):
@@ -43,35 +39,7 @@ def test_a_server_is_no_worker(suite):
     suite["a_server"].assert_failed("leak", "pytest-memleak run --step")
 
 
-def test_slow_steps_fail_soon(suite):
+def test_slow_steps_fail_when_their_time_is_over(suite):
     entry = suite["slow_steps"].entry
-    assert entry["confirmed"] and entry["steps"] <= 60
+    assert not entry["confirmed"] and 256 < entry["steps"] < 500
     assert entry["host_mb_per_1k"] == pytest.approx(10, rel=0.05)
-
-
-@pytest.mark.parametrize("how", ["evicts", "hits", "memoizes", "passes_it_on"])
-def test_a_slow_cache_is_not_failed_early(suite, how):
-    suite[f"a_slow_cache[{how}]"].assert_passed()
-
-
-@pytest.mark.parametrize("how", ["strips", "strips_by_another_name"])
-def test_a_list_whose_items_are_emptied_is_not_failed_early(suite, how):
-    suite[f"a_slow_recorder[{how}]"].assert_passed()
-
-
-@pytest.mark.parametrize(
-    ("other", "proven"),
-    [
-        ("def mean(self): return sum(self.log[-9:]) / 9", True),
-        ("def reset(self): self.__init__()", False),
-        ("def reset(self): self.__dict__.clear()", False),
-        ("def forget(self): self.log[-9].clear()", False),
-    ],
-)
-def test_what_a_proof_allows(tmp_path, other, proven, monkeypatch):
-    monkeypatch.setattr(tracing, "is_user_module", lambda module: False)  # as these tests are
-    path = tmp_path / "job.py"
-    lines = ["def __init__(self): self.log = []", "def step(self): self.log.append([])", other]
-    path.write_text("\n    ".join(["class Job:", *lines]))
-    holder = Holder("job.log", [], None, 1, 0, None, [([], None)], way=[(str(path), 3)])
-    assert only_grows(holder) is proven

@@ -11,16 +11,6 @@ from pytest_memleak.run import examination
 pytestmark = pytest.mark.memleak(device="cpu")
 
 
-def test_slow(memleak):
-    kept = []
-
-    def step():
-        time.sleep(2)
-        kept.append(bytes(10_000))  # culprit
-
-    memleak(step)
-
-
 @pytest.mark.parametrize("seconds", [0.5, 1, 2, 3, 5])
 def test_many_objects(seconds, monkeypatch):
     def timed(case):

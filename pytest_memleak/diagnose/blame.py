@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from ..torch_private import node_number
-from . import objects, proof, slots, source, tracing
+from . import objects, slots, source, tracing
 from .case import Case, OutOfBudget, Place, Search
 from .holder import Holder
 from .snapshot import WIDE
@@ -32,10 +32,9 @@ def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
         before, others = others, tracing.time_of_other_threads()
         now = [_mark(holder) for holder in holders]
         after = tracing.time_of_other_threads()
-        for holder, vote, old, new in zip(holders, votes, marks, now, strict=True):
+        for vote, old, new in zip(votes, marks, now, strict=True):
             if place and new[0] > old[0]:
                 vote[after != before][place] += 100  # growth outweighs any mere replacement
-                holder.way = proof.way_to(place, frame)
             elif place and new[0] == old[0] and new != old:
                 vote[after != before][place] += 1
         marks[:] = now
@@ -54,8 +53,6 @@ def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
             case.remark("line-stopped", limit=str(limit))
     for holder, (sure, doubtful) in zip(holders, votes, strict=True):
         holder.place = holder.place or _best(sure) or _by_source(holder, doubtful, ran)
-        if not holder.way or holder.way[0] != holder.place or len(sure + doubtful) > 1:
-            holder.way = None
 
 
 def _best(votes: Votes) -> Place | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..ahead.scout import Limit
 from ..torch_private import owners_in_cpp
-from . import objects, rehearsal, slots, source, tracing
+from . import objects, rehearsal, slots, source
 from .case import Bound, Case, Place, Search
 from .holder import Holder
 
@@ -38,12 +38,6 @@ def may_have_one(case: Case, holder: Holder) -> bool:
     if capacity(holder.value) is not None or holder.by_index:
         return not holder.swells
     return bool(_limits(case, holder, holder.place))
-
-
-def any_ahead(case: Case) -> bool:
-    """A later turn in the user's code, which may empty items that it knows by another name."""
-    later = (limit for limit in case.terms.limits if limit.event.first > case.terms.now)
-    return any(tracing.is_user_file(limit.file) for limit in later)
 
 
 def find(case: Case, holders: Sequence[Holder], gap: int) -> Search:

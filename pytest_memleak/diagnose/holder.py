@@ -29,11 +29,9 @@ class Holder:
     parent: Any = None  # of the owner
     bound: Bound | None = None
     kinds: frozenset[type] = frozenset()  # of its new objects
-    way: list[Place] | None = None  # the lines that led to `place`, innermost first
     nested: bool = False  # the example is no item of it, but a part of one
     hidden: bool = False  # its parent has no name for it
     fed_elsewhere: bool = False  # it grew only while other threads ran
-    unbounded: bool = False  # by proof
     swells: bool = False  # it gains bytes, but no items
     by_index: bool = False  # a list whose empty places are being filled
     bend: Bend | None = None  # if `rate` rises
@@ -61,7 +59,6 @@ def report(case: Case, holder: Holder, place: Place | None) -> None:
         link=holder.link,
         added=added,
         in_library=holder.in_library,
-        unbounded=holder.unbounded,
         fed_elsewhere=holder.fed_elsewhere,
         inside=_library_object(holder),
         swells=holder.swells and count is not None,

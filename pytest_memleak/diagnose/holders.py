@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..torch_private import is_torch
-from . import allowed, blame, bounds, chains, objects, proof, rehearsal
+from . import allowed, blame, bounds, chains, objects, rehearsal
 from .case import EXPLAINS, LEAST_SHARE, Case, Search
 from .holder import Holder, report
 from .libraries import Census, name_of
@@ -93,10 +93,6 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
         yield from blame.lines(case, holders, gap)
         if not case.leak.within_epoch:
             yield from bounds.find(case, holders, case.fitting(gap, 2))
-            for holder in holders if not (case.gentle or bounds.any_ahead(case)) else ():
-                holder.unbounded = not (holder.cause or holder.by_index) and proof.only_grows(
-                    holder
-                )
     finally:
         for holder in holders:
             report(case, holder, holder.place)

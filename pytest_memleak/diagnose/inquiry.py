@@ -19,7 +19,6 @@ from . import at_rest, cuda, garbage, holders, native, retained, survivors, trac
 from .case import Case, Growth, Leak, OutOfBudget, Search
 
 _GAP = 16
-_PROOF_GAP = 4
 _WIDER_GAPS = (128, 512)
 _LONG_LOOK = 240
 _AT_THE_TOP = 0.7  # of two stairs: with less gained, they may have ended
@@ -38,12 +37,6 @@ def diagnose(case: Case) -> Search:
             yield from search
             if case.explained:
                 break
-
-
-def find_proof(case: Case) -> Search:
-    """Only among what the user's code can reach, which is quick."""
-    with _guarded(case):
-        yield from holders.find(case, case.fitting(_PROOF_GAP, 4), thorough=False, libraries=False)
 
 
 def diagnose_at_rest(case: Case, steps: int, old_ids: object = None) -> None:

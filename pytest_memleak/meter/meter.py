@@ -10,7 +10,7 @@ from ..probes.rank import Probes
 from ..ranks.link import Ballot, PeerLeft
 from ..recording import Ending, Event, Reach, Recording, Setup
 from ..settings import MB, Settings
-from ..signals import ALLOCATED, LIVE, LIVE_PARTS, Sample
+from ..signals import LIVE
 from ..unpatched import time
 from ..verdict import coverage
 from ..verdict.decide import decide, rehearse, runaway_from
@@ -25,8 +25,6 @@ _SURGE_BYTES = 64 * MB
 _GLANCE_SECONDS = 0.04  # in which a process can fill about that much
 _UNGUARDED = 4  # times as long, where nothing would be stopped in time anyway
 _LOOK_EVERY = 1.05  # times the length at the last look
-_PROOF_STEPS = 64
-_LIVE_KINDS = {spec.kind for spec in (*LIVE_PARTS, ALLOCATED)}
 _FREEZE_AFTER = (1, DENSE_STEPS)  # steps, by which most lasting objects are made
 
 
@@ -43,8 +41,6 @@ class Meter:
     ) -> None:
         self.steps = 0
         self.rate = math.nan  # of live host bytes, at the last look
-        self.grows = False  # faster than the budget, from the first steps to the last sample
-        self._first_live: tuple[int, float] | None = None
         self.together = True  # all ranks stopped at the same step, so they can go on together
         self._settings, self._probes, self._vote = settings, probes, vote
         self._plan = Plan.of(settings, setup)
@@ -68,12 +64,6 @@ class Meter:
         if step == self.steps:
             step, then = 0, self._began
         return (time.monotonic() - then) / max(self.steps - step, 1)
-
-    @property
-    def is_slow(self) -> bool:
-        """The clock would end the run before its greatest length could confirm a leak."""
-        plan = self._plan
-        return plan.adaptive and self.pace * (plan.most - plan.least) > self._settings.max_seconds
 
     @property
     def only_looks_ahead(self) -> bool:
@@ -102,8 +92,7 @@ class Meter:
         short = self.steps < self._plan.warmup + self._plan.least
         if short or self._plan.open_ended:  # it is judged for the events that it did get past
             reach = coverage.reach(state.events, self._settings, state.setup, 0, self.steps)
-            kept = (self._plan.adaptive or reach.start) and ending is not Ending.PROOF
-            self.amend(reach=reach if kept else Reach())
+            self.amend(reach=reach if self._plan.adaptive or reach.start else Reach())
         return True
 
     @property
@@ -118,23 +107,18 @@ class Meter:
         if self._scout:
             self._scout.pause()
 
-    def prove(self, since: float) -> None:
-        """End the run at the next sample, with a leak that is fitted from this step on."""
-        self.amend(proven=True, runaway_from=since)
-
     def resume(self, steps: int, reach: Reach) -> None:
         """Measure anew from the start of `reach` on. `steps` have been taken by now."""
         self._probes.collect(freeze=True)
         self.steps, self._settled_at = steps, (steps, time.monotonic())
-        self.grows, self._first_live = False, None
         self._deadline = time.monotonic() + self._settings.max_seconds
         self.amend(ending=Ending.NONE, passed=False, runaway_from=None)
         self._adopt(reach)
 
-    def tick(self, traced: bool = False) -> bool:
-        """Count a finished step. True once the run is over. Steps may be `traced` already."""
+    def tick(self) -> bool:
+        """Count a finished step. True once the run is over."""
         self.steps += 1
-        if traced or not self._scout or not 0 <= self._scout.due <= self.steps:
+        if not self._scout or not 0 <= self._scout.due <= self.steps:
             return self._tick()
         self._scout.pause()
         if not (over := self._tick()):
@@ -168,18 +152,10 @@ class Meter:
     def _sample(self, whole: bool = True) -> Pressure:
         sample, glance = self._probes.read(self.steps, whole), Glance(*self._probes.last_glance())
         self._sparing.note(self.steps, sample, whole or not self._probes.spared)
-        if self.steps >= self._plan.warmup + DENSE_STEPS:
-            self._note_growth(sample)
         self._table.add(self.steps, sample)
         self._skipping.note(self.steps - self._plan.warmup, sample, glance)
         self._surge_at = self._size(glance.address, glance.resident) + _SURGE_BYTES
         return self._guard.check(self.steps, sample) if self._guard else Pressure()
-
-    def _note_growth(self, sample: Sample) -> None:
-        live = sum(value for spec, value in sample.items() if spec.kind in _LIVE_KINDS)
-        step, first = self._first_live = self._first_live or (self.steps, live)
-        budget = min(self._settings.host_budget, self._settings.cuda_budget) * MB / 1000
-        self.grows = live - first > budget * (self.steps - step)
 
     def _checkpoint(self, now: float) -> bool:
         plan, measured = self._plan, self.steps - self._plan.warmup
@@ -198,14 +174,11 @@ class Meter:
         if plan.adaptive and measured >= self._next_look:
             self._look(measured)
         late = time.monotonic() > self._deadline
-        # Among slow steps a proof can save most of the wait, if there are samples to fit.
-        dense = self.grows and 0 < measured < _PROOF_STEPS and self.is_slow
-        hurry, proven = pressure.hurry or dense, self._state.proven
         more, capped = not self._state.passed, self._runs_away(pressure)
         wish = self._wanted(measured) if plan.adaptive else Reach()
         try:
             # No `_replace` on this path: each leaves a tuple in a free list, which reads as growth.
-            agreed = self._vote(Ballot(more, capped, late, hurry, proven, wish.period, wish.start))
+            agreed = self._vote(Ballot(more, capped, late, pressure.hurry, wish.period, wish.start))
         except PeerLeft:
             return self.end(Ending.CAP if capped else Ending.LENGTH, together=False)
         if (reach := Reach(agreed.period, agreed.start, wish.beyond)) != self._state.reach:
@@ -213,8 +186,6 @@ class Meter:
             plan, measured = self._plan, self.steps - self._plan.warmup
         if agreed.hurry:
             self._due = self.steps + 1
-        if agreed.proven:
-            return self.end(Ending.PROOF)
         if agreed.capped or measured >= plan.most or (not agreed.more and measured >= plan.least):
             return self.end(Ending.CAP if agreed.capped else Ending.LENGTH)
         return agreed.late and self.end(Ending.CLOCK)
@@ -262,7 +233,7 @@ class Meter:
             self.rate = shapes.rate(LIVE) * 1000 / MB
 
     def _runs_away(self, pressure: Pressure) -> bool:
-        if pressure.capped and not self._state.proven:
+        if pressure.capped:
             since = runaway_from(self.recording(), self._settings, pressure.capped, pressure.urgent)
             self.amend(runaway_from=since)
         return self._state.runaway_from is not None

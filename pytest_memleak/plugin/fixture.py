@@ -192,8 +192,7 @@ class Memleak:
             return
         if watcher:
             run.work.step_is, run.work.nothing_counted = watcher.step_is, watcher.advice()
-        # An exception in a step that only the diagnosis asked for must not change the verdict.
-        stands = error is not None and not (run.judged and isinstance(error, Exception))
+        stands = error is not None and not run.is_incidental(error)
         self._settle(run.end(error), fails=not stands)
 
     def _settle(self, result: Result, fails: bool) -> None:

@@ -15,7 +15,6 @@ class Ballot(NamedTuple):
     capped: bool = False
     late: bool = False
     hurry: bool = False
-    proven: bool = False
     period: int = 0
     start: int = 0
     left: bool = False

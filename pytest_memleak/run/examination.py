@@ -7,7 +7,7 @@ from .. import signals as s
 from ..ahead.scout import Limit
 from ..diagnose import allowed, garbage
 from ..diagnose.case import Case, Growth, Terms
-from ..diagnose.inquiry import diagnose, diagnose_at_rest, find_proof
+from ..diagnose.inquiry import diagnose, diagnose_at_rest
 from ..probes import heap
 from ..recording import Excuse, Reach, Recording, Setup
 from ..settings import MB, Settings
@@ -17,7 +17,6 @@ from ..verdict.plan import Plan
 from ..verdict.rules import bounded_growth
 
 _MOST_ROUNDS = 4
-_MANY_BUDGETS = 8
 _MARGIN = 1.02  # on an estimate of the step at which a buffer is full
 
 
@@ -26,7 +25,6 @@ class Examination:
         self, settings: Settings, setup: Setup, open_case: Callable[[Decision], Case | None]
     ) -> None:
         self.case: Case | None = None  # of the growth that nothing excuses
-        self.proof: Case | None = None  # with holders that nothing bounds, found on the way
         self.old_ids: object = None  # of the objects from before the run, once those are thawed
         self.excuses: list[Excuse] = []
         self.unused: tuple[str, ...] = ()
@@ -57,38 +55,6 @@ class Examination:
             if self._excuse(case):
                 case.growths = [g for g in case.growths if g not in self._excused]
         return decide(self.amended(decision.shapes.recording), self._settings)
-
-    def seek_proof(
-        self, decision: Decision, now: int, limits: Sequence[Limit], pace: float
-    ) -> Generator[None, None, None]:
-        if case := self._begin(decision, Terms(limits=tuple(limits), now=now)):
-            self.case, case.step_seconds = None, pace
-            # The first steps fill caches, which may dwarf a leak that is well over the budget.
-            rate = min(
-                case.leak.rate, _MANY_BUDGETS * max(decision.shapes.budget(decision.signal), 1)
-            )
-            case.leak = replace(case.leak, rate=rate, grown=rate * now, cycle=0, stairs=False)
-            yield from find_proof(case)
-            self.proof = case if self.proves(case, decision) else None
-
-    def proves(self, case: Case | None, decision: Decision) -> bool:
-        same = case is not None and case.leak.signal == decision.signal
-        return same and self._unbounded(case) > decision.shapes.budget(decision.signal)
-
-    def accounts_for(self, decision: Decision, margin: float) -> bool:
-        """Whether the proof does. It is then the diagnosis."""
-        rate, case = decision.shapes.rate(decision.signal), self.proof
-        if case and self.proves(case, decision) and rate <= margin * self._unbounded(case):
-            self.case, case.leak = case, replace(case.leak, rate=rate)
-        return self.case is not None
-
-    def _unbounded(self, case: Case | None) -> float:
-        return sum(
-            growth.rate or 0
-            for growth in (case.growths if case else ())
-            if growth.facts.get("unbounded")
-            if not allowed.pattern_for(growth.path or "", self._settings.allow)
-        )
 
     def search(
         self,

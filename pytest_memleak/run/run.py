@@ -36,6 +36,10 @@ from .alongside import Alongside
 from .examination import Examination
 
 A_CALL = "a call of the given function"
+_LENGTHENED = (
+    "The run had gone on to cover something that the code does later. If the step cannot be "
+    "taken that often, lower `max_steps`."
+)
 
 
 @dataclass
@@ -101,9 +105,8 @@ class Run:
             settings, setup, self._probes, self._vote, may_skip=alone, scout=self._scout
         )
         self._examination = Examination(settings, setup, self._open_case)
-        self._alongside = Alongside(
-            settings, self.meter, self._probes, self._examination, plan.open_ended
-        )
+        self._alongside = Alongside(settings, self.meter, self._probes, self._examination)
+        self._tick = self._alongside.tick if plan.open_ended else self.meter.tick
         self._step_peak: StepPeak | None = None
         self._step: Callable[[], object] | None = None
         self._afterwards = contextlib.ExitStack()
@@ -112,21 +115,25 @@ class Run:
         self.steps = self._steps()
 
     def drive(self, step: Callable[[], object]) -> Exception | None:
-        """Call `step` until the run is over. An error after the verdict is returned, not raised."""
+        """Call `step` until the run is over. An error that `is_incidental` is returned."""
         __tracebackhide__ = True
         self._step = step
         try:
             for _ in self.steps:
                 refuse_unrun(step())
         except Exception as error:
-            if self.meter.only_looks_ahead and self._link.world_size == 1 and not oom.side(error):
-                self.meter.amend(cut_short=text.exception(error))
-                self.steps.close()
-                self.judged = True
-            if not self.judged:
+            if not self.is_incidental(error):
                 raise
             return error
         return None
+
+    def is_incidental(self, error: BaseException) -> bool:
+        """Whether this came in a step that was taken only to explain a failure, which stands."""
+        if not (self.judged and self.decision and isinstance(error, Exception)):
+            return False
+        self.steps.close()  # which settles what the diagnosis has excused so far
+        reading = summary.conclude(self.decision)
+        return reading.verdict != "pass" or bool(self._regressed(reading))
 
     def _steps(self) -> Generator[int, None, None]:
         with self._around.harness() as after_step:
@@ -155,7 +162,7 @@ class Run:
                 yield self.calls
                 self.calls += 1
                 after_step(self)
-                if self._alongside.tick():
+                if self._tick():
                     break
         except GeneratorExit:  # the user's loop ended, or its body raised
             self._probes.reserve.close()
@@ -208,9 +215,7 @@ class Run:
             self.meter.together = False
         finally:
             amended = examination.amended(recording)
-            if recording.ending is Ending.CLOCK and examination.proves(examination.case, decision):
-                amended = replace(amended, proven=True)
-            if amended.excuses or amended.unused or amended.proven or recording.excuses:
+            if amended.excuses or amended.unused or recording.excuses:
                 self.decision = decide(amended, settings)
 
     def _searches(self, decision: Decision) -> Generator[None, None, None]:
@@ -228,8 +233,7 @@ class Run:
             suspect = Decision(Call.LIKELY, spec, shapes)
         # A run of a fixed length takes no further steps unless it has failed.
         teeth = settings.steps is None and "grows-within-epoch" not in settings.ignore
-        diagnosed = recording.ending is Ending.PROOF and (examination.case or not decision.leaks)
-        if self._may_diagnose and (suspect.leaks or teeth) and not diagnosed:
+        if self._may_diagnose and (suspect.leaks or teeth):
             limits, pace = self.meter.limits, recording.totals.pace or 0
             yield from examination.search(suspect, self.calls, limits, pace, step)
         if examination.excuses:
@@ -294,7 +298,7 @@ class Run:
             return self._end(error)
 
     def _end(self, error: BaseException | None) -> Result:
-        around, failed = self._around, error is not None and not self.judged
+        around, failed = self._around, error is not None and not self.is_incidental(error)
         if failed:
             self._link.fault()
             self._may_diagnose = False
@@ -342,6 +346,8 @@ class Run:
         link, reading, leaks = self._link, self._reading(), False
         step, where = f"step {self.calls + 1:,}", f" on rank {link.rank}" * (link.world_size > 1)
         note = f"Raised in {step} of the memory test{where}."
+        if self.meter.only_looks_ahead:
+            note += f" {_LENGTHENED}"
         message = text.printable(f"{type(error).__name__} in {step}{where}: {error!s:.300}")
         if self.decision and oom.side(error):
             peers = set(link.pids) - {os.getpid()}

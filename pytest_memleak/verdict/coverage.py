@@ -99,8 +99,6 @@ def advice(shapes: Shapes) -> Iterator[str]:
         seconds = math.ceil(1.5 * steps * (recording.totals.pace or 0))
         wanted += [f"`max_seconds={seconds}`"] * (base.adaptive and seconds > settings.max_seconds)
         remedies += [f"Set {' and '.join(wanted)}"] * bool(wanted)
-    if recording.cut_short:
-        remedies = [f"The step after that raised {recording.cut_short}. Mend that"]
     first, *others = remedies or ["Raise `max_seconds`"]
     yield text.printable(
         f"The run took {recording.steps:,} steps, so it would miss a leak at "

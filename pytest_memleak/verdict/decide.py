@@ -122,13 +122,11 @@ class Decision(NamedTuple):
 def decide(recording: Recording, settings: Settings) -> Decision:
     """For a run that could go on, OPEN says that it should."""
     shapes = Shapes(recording, settings)
-    ending = Ending.CAP if recording.ending is Ending.PROOF else recording.ending
+    ending = recording.ending
     needed = {Ending.NONE: _least(shapes), Ending.CAP: -math.inf}.get(ending, shapes.plan.fewest)
     if shapes.measured < needed or len(shapes.x) < FEWEST_SAMPLES:
         return Decision(Call.TOO_FEW, s.LIVE, shapes)
     worst = _worst(shapes, ending)
-    if recording.proven and worst.call is Call.LIKELY:
-        return worst._replace(call=Call.OVER)
     if recording.passed and not worst.leaks:
         return Decision(Call.UNDER, s.LIVE, shapes)
     excused = recording.excuses and shapes.measured >= _least(shapes)

@@ -25,9 +25,6 @@ _CALLED = {
 }
 
 
-_PROVEN = "Confirmed without a longer run: nothing in your code bounds or empties the holder below."
-
-
 def subject(shapes: Shapes, spec: SignalSpec, where: str = "") -> str:
     if spec in s.HANDLES:
         return f"The number of {_CALLED[spec]}{where}"
@@ -61,7 +58,8 @@ def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
         if shapes[other].steady and shapes[other].growth >= HANDLES_PROOF / 2
     )
     lines += [f"Not confirmed: {_how_to_settle(shapes)}"] * (call is not Call.OVER)
-    lines += [_PROVEN] * shapes.recording.proven
+    if shapes.recording.ending is Ending.CLOCK:
+        lines.append(_how_to_wait_less(shapes))
     return "\n  ".join(lines)
 
 
@@ -172,8 +170,6 @@ def _how_to_settle(shapes: Shapes) -> str:
             f"max_seconds ran out. Raise it to let the run go on, up to {plan.most:,} steps: "
             "a cache that fills looks like a leak until it is full."
         )
-    if ending is Ending.PROOF:
-        return "another rank's leak ended the run."
     if ending is Ending.CAP:
         return "the run was stopped before memory ran out."
     keyword = "max_steps" if plan.adaptive else "steps"
@@ -181,6 +177,14 @@ def _how_to_settle(shapes: Shapes) -> str:
     return (
         f"the run was too short for this much noise. {more} about {4 * shapes.measured:,}, and "
         "set `period` if memory follows a cycle."
+    )
+
+
+def _how_to_wait_less(shapes: Shapes) -> str:
+    return (
+        f"The run took its least {shapes.plan.least:,} steps, and then "
+        f"{shapes.settings.max_seconds:g} seconds more. For a sooner verdict, lower `min_steps` "
+        "and `max_seconds`."
     )
 
 

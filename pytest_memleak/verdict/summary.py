@@ -120,8 +120,6 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
             )
     if level_from > shapes.start and not shapes.period and (shapes.x >= level_from).sum() >= BINS:
         result = figures(Shapes(shapes.recording, shapes.settings, level_from))
-    if shapes.recording.ending is Ending.PROOF:
-        notes.append(f"Stopped after {result.steps:,} steps, as another rank leaks.")
     if shapes.recording.ending is Ending.CAP:
         notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
     notes.append(coverage.seen(shapes))

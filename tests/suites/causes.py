@@ -2,10 +2,8 @@
 
 import asyncio
 import atexit
-import collections
 import contextvars
 import ctypes
-import functools
 import itertools
 import queue
 import sqlite3
@@ -19,7 +17,6 @@ import pytest
 import torch
 
 pytestmark = pytest.mark.memleak(max_steps=300)
-slow = pytest.mark.memleak(max_steps=10_000, max_seconds=5)
 
 
 def test_native_weight(memleak):
@@ -141,7 +138,7 @@ def test_a_server(memleak):
         memleak(lambda: (print(1, file=server.stdin, flush=True), server.stdout.readline()))
 
 
-@slow
+@pytest.mark.memleak(max_steps=10_000, max_seconds=1)
 def test_slow_steps(memleak):
     history = []
 
@@ -150,74 +147,3 @@ def test_slow_steps(memleak):
         history.append(bytes(10_000))  # culprit: slow_steps
 
     memleak(step)
-
-
-class Cache:
-    """Each method is a step that stops growing at the hundredth."""
-
-    def __init__(self):
-        self.by_key, self.trimmed, self.loaded, self.memoized, self.given = {}, [], [], [], []
-        self.keys = itertools.cycle(range(100))
-        self.load_once = functools.cache(self.load)
-
-    def evicts(self):
-        self.trimmed.append(bytes(10_000))
-        del self.trimmed[:-100]
-
-    def hits(self):
-        if (key := next(self.keys)) in self.by_key:
-            return
-        self.by_key[key] = len(self.by_key)
-        self.loaded.append(bytes(10_000))
-
-    def load(self, key):
-        self.memoized.append(bytes(10_000))
-
-    def memoizes(self):
-        self.load_once(next(self.keys))
-
-    def passes_it_on(self):
-        self.given.append(bytes(10_000))
-        trim(self.given)
-
-
-class Recorder:
-    """Here the list is only appended to, and yet the growth ends."""
-
-    def __init__(self):
-        self.records, self.count = [], 0
-        self.notes, self.recent = [], collections.deque()
-
-    def strips(self):
-        self.records.append({"data": bytes(10_000)})
-        for old in self.records[-101:-100]:
-            old["data"] = None
-
-    def strips_by_another_name(self):
-        note = [bytes(10_000)]
-        self.notes.append(note)
-        self.recent.append(note)
-        if len(self.recent) > 100:
-            self.recent.popleft().clear()
-
-
-def trim(items):
-    items[:] = items[-100:]
-
-
-@slow
-@pytest.mark.memleak(look_ahead=False)
-@pytest.mark.parametrize("how", ["evicts", "hits", "memoizes", "passes_it_on"])
-def test_a_slow_cache(memleak, how):
-    step = getattr(Cache(), how)
-    memleak(lambda: (time.sleep(0.002), step()))
-
-
-@slow
-@pytest.mark.parametrize(
-    "how",
-    [pytest.param("strips", marks=pytest.mark.memleak(look_ahead=False)), "strips_by_another_name"],
-)
-def test_a_slow_recorder(memleak, how):
-    step = getattr(Recorder(), how)
-    memleak(lambda: (time.sleep(0.002), step()))

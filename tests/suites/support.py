@@ -46,9 +46,8 @@ def train_step(model=None):
 
 
 def leaky(size=20_000, step=lambda: None):
-    """Only a long run confirms this leak: `extend` is no proof that a list grows."""
     kept = []
-    return lambda: (step(), kept.extend([torch.ones(size, dtype=torch.uint8)]))
+    return lambda: (step(), kept.append(torch.ones(size, dtype=torch.uint8)))
 
 
 def raising_at(number, error, step=lambda: None):
