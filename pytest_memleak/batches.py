@@ -22,17 +22,22 @@ def digested(link: Link) -> Iterator[None]:
     """Keep `link.batches` up to date for the first few batches."""
     digest, turns = hashlib.sha256(), iter(range(_BATCHES))
 
+    @torch_private.without_compiler
+    def add(loader: Any, batch: Any) -> None:
+        for values in _values(loader, batch) if torch_private.process_groups() else ():
+            digest.update(repr(values).encode())
+            link.batches = digest.hexdigest()
+
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def next_batch(self: Any) -> Any:
             __tracebackhide__ = True
             batch = original(self)
-            wanted = next(turns, None) is not None and torch_private.process_groups()
-            for values in _values(self, batch) if wanted else ():
-                digest.update(repr(values).encode())
-                link.batches = digest.hexdigest()
+            if next(turns, None) is not None:
+                add(self, batch)
             return batch
 
+        torch_private.never_compile(next_batch)
         return next_batch
 
     with torch_private.patched_loader("batch", wrap):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
 from .errors import MemleakError
+from .trace_hook import set_profile
 from .unpatched import os
 
 _LOOPS = ("FOR_ITER", "SEND", "YIELD_FROM", "YIELD_VALUE")
@@ -112,7 +113,7 @@ def _refusing_to_be_drained(steps: Iterator[int]) -> Generator[int, None, None]:
         # A builtin asks for the steps. Whether it does any work shows in the calls between two.
         first = next(steps)
         events: list[str] = []
-        sys.setprofile(lambda frame, event, _: _note_call(frame, event, events))
+        set_profile(lambda frame, event, _: _note_call(frame, event, events))
         try:
             yield first
         finally:

@@ -36,12 +36,49 @@ def pending_fixtures(item: Any) -> Iterator[Callable[..., object]]:
     return (each[-1].func for each in definitions if each[-1].cached_result is None)
 
 
-def things_to_undo(item: Any) -> int:
-    """Finalizers, clean-ups and patches that wait for the test's teardown."""
-    patch = item.funcargs.get("monkeypatch")
-    waiting = [item.session._setupstate.stack[item][0], getattr(item.instance, "_cleanups", ())]
-    waiting += (getattr(patch, name, ()) for name in ("_setattr", "_setitem"))
-    return sum(map(len, waiting))
+def lasting_fixtures(item: Any) -> dict[str, object]:
+    """Returns the values of a test's fixtures that outlast it."""
+    definitions = item._fixtureinfo.name2fixturedefs.items()
+    names = (name for name, each in definitions if each[-1].scope != "function")
+    return {name: item.funcargs[name] for name in names if name in item.funcargs}
+
+
+def run_test(item: Any) -> None:
+    """Runs a test as its class does. unittest only notes a failure, which this raises."""
+    __tracebackhide__ = True
+    type(item).runtest(item)
+    if noted := getattr(item, "_excinfo", None):
+        raise noted.pop(0).value
+
+
+def tear_down_for_another_run(item: Any) -> None:
+    """Ends the fixtures of the function's scope, and forgets them and the test's instance."""
+    __tracebackhide__ = True
+    state, stashed = item.session._setupstate, dict(item.stash._storage)
+    definitions = list(item._request._fixture_defs.values())
+    state.teardown_exact(item.parent)
+    item.stash._storage.update(stashed)  # tmp_path takes out the outcome that it is told of
+    # At each use, a fixture asks those that it depends on to end it when they end.
+    waiting = [*(one._finalizers for one in definitions), *(f for f, _ in state.stack.values())]
+    for finalizers in waiting:
+        finalizers[:] = _without_repeats(finalizers)
+    if item.cls and not getattr(item.obj, "is_hypothesis_test", False):  # which refuses a new self
+        item._obj = None
+        vars(item).pop("_instance", None)
+
+
+def _without_repeats(finalizers: list[Any]) -> list[Any]:
+    first: dict[int, Any] = {}
+    for index, finalizer in enumerate(finalizers):
+        owner = getattr(getattr(finalizer, "func", None), "__self__", None)
+        first.setdefault(id(owner) if type(owner).__name__ == "FixtureDef" else index, finalizer)
+    return list(first.values())
+
+
+def set_up(item: Any) -> None:
+    __tracebackhide__ = True
+    item._initrequest()
+    item.session._setupstate.setup(item)
 
 
 def kept_folder(config: Any) -> Path:

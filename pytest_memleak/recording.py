@@ -85,7 +85,7 @@ class Excuse:
     rate: float  # bytes a step
     device: int | None = None
     pattern: str | None = None  # of `allow`
-    handles: tuple[str, ...] = ()  # the kinds of them that are allowed with it
+    handles: dict[str, float] = field(default_factory=dict)  # how many a step, of each kind
     size: float | None = None  # when it is full
     full_at: int | None = None  # step
     claim: str | None = None  # the line with a limit that has not been shown to work
@@ -120,6 +120,8 @@ class Totals:
     parts: dict[str, int] = field(default_factory=dict)  # known pieces of the peak
     step_seconds: float | None = None  # of a watched job
     pace: float | None = None  # seconds a step, with the sampling
+    others_rate: float = 0.0  # bytes a step that the other ranks on this machine leak
+    unseen_ranks: int = 0  # on this machine, but watched by another watcher
     host: str = ""
     used_group: bool = True
     batches: str = ""  # a digest of the first ones from a loader

@@ -4,15 +4,19 @@ Importing this does not import torch, so that code which never uses torch can be
 """
 
 import contextlib
-import functools
 import os
+import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 COMPILER = "torch._dynamo"
+MODULE_CALL = "_call_impl"  # the function that every call of a module passes through
+BACKWARD_CALL = "_engine_run_backward"  # and the one that every backward pass does
 COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")
 PEAK_RESETS = (
     "_cuda_resetPeakMemoryStats",
@@ -28,6 +32,9 @@ node_number = methodcaller("_sequence_nr")
 loader_dataset = attrgetter("_dataset")
 loader_batch_sampler = attrgetter("_index_sampler")
 loader_position = attrgetter("_num_yielded")
+
+_RECORDER_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_saved_names: dict[str, list[str]] = {}  # by the name of a node's class, which we must not keep
 
 
 def loaded() -> Any:
@@ -52,18 +59,15 @@ def local_part(tensor: Any) -> Any:
 
 def saved_for_backward(node: Any) -> Iterator[Any]:
     # The raw form, since unpacking runs the user's hooks and recomputes checkpoints.
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+    if (kind := type(node).__name__) not in _saved_names:
+        _saved_names[kind] = [name for name in dir(node) if name.startswith("_raw_saved_")]
+    for name in _saved_names[kind]:
         with contextlib.suppress(RuntimeError):  # freed by backward
             raw = getattr(node, name)
             if isinstance(raw, tuple | list):
                 yield from (getattr(item, "data", None) for item in raw)
             else:  # older torch has no raw access
                 yield raw.data if hasattr(raw, "data") else getattr(node, name.removeprefix("_raw"))
-
-
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def keep_operators_at_exit() -> None:
@@ -77,8 +81,48 @@ def graph_nodes_made() -> int:
     return int(loaded().autograd._get_sequence_nr())
 
 
-def without_torch_function() -> Any:
-    return loaded()._C.DisableTorchFunction()
+@contextlib.contextmanager
+def without_overrides() -> Iterator[None]:
+    """Reading a tensor in this block runs no method of the user's subclasses or modes."""
+    if not (torch := loaded()):
+        yield
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def never_compile(function: Any) -> None:
+    """Keeps torch.compile from taking a call of `function` for a frame of the user's.
+
+    Compiled code that calls it may still trace through it. This does not import the compiler.
+    """
+    if torch := loaded():
+        frames = torch._C._dynamo.eval_frame
+        if hasattr(frames, "skip_code"):  # older torch
+            frames.skip_code(function.__code__)
+        else:
+            strategy = frames._FrameExecStrategy(
+                frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            )
+            frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def without_compiler(function: Callable[..., T]) -> Callable[..., T]:
+    """Returns `function` such that torch.compile sees neither it nor anything that it calls."""
+    if not loaded():
+        return function
+    set_callback = loaded()._C._dynamo.eval_frame.set_eval_frame
+
+    def call(*arguments: Any) -> T:
+        __tracebackhide__ = True
+        callback = set_callback(None)
+        try:
+            return function(*arguments)
+        finally:
+            set_callback(callback)
+
+    never_compile(call)
+    return call
 
 
 def jit_is_tracing() -> bool:
@@ -161,17 +205,29 @@ def collectives_started(group: Any) -> int:
         return 0
 
 
-def with_flight_recorder(gloo: Any) -> tuple[Any, object]:
-    """A group around a gloo backend whose collectives are recorded while the second value lives."""
-    torch, dist = loaded(), loaded().distributed
-    recorder: Any = getattr(dist.distributed_c10d, "FlightRecorderHook", None)
-    if not hasattr(recorder, "attach"):  # torchcomms has a class of that name without it
-        return gloo, None  # which, in this torch, records by itself
-    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
-    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
-    group._set_default_backend(group.BackendType.GLOO)
-    group._set_group_name("memleak")
-    return group, recorder.attach(group, [0])
+def recording_backends(group: Any) -> dict[str, Any]:
+    """Returns a group's backends that have a flight recorder, by the name "gloo" or "nccl"."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    named = {type(one).__name__.removeprefix("ProcessGroup").lower(): one for one in backends}
+    return {name: backend for name, backend in named.items() if name in _RECORDER_DUMPS}
+
+
+def records_unregistered_groups() -> bool:
+    """A newer torch records only the gloo groups that it has attached a hook to."""
+    hook = getattr(loaded().distributed.distributed_c10d, "FlightRecorderHook", None)
+    return not hasattr(hook, "attach")  # torchcomms has a class of that name without it
+
+
+def recorded_stack_depths(backend: str, with_stacks: bool) -> list[int]:
+    """Returns the number of frames in each entry of a flight recorder, or 0 for each."""
+    dump = getattr(loaded()._C._distributed_c10d, _RECORDER_DUMPS[backend], None)
+    record = pickle.loads(dump(includeStackTraces=with_stacks)) if dump else {}
+    return [len(entry.get("frames", ())) for entry in record.get("entries", ())]
+
+
+def has_a_private_backend() -> bool:
+    """Whether a vendor's package has added a kind of device to torch."""
+    return bool(loaded()._C._get_privateuse1_backend_name() != "privateuseone")
 
 
 def loader_parts() -> dict[str, list[tuple[Any, str]]]:

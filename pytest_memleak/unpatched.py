@@ -11,11 +11,12 @@ import io
 import json
 import os
 import subprocess
+import tempfile
 import time
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-__all__ = ["io", "json", "os", "read_bytes", "subprocess", "time"]
+__all__ = ["io", "json", "os", "read_bytes", "subprocess", "temporary_folder", "time"]
 
 if not TYPE_CHECKING:
     io, json, os, subprocess, time = (
@@ -32,3 +33,12 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         return data
     finally:
         os.close(descriptor)
+
+
+def temporary_folder() -> str:
+    """`tempfile` would remember its answer, and then ignore a TMPDIR that the job sets later."""
+    remembered = tempfile.tempdir
+    try:
+        return tempfile.gettempdir()
+    finally:
+        tempfile.tempdir = remembered

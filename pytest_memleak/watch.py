@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
 )
 
-from . import torch_private
+from . import cuda_graphs, frames, torch_private
 from .errors import MemleakError
 from .recording import BY_OPTIMIZER, Ending
 from .run.run import Run
@@ -75,9 +75,10 @@ class Watcher:
             raise MemleakError(
                 f"watch() takes an optimizer or a module, not {type(target).__name__}"
             )
-        self._target = target
+        self._watches = "module" if isinstance(target, nn.Module) else "optimizer" * bool(target)
         # Looked for now: once the run has frozen the collector, no old object can be found.
-        self._modules = _with_compiled_wrappers(target) if isinstance(target, nn.Module) else []
+        modules = _with_compiled_wrappers(target) if isinstance(target, nn.Module) else []
+        self._modules = weakref.WeakSet(modules)  # the loop may drop its model
         self._stop = stop
         self._begin = begin
         self._optimizers = OptimizerSteps(target)
@@ -102,14 +103,14 @@ class Watcher:
     def step_is(self) -> str:
         if self._by_hand:
             return "a call of memleak.tick()"
-        if isinstance(self._target, nn.Module):
+        if self._watches == "module":
             return "a call of the watched module"
         return BY_OPTIMIZER
 
     def advice(self) -> str:
-        if isinstance(self._target, nn.Module):
+        if self._watches == "module":
             seen = "the watched module was never called through `module(...)`"
-        elif self._target:
+        elif self._watches:
             seen = "the watched optimizer took no step"
         else:
             seen = "no optimizer took a step"
@@ -122,24 +123,26 @@ class Watcher:
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
-            for module in self._modules:
-                hooks.enter_context(module.register_forward_hook(self._hook))
-            if not self._modules:
-                hooks.enter_context(register_optimizer_step_post_hook(self._hook))
+            self._count_a_hook = hooks.enter_context(cuda_graphs.counting_replays(self._count))
+            self._count_eagerly = torch_private.without_compiler(self._returned)
+            torch_private.never_compile(self._hook)
+            handles = [module.register_forward_hook(self._hook) for module in self._modules]
+            for handle in handles or [register_optimizer_step_post_hook(self._hook)]:
+                hooks.enter_context(handle)
             yield
 
     # Under torch.compile this is traced, and must add nothing to the graph.
     def _hook(self, stepper: Any, *_: object) -> None:
         __tracebackhide__ = True
         if not torch.compiler.is_compiling():
-            self._returned(stepper)
+            self._count_eagerly(stepper, sys._getframe(1))
 
-    def _returned(self, stepper: Any) -> None:
+    def _returned(self, stepper: Any, caller: FrameType) -> None:
         __tracebackhide__ = True
-        if self._by_hand or inside_a_call_of(self._modules or [stepper], sys._getframe(2)):
+        if self._by_hand or inside_a_call_of([*self._modules, stepper], caller):
             return
-        if self._modules or self._optimizers.begins_a_step(stepper):
-            self._count()
+        if self._watches == "module" or self._optimizers.begins_a_step(stepper):
+            self._count_a_hook()
 
     def _count(self) -> None:
         __tracebackhide__ = True
@@ -150,13 +153,11 @@ class Watcher:
 
 def inside_a_call_of(steppers: Sequence[object], hook_caller: FrameType) -> bool:
     """Read off the stack, since a count of entries and exits goes wrong at the first exception."""
-    frame = hook_caller.f_back
-    while frame:
+    for frame in frames.stack(hook_caller.f_back):
         if frame.f_code is hook_caller.f_code:
-            outer = frame.f_locals.get("self")
+            outer = frames.variables(frame).get("self")
             if any(outer is stepper for stepper in steppers):
                 return True
-        frame = frame.f_back
     return False
 
 

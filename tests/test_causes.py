@@ -17,7 +17,7 @@ def suite(run_suite):
             r"`cursors` holds .* such as a Cursor object, and gains .* KB a step \((9\d|100)%",
         ),
         # Since Python 3.14 the table is a list.
-        ("a_table_in_c", "a method of a new Session is kept|A list inside a library"),
+        ("a_table_in_c", "a method of a new Session is kept"),
         ("a_missing_decref", "a new dict is kept"),
         ("a_saved_error", "whose traceback keeps gaining frames"),
         ("a_context_variable", r"`current.get\(\)` leads to a chain"),

@@ -1,5 +1,6 @@
 """After a failure: the line, the holder, what it holds, and the limits of the search."""
 
+import collections
 import gc
 import io
 import pickle
@@ -9,7 +10,8 @@ from harness import SUITES, marked_line, slow
 
 from pytest_memleak.diagnose import blame, wording
 from pytest_memleak.diagnose.case import Case, Leak
-from pytest_memleak.diagnose.holder import Holder
+from pytest_memleak.diagnose.holder import Contents, Holder
+from pytest_memleak.diagnose.routes import Route
 from pytest_memleak.signals import LIVE
 
 
@@ -96,9 +98,9 @@ def test_another_tracer_is_put_back(suite):
 
 
 def test_a_search_for_the_line_says_when_its_time_ran_out():
-    kept = []
+    kept = collections.deque()
     case = Case(Leak(LIVE, 1000), seconds=2, roots={}, deadline=0)
-    holder = Holder("kept", kept, None, 1000, 0, None, [(kept, None)])
+    holder = Holder("kept", "kept", Route.to(kept), [Route.to(kept)], Contents.of(kept))
     assert list(blame.lines(case, [holder], gap=4)) == []
     assert list(wording.remarks(case)) == [
         "The search for the line stopped because its time ran out (diagnose_seconds=2)."

@@ -47,7 +47,7 @@ jobs:
     needs: memory
     if: ${{ !cancelled() && github.event_name == 'push' }}
     runs-on: ubuntu-latest
-    concurrency: memleak-history
+    concurrency: { group: memleak-history, queue: max } # or only the last waiting commit is kept
     environment: github-pages
     permissions: { contents: write, pages: write, id-token: write }
     steps:
@@ -56,7 +56,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install -r requirements-test.txt
-      - uses: actions/download-artifact@v6
+      - uses: actions/download-artifact@v7
         with:
           name: memleak-report
           path: memleak-report
@@ -72,7 +72,7 @@ jobs:
           git -C reports -c user.name=github-actions -c user.email= commit -qm "Report of $GITHUB_SHA"
           git push -q origin memleak-reports
       - run: pytest-memleak history reports --dir memleak-history
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: memleak-history
-      - uses: actions/deploy-pages@v4
+      - uses: actions/deploy-pages@v5

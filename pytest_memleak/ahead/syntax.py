@@ -121,6 +121,16 @@ def outline(code: CodeType, module: dict[str, Any]) -> Outline | None:
     return made
 
 
+def only_measures(code: CodeType) -> bool:
+    """Whether a function only calculates with the lengths of things, and so changes nothing."""
+    scope = _scope(code, linecache.getlines(code.co_filename))
+    raised = {node.exc for node in ast.walk(scope or ast.Pass()) if isinstance(node, ast.Raise)}
+    return scope is not None and all(
+        node in raised or called(node) in ("len", "isinstance") or _only_calculates(node)
+        for node in ast.walk(scope)
+    )
+
+
 def _scope(code: CodeType, lines: list[str]) -> Any:
     """Only the function's own lines are parsed where that works: a trainer's files are long."""
     first = code.co_firstlineno

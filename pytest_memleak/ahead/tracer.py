@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import linecache
 import os
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from .. import text, torch_private
+from .. import frames, text, torch_private, trace_hook
 from ..errors import from_a_signal_handler
 from ..unpatched import time
 from .course import Reading
@@ -64,7 +65,6 @@ class Tracer:
         self._outlines: dict[CodeType, Outline | None] = {}
         self._reader, self._step = Reader(), Step()
         self._calls: collections.Counter[CodeType] = collections.Counter()
-        self._lasting: dict[int, FrameType] = {}  # frames whose variables were read
         self._idle: set[Site] = set()  # without a number among their operands
         self._events = 0
         self._start: Any = None
@@ -78,36 +78,34 @@ class Tracer:
         self._calls.clear()
         self._idle.clear()
         known = set(linecache.cache)
-        start, line = self._enter, self._line
-        if torch_private.COMPILER in sys.modules:  # or torch.compile would try to compile them
-            start, line = map(torch_private.loaded().compiler.disable, (start, line))
-        self._start, self.line = start, line
-        under_way = [(frame, frame.f_trace) for frame in _stack() if self._outline(frame)]
-        loops = (loop for f, _ in under_way for loop in self._loops_around(f))
-        self.outermost = next(loops, None)
-        for frame, theirs in under_way:
-            frame.f_trace = _Follower(self, frame, theirs, under_way=True)
-        del under_way, loops
-        sys.settrace(start)
+        torch_private.never_compile(_Follower.__call__)
+        self._start = trace_hook.prepared(self._enter)
+        self.line = torch_private.without_compiler(self._line)
+        self._follow_running_frames()
+        trace_hook.set_trace(self._start)
         try:
             yield self._step
         finally:
             self._stop()
-            for frame in (*_stack(), *self._lasting.values()):
+            for frame in _stack():
                 if isinstance(frame.f_trace, _Follower):
                     frame.f_trace = frame.f_trace.theirs
-                    _forget_variables(frame)
-            self._lasting.clear()
             for name in linecache.cache.keys() - known:
                 if os.path.isabs(name):
                     linecache.cache.pop(name, None)
+
+    def _follow_running_frames(self) -> None:
+        running = [frame for frame in _stack() if self._outline(frame)]
+        self.outermost = next((loop for f in running for loop in self._loops_around(f)), None)
+        for frame in running:
+            frame.f_trace = _Follower(self, frame, frame.f_trace, under_way=True)
 
     def forget_returns(self) -> None:
         self._reader = Reader()
 
     def _stop(self) -> None:
         if self._start is not None and sys.gettrace() is self._start:
-            sys.settrace(self._previous)
+            trace_hook.restore_trace(self._previous)
         self._start = None
 
     def _loops_around(self, frame: FrameType) -> list[Any]:
@@ -139,7 +137,7 @@ class Tracer:
         start = self._start
         if self._previous:
             theirs = self._previous(frame, event, value)
-            sys.settrace(start or self._previous)  # coverage.py puts itself back at each call
+            trace_hook.set_trace(start or self._previous)  # coverage.py puts itself back at a call
         self._events += 1
         if start is None or self._events > _MOST_EVENTS:
             self._give_up("a step was too long to follow to its end" * (start is not None))
@@ -157,7 +155,7 @@ class Tracer:
         if why:
             self._say(why)
         if self._start is None and sys.gettrace() is not self._previous:  # ended by another thread
-            sys.settrace(self._previous)
+            trace_hook.restore_trace(self._previous)
         self._stop()
 
     def _failed(self, error: Exception) -> bool:
@@ -186,12 +184,8 @@ class Tracer:
                 self._reader.note_return(frame, value)
                 if found.arithmetic and type(value) is float:
                     self.schedules.add(frame.f_code)
-                if _resumes(frame.f_code):
-                    self._lasting[id(frame)] = frame
         except Exception as error:
             return self._failed(error)
-        if sys.version_info < (3, 13):
-            frame.f_locals  # noqa: B018 - renews the copy, which would keep deleted objects alive
         return True
 
     def _visit(self, frame: FrameType, sites: Any, came_from: int) -> None:
@@ -204,13 +198,12 @@ class Tracer:
                     step.entered.add(site)
             if site in self._idle or len(step.visits[site]) >= _MOST_VISITS:
                 continue
-            reader.enter(frame)
-            if site.kind is Kind.LOOP:
-                readings = (None if step.visits[site] else reader.length(site.test),)
-            else:
-                readings = tuple(reader.read(leaf, leaf in site.members) for leaf in site.leaves)  # type: ignore[assignment]
-            reader.leave()
-            step.visits[site].append(Visit(readings, time.monotonic(), tuple(reader.touched)))
+            with reader.reading(frame):
+                if site.kind is Kind.LOOP:
+                    readings = [None if step.visits[site] else reader.length(site.test)]
+                else:
+                    readings = [reader.read(leaf, leaf in site.members) for leaf in site.leaves]
+            step.visits[site].append(Visit((*readings,), time.monotonic(), (*reader.touched,)))
             if not any(type(reading) in (int, float) for reading in readings):
                 self._idle.add(site)
 
@@ -236,24 +229,17 @@ class _Follower:
 
 def _stack() -> list[FrameType]:
     """The outermost first, from the test or the process's own function on."""
-    frames: list[FrameType] = []
-    frame = sys._getframe(1).f_back
-    while frame and not str(frame.f_globals.get("__name__")).startswith(_LAUNCHERS):
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+
+    def is_inside(frame: FrameType) -> bool:
+        return not str(frame.f_globals.get("__name__")).startswith(_LAUNCHERS)
+
+    return [*itertools.takewhile(is_inside, frames.stack(sys._getframe(1).f_back))][::-1]
 
 
 def _resumes(code: CodeType) -> bool:
     return bool(
         code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
     )
-
-
-def _forget_variables(frame: FrameType) -> None:
-    """Before Python 3.13 a frame keeps a copy of its variables once they have been read."""
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        frame.f_locals.clear()
 
 
 def _worth_following(code: CodeType, module: dict[str, Any]) -> bool:

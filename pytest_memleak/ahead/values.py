@@ -11,13 +11,14 @@ import operator
 import time
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .. import torch_private
+from .. import frames, torch_private
 from .course import NONE, SOMETHING, Chance, Reading
-from .syntax import called
+from .syntax import called, only_measures
 
 _SIZED = (list, tuple, dict, set, frozenset, collections.deque, range, bytes, bytearray, np.ndarray)
 _PLAIN_DESCRIPTORS = (types.MemberDescriptorType, type(vars(Chance)["limit"]))
@@ -28,6 +29,7 @@ _DRAWS = {
     *(("uniform", "0", "1"), ("uniform", "0.0", "1.0")),
 }
 _MOST_MEMBERS = 1000
+_MOST_CHARACTERS = 200
 _DEPTH = 3  # of iterators inside each other
 
 
@@ -45,22 +47,29 @@ class Reader:
 
     def note_return(self, frame: types.FrameType, value: Any) -> None:
         code, kind = frame.f_code, type(value)
-        if kind not in (int, float, bool, str, type(None)):
+        if kind is str:
+            value = value[:_MOST_CHARACTERS]
+        elif torch_private.is_torch(kind, "Tensor"):
+            value = Unknown  # torch.utils.swap_tensors refuses a tensor that has a weak reference
+        elif kind not in (int, float, bool, type(None)):
             try:
                 value = weakref.ref(value)
             except TypeError:
                 return
         self._returned[code, 0, None] = value
         if 1 <= code.co_argcount <= 2:
-            given = frame.f_locals
+            given = frames.variables(frame)
             owner, *key = (given.get(name) for name in code.co_varnames[: code.co_argcount])
             self._returned[code, id(owner), key[0] if key and type(key[0]) is str else None] = value
 
-    def enter(self, frame: types.FrameType) -> None:
-        self._scopes, self.touched = (frame.f_locals, frame.f_globals, frame.f_builtins), []
-
-    def leave(self) -> None:
-        self._scopes = ()
+    @contextlib.contextmanager
+    def reading(self, frame: types.FrameType) -> Iterator[None]:
+        self._scopes = frames.variables(frame), frame.f_globals, frame.f_builtins
+        self.touched = []
+        try:
+            yield
+        finally:
+            self._scopes = ()
 
     def read(self, node: ast.expr, members: bool = False) -> Reading:
         try:
@@ -198,7 +207,7 @@ class Reader:
             if issubclass(type(whole), base):
                 return int(base.__len__(whole))
         if torch_private.is_torch(type(whole), "Tensor"):
-            with torch_private.without_torch_function():
+            with torch_private.without_overrides():
                 return int(whole.shape[0])
         with contextlib.suppress(Unknown, KeyError):
             return int(self._special(whole, "__len__", None))
@@ -219,7 +228,7 @@ class Reader:
         if type(function) is not types.FunctionType:
             raise Unknown
         value = self._returned[function.__code__, 0 if owner is None else id(owner), key]
-        if type(value) is weakref.ref and (value := value()) is None:
+        if value is Unknown or (type(value) is weakref.ref and (value := value()) is None):
             raise Unknown
         return value
 
@@ -233,7 +242,8 @@ def _plain(value: Any) -> Reading:
     if value is None:
         return NONE
     if issubclass(kind, str):
-        return str.__getitem__(value, slice(200)) and f"={str.__getitem__(value, slice(200))}"
+        start = str.__getitem__(value, slice(_MOST_CHARACTERS))
+        return start and f"={start}"
     if issubclass(kind, enum.Enum):
         return f"#{id(value)}"
     if issubclass(kind, np.integer | np.floating | np.bool_):
@@ -241,7 +251,7 @@ def _plain(value: Any) -> Reading:
     if kind in (datetime.datetime, datetime.timedelta):
         return value.timestamp() if kind is datetime.datetime else value.total_seconds()  # type: ignore[no-any-return]
     if torch_private.is_torch(kind, "Tensor"):
-        with torch_private.without_torch_function():  # reading a GPU's would wait for it
+        with torch_private.without_overrides():  # reading a GPU's would wait for it
             plain = kind is torch_private.loaded().Tensor and value.is_cpu and value.numel() == 1
             return _plain(value.item()) if plain and not value.requires_grad else None
     if kind in _SIZED[:-1]:
@@ -261,12 +271,23 @@ def _members(value: Any) -> Reading:
 
 
 def _loader_length(loader: Any) -> int:
-    """Only torch's own loaders are asked, which ask nothing that they have not asked before."""
-    if torch_private.is_torch(type(loader), "utils.data.DataLoader"):
-        return len(torch_private.loader_batch_sampler(loader))
-    if torch_private.is_loader_iterator(loader):
-        return len(torch_private.loader_batch_sampler(loader))
-    raise Unknown
+    """torch's own samplers are asked, as they ask the dataset nothing that they have not before.
+
+    Any other is asked only if its source shows that this changes nothing. Some draw a whole epoch
+    of random numbers to count their batches.
+    """
+    is_loader = torch_private.is_torch(type(loader), "utils.data.DataLoader")
+    if not (is_loader or torch_private.is_loader_iterator(loader)):
+        raise Unknown
+    samplers = [torch_private.loader_batch_sampler(loader)]
+    for sampler in samplers:
+        method = getattr(type(sampler), "__len__", None)
+        if type(method) is types.FunctionType:
+            if not (method.__module__.startswith("torch.") or only_measures(method.__code__)):
+                raise Unknown
+            inner = getattr(sampler, "__dict__", {})
+            samplers += (inner[name] for name in ("sampler", "batch_sampler") if name in inner)
+    return len(samplers[0])
 
 
 def _left(source: Any, depth: int) -> int:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
+from .. import text
 from ..recording import BY_MODULE, BY_OPTIMIZER, Ending
 from ..result import Result
 from ..settings import Settings
+from ..signals import HANDLES
 from ..verdict import health, summary
-from ..verdict.decide import FEWEST_SAMPLES, Decision, Shapes, decide
+from ..verdict.decide import Decision, decide, late_growth
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 from ..verdict.rules import Call
@@ -18,7 +18,6 @@ from . import nodes
 from .journal import State
 
 STILL_RUNNING = "The job had not ended when this was written."
-_LATE_BYTES = 50_000_000  # more than a job's last words take, or the first steps of one that died
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class Outcome:
     running: bool = False
     stopped: bool = False  # by us, or after its verdict was in
     failure: str | None = None  # of the command
+    memory_ran_out: bool = False  # the kernel has killed some process for that
+    left_running: tuple[str, ...] = ()  # in the background, without having taken a step
     fault: str | None = None  # of ours
     no_steps: str = ""  # what to say if there were none
     launched_here: bool = True  # the watcher is not itself one rank of the job
@@ -39,12 +40,20 @@ class _Job(NamedTuple):
 
 
 def assemble(base: Result, states: Sequence[State], settings: Settings, outcome: Outcome) -> Result:
-    states, notes = _without_bystanders(states, settings)
+    states, notes = _without_restarts(states, settings)
+    failure = _failure(states, outcome)
+    states, more_notes = _without_bystanders(states, settings)
+    notes += more_notes
+    if outcome.left_running:
+        notes.append(
+            f"Still running in the background, unjudged: {', '.join(outcome.left_running)}."
+        )
     groups: list[list[RankReport]] = []
     jobs, first = _jobs(states), 0
     for size, members in jobs:
+        rates = {s.pid: _host_rate(s, settings) for s in members.values() if len(members) > 1}
         group = [
-            _report(state, first + rank, settings, outcome, named=len(jobs) > 1)
+            _report(_among(state, members, rates), first + rank, settings, outcome, len(jobs) > 1)
             for rank, state in sorted(members.items())
         ]
         absent = [first + rank for rank in range(size) if rank not in members]
@@ -56,9 +65,10 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
         groups.append(group)
         first += size
     reports = [report for group in groups for report in group]
-    said = " ".join(filter(None, (outcome.failure, outcome.fault)))
+    said = " ".join(filter(None, (failure, outcome.fault)))
     if not reports:
-        return replace(base, message=f"{said} No step was counted." if said else outcome.no_steps)
+        message = f"{said} No step was counted." if said else outcome.no_steps
+        return replace(base, message=" ".join([message, *notes]))
     reports = [_annotated(report, notes, said, outcome) for report in reports]
     partial = first if len(states) < first else None
     base = replace(
@@ -68,6 +78,53 @@ def assemble(base: Result, states: Sequence[State], settings: Settings, outcome:
         world_size=partial,
     )
     return merge(base, reports, settings.ignore, [] if partial else groups)
+
+
+def _failure(states: Sequence[State], outcome: Outcome) -> str | None:
+    """A rank's death counts though the command ended well, as it does behind `| tee`."""
+    dead = [] if outcome.stopped else [state for state in states if state.failure]
+    said = outcome.failure
+    if dead and not said:
+        said = f"{dead[0].script} (pid {dead[0].pid}) {dead[0].failure}."
+        said += " The command's exit status does not show that." * (not outcome.running)
+    killer = " The kernel's out-of-memory killer ended a process meanwhile."
+    return said and said + killer * outcome.memory_ran_out
+
+
+def _without_restarts(states: Sequence[State], settings: Settings) -> tuple[list[State], list[str]]:
+    """Of torchrun's attempts, one that leaked stands, or else the last that was long enough."""
+    kept, notes = [state for state in states if not state.launch], []
+    for launch in dict.fromkeys(state.launch for state in states if state.launch):
+        ranks = [state for state in states if state.launch == launch]
+        if not (last := max(state.attempt for state in ranks)):
+            kept += ranks
+            continue
+        decisions = [(_decide(s, settings, died=s.attempt < last), s.attempt) for s in ranks]
+        *_, chosen = max((d.leaks, d.call is not Call.TOO_FEW, attempt) for d, attempt in decisions)
+        # What ended an earlier attempt is no failure, since the job recovered from it.
+        failure = next((s.failure for s in ranks if s.attempt == last and s.failure), None)
+        kept += (replace(state, failure=failure) for state in ranks if state.attempt == chosen)
+        notes.append(
+            f"torchrun restarted the job {text.plural(last, 'time')}. These are the figures of "
+            f"attempt {chosen + 1}."
+        )
+    return kept, notes
+
+
+def _host_rate(state: State, settings: Settings) -> float:
+    decision = _decide(state, settings)
+    in_bytes = decision.signal.device is None and decision.signal not in HANDLES
+    return decision.shapes.rate(decision.signal) if decision.leaks and in_bytes else 0.0
+
+
+def _among(state: State, members: dict[int, State], rates: dict[int, float]) -> State:
+    """Notes the growth of the other ranks on this machine, which takes the same memory."""
+    totals = replace(
+        state.recording.totals,
+        others_rate=sum(rate for pid, rate in rates.items() if pid != state.pid),
+        unseen_ranks=max(state.recording.setup.sharers - len(members), 0),
+    )
+    return replace(state, recording=replace(state.recording, totals=totals))
 
 
 def _without_bystanders(
@@ -102,33 +159,17 @@ def _decide(state: State, settings: Settings, rank: int = 0, died: bool = False)
     recording = replace(state.recording, setup=replace(state.recording.setup, rank=rank))
     if recording.ending is not Ending.NONE:
         return decide(recording, settings)
-    recording = recording.as_if_over()
-    decision = decide(recording, settings)
-    if decision.leaks or (decision.call is Call.TOO_FEW and not died):
-        return decision
-    since = _climbing_since(decision.shapes)
-    late = since and decide(replace(recording, ending=Ending.CAP, runaway_from=since), settings)
-    return late if late and late.leaks else decision
-
-
-def _climbing_since(shapes: Shapes) -> float | None:
-    """Growth that began too late to tilt the fit, and that still went on at the end."""
-    for spec in shapes.lives:
-        shape, budget = shapes[spec], shapes.budget(spec)
-        calm = np.flatnonzero(np.diff(shape.y) <= budget * np.diff(shape.x))
-        first = max(calm, default=-1) + 2  # it may have begun anywhere before this sample
-        if len(shape.x) - first >= FEWEST_SAMPLES:
-            gained = shape.above_its_high(shape.x[first])
-            if gained > _LATE_BYTES:
-                return float(shape.x[first])
-    return None
+    decision = decide(recording.as_if_over(), settings)
+    # A job that leaked fast enough may have died of it within a few steps.
+    return (died and decision.call is Call.TOO_FEW and late_growth(decision.shapes)) or decision
 
 
 def _report(
     state: State, rank: int, settings: Settings, outcome: Outcome, named: bool
 ) -> RankReport:
     unfinished = not (state.exited or state.decided or outcome.running or outcome.stopped)
-    decision = _decide(state, settings, rank, died=unfinished or bool(outcome.failure))
+    died = unfinished or bool(outcome.failure or state.failure)
+    decision = _decide(state, settings, rank, died)
     result, totals = summary.conclude(decision), state.recording.totals
     if decision.call is Call.TOO_FEW:
         result = replace(result, message=f"{result.message} With --step you choose what a step is.")

@@ -26,13 +26,22 @@ def kept_from_the_job(folder: str) -> Iterator[None]:
 def post(folder: str, error: Exception) -> None:
     """The message goes into a file's name, which works on a full disk too."""
     said = text.exception(error).encode("ascii", "replace").decode().replace("/", "\\")
+    path = f"{folder}/{_PREFIX}{said[:_NAME_BYTES]}"
     with contextlib.suppress(OSError):
-        os.rename(f"{folder}/{SLOT}", f"{folder}/{_PREFIX}{said[:_NAME_BYTES]}")
+        if not _posted(folder):
+            try:
+                os.rename(f"{folder}/{SLOT}", path)
+            except FileNotFoundError:  # a cleaner of temporary files has taken it
+                os.mkdir(path)
 
 
 def posted(folder: str) -> str | None:
-    if os.path.exists(f"{folder}/{SLOT}"):
-        return None
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    said = (name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX))
-    return next(said, "its temporary folder was removed").replace("\\", "/")
+    try:
+        return _posted(folder)
+    except OSError:
+        return "its temporary folder was removed"
+
+
+def _posted(folder: str) -> str | None:
+    said = (name.removeprefix(_PREFIX) for name in os.listdir(folder) if name.startswith(_PREFIX))
+    return next(said, "").replace("\\", "/") or None

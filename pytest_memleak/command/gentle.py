@@ -15,6 +15,9 @@ class GentleProbes(Probes):
         self.peak_at_last_sample = 0
         self._journal = journal
 
+    def _make_room(self) -> None:
+        """The job's address space and its free heap stay as they are."""
+
     def collect(self, freeze: bool) -> None:
         pass
 

@@ -11,8 +11,10 @@ from ..torch_private import loaded
 from ..unpatched import io, os, read_bytes
 from . import faults, instrument
 from .faults import FOLDER_VARIABLE
+from .marks import StepMarks
 
 _MOST_NAMES_BYTES = 10_000  # a job may start processes without end
+_EXIT_SECONDS = 1.0  # to wait for a sample that another thread is taking
 
 
 @functools.cache  # a .pth file can be read twice
@@ -25,32 +27,35 @@ def arm() -> None:
         with io.open(f"{folder}/started", "a", encoding="utf-8", errors="replace") as names:
             if names.tell() < _MOST_NAMES_BYTES:
                 names.write(script + "\n")
-        counter = Counter(folder, script)
         target = os.fsdecode(read_bytes(f"{folder}/step"))
-        if target:
-            instrument.count(instrument.Target.parse(target), counter.tick, folder)
-        instrument.after_import("torch", functools.partial(_hook_torch, counter, not target))
+        counter = Counter(folder, script, counts_ahead=bool(target))
+        marks = StepMarks(instrument.Target.parse(target).step_is, counter.tick) if target else None
+        if marks:
+            instrument.count(instrument.Target.parse(target), folder)
+        instrument.after_import("torch", functools.partial(_hook_torch, counter, marks))
 
 
-def _hook_torch(counter: "Counter", counts: bool, _: object) -> None:
+def _hook_torch(counter: "Counter", marks: StepMarks | None, _: object) -> None:
     with faults.kept_from_the_job(counter.folder):
         from . import torch_steps
 
-        torch_steps.hook(counter.tick if counts else None, counter.hooks)
+        torch_steps.hook(counter.tick, marks, counter.hooks)
 
 
 class Counter:
     """Makes this process a rank at its first step."""
 
-    def __init__(self, folder: str, script: str) -> None:
-        self.folder, self._script = folder, script
+    def __init__(self, folder: str, script: str, counts_ahead: bool) -> None:
+        """With `counts_ahead`, a step is counted as it begins, and not once it is over."""
+        self.folder, self._script, self._counts_ahead = folder, script, counts_ahead
         self.hooks = contextlib.ExitStack()  # never closed
         self._tracker: Any = None
-        self._broken = False
+        self._broken = self._began_early = False
         self._lock = threading.Lock()
         self._unseen = 0  # steps, as other threads may finish some while the lock is held
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
+        self._notice_abrupt_exits()
 
     def tick(self, step_is: str, tentative: bool = False) -> None:
         """`tentative` steps only stand in until those of an optimizer come, which it expects."""
@@ -60,6 +65,10 @@ class Counter:
         try:
             if not (self._tracker and self._tracker.step_is == step_is):
                 self._begin(step_is)
+                self._unseen, self._began_early = 1, self._counts_ahead
+            elif self._began_early:  # what the first step has built is no growth
+                self._begin(step_is)
+                self._unseen, self._began_early = self._unseen + 1, False
             while self._unseen > 0 and not self._broken:
                 self._unseen -= 1
                 self._tracker.tick(tentative)
@@ -72,6 +81,20 @@ class Counter:
         finally:
             self._lock.release()
 
+    def _notice_abrupt_exits(self) -> None:
+        """`os._exit` runs no exit handler, and so would look like a kill."""
+
+        def exit_at_once(status: int) -> None:
+            try:
+                if self._tracker and self._lock.acquire(timeout=_EXIT_SECONDS):
+                    self._tracker.exit()
+            finally:
+                os._exit(status)
+
+        # Under this name it can still be pickled.
+        exit_at_once.__module__, exit_at_once.__qualname__ = "os", "_exit"
+        vars(sys.modules["os"])["_exit"] = exit_at_once
+
     def _begin(self, step_is: str) -> None:
         torch = loaded()
         # A loader's worker may call modules too, but it belongs to the rank that started it.
@@ -81,7 +104,7 @@ class Counter:
 
             if self._tracker:
                 self._tracker.discard()
-            self._tracker, self._unseen = Tracker(self.folder, self._script, step_is), 1
+            self._tracker = Tracker(self.folder, self._script, step_is)
 
     def _forked(self) -> None:
         self._lock = threading.Lock()

@@ -19,12 +19,12 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..errors import MemleakError
-from ..torch_private import loaded
 from ..unpatched import os, read_bytes
-from . import faults
+from . import faults, marks
 
-_TICK = "__memleak_step__"
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "fabric", "srun", "mpirun", "env", "uv")
+# These compile a function from its bytecode or its source, and would choke on our call or drop it.
+_COMPILERS = re.compile(r"n?jit|(gu)?vectorize|cfunc|stencil|script")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -57,7 +57,6 @@ class Target(NamedTuple):
 
 def counting(source: str | bytes, file: str, spot: str) -> CodeType:
     tree = ast.parse(source, file)
-    call = ast.Expr(ast.Call(ast.Name(_TICK, ast.Load()), [], []))
     if spot.isdigit():
         blocks = (b for node in ast.walk(tree) for _, b in ast.iter_fields(node) if type(b) is list)
         statements = [(b, s) for b in blocks for s in b if isinstance(s, ast.stmt)]
@@ -68,15 +67,30 @@ def counting(source: str | bytes, file: str, spot: str) -> CodeType:
         if isinstance(statement, ast.For | ast.AsyncFor | ast.While):
             block, statement = statement.body, statement.body[0]  # passed once each time round
         if not isinstance(statement, _FUNCTIONS):
-            block.insert(block.index(statement), ast.copy_location(call, statement))
+            added = ast.copy_location(marks.statement(marks.PASS), statement)
+            block.insert(block.index(statement), added)
     else:
         statement = _definition(tree, spot, file)
+    _refuse_compiled(tree, statement, file)
     if isinstance(statement, _FUNCTIONS):
-        docstring = int(ast.get_docstring(statement) is not None)
-        call.value.args = [ast.Constant(True)]  # type: ignore[attr-defined]
-        guarded = ast.Try(statement.body[docstring:] or [ast.Pass()], [], [], [call])
-        statement.body[docstring:] = [ast.copy_location(guarded, statement)]
+        # At its start: torch.compile could not break its graph inside a `try` around the body.
+        first = int(ast.get_docstring(statement) is not None)
+        place = statement.body[min(first, len(statement.body) - 1)]
+        statement.body.insert(first, ast.copy_location(marks.statement(marks.CALL), place))
     return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+
+def _refuse_compiled(tree: ast.AST, statement: ast.stmt, file: str) -> None:
+    functions = (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
+    for function in (f for f in functions if f.lineno <= statement.lineno <= (f.end_lineno or 0)):
+        for name in (ast.unparse(getattr(d, "func", d)) for d in function.decorator_list):
+            if _COMPILERS.fullmatch(name.rpartition(".")[2]) and not name.startswith(
+                ("np.", "numpy.")
+            ):
+                raise MemleakError(
+                    f"step is in {function.name} of {file}, which @{name} compiles; name the "
+                    "function or the line that calls it"
+                )
 
 
 def _definition(scope: Any, name: str, file: str) -> Any:
@@ -92,15 +106,9 @@ def _definition(scope: Any, name: str, file: str) -> Any:
     return scope
 
 
-def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
-    step_is, compiled = target.step_is, []
-
-    def step(outermost_only: bool = False) -> None:
-        torch = loaded()
-        if torch and torch.compiler.is_compiling():
-            return
-        if not (outermost_only and _recurses(sys._getframe(1))):
-            tick(step_is)
+def count(target: Target, folder: str) -> None:
+    """Adds the marks to the target's code, whichever way that is loaded."""
+    compiled = []
 
     def changed(file: str, module: str) -> CodeType | None:
         if target.is_in(file, module):
@@ -124,11 +132,10 @@ def count(target: Target, tick: Callable[[str], None], folder: str) -> None:
                 if isinstance(function := getattr(function, "__func__", function), FunctionType):
                     function.__code__ = _counting_code(function)
                 elif inspect.isbuiltin(getattr(owner, name)):
-                    setattr(owner, name, _followed_by(getattr(owner, name), step))
+                    setattr(owner, name, _marked(getattr(owner, name)))
                 else:
                     raise MemleakError(f"step names {target.spot}, which is no function")
 
-    vars(builtins)[_TICK] = step
     loader: Any = importlib.machinery.SourceFileLoader
     get_code = loader.get_code
     loader.get_code = lambda self, name: changed(self.path, name) or get_code(self, name)
@@ -151,22 +158,13 @@ def _counting_code(function: FunctionType) -> CodeType:
     return next(code for code in codes if place(code) == place(old))
 
 
-def _recurses(frame: FrameType) -> bool:
-    outer = frame.f_back
-    while outer and outer.f_code is not frame.f_code:
-        outer = outer.f_back
-    return outer is not None
-
-
-def _followed_by(function: Any, step: Callable[[bool], None]) -> Any:
+def _marked(function: Any) -> Any:
     @functools.wraps(function)
-    def counted(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return function(*arguments, **keywords)
-        finally:
-            step(True)
+    def marked(*arguments: Any, **keywords: Any) -> Any:
+        vars(builtins)[marks.CALL]()
+        return function(*arguments, **keywords)
 
-    return counted
+    return marked
 
 
 def _replace_main(changed: Callable[[str, str], CodeType | None]) -> None:
@@ -187,7 +185,8 @@ def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
 
     class Finder:
         def find_spec(self, wanted: str, path: object, target: object = None) -> Any:
-            others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+            later = itertools.dropwhile(lambda other: other is not self, sys.meta_path)
+            others = (f for f in later if f is not self and hasattr(f, "find_spec"))
             specs: Any = (f.find_spec(wanted, path, target) for f in others)  # type: ignore[arg-type]
             spec = next(filter(None, specs), None) if wanted == name else None
             if spec and spec.loader:

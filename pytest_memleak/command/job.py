@@ -23,7 +23,8 @@ class Job:
         self, command: Sequence[str], folder: str, cwd: Any, env: Mapping[str, str] | None
     ) -> None:
         self._folder = folder
-        env = {**(os.environ if env is None else env), FOLDER_VARIABLE: folder}
+        self.signalled = False  # the watcher has had a signal
+        env = _armed({**(os.environ if env is None else env), FOLDER_VARIABLE: folder})
         try:
             self.process = subprocess.Popen(command, cwd=cwd, env=env, close_fds=False)
         except OSError as error:
@@ -67,7 +68,8 @@ class Job:
         handling: set[int] = set()
         for pid, parent in parents.items():
             with contextlib.suppress(OSError):
-                handles = parent in handling or (number != signal.SIGINT and _catches(pid, number))
+                catches = number != signal.SIGINT and has_signal_in(pid, b"SigCgt", number)
+                handles = parent in handling or catches
                 if parent not in handling:
                     os.kill(pid, number)
                 if handles and not (pid == self.process.pid and self._dies_of(number)):
@@ -80,9 +82,19 @@ class Job:
         return self.process.returncode == -number
 
 
-def _catches(pid: int, number: int) -> bool:
+def _armed(env: dict[str, str]) -> dict[str, str]:
+    """Adds a `sitecustomize` where the package lies on PYTHONPATH, as after `pip --target`."""
+    folders = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+    if not any(os.path.isfile(os.path.join(folder, "pytest_memleak.pth")) for folder in folders):
+        return env
+    startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+    return env | {"PYTHONPATH": startup + os.pathsep + env["PYTHONPATH"]}
+
+
+def has_signal_in(pid: int, field: bytes, number: int) -> bool:
+    """Whether a process catches a signal (b"SigCgt") or ignores it (b"SigIgn")."""
     with contextlib.suppress(OSError, IndexError):
-        mask = read_bytes(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[0]
+        mask = read_bytes(f"/proc/{pid}/status").partition(field + b":")[2].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)
     return False
 
@@ -117,7 +129,7 @@ class Signals:
 
     def pass_on(self, job: Job) -> None:
         while self._pending and self._witness:
-            number = self._pending.pop(0)
+            number, job.signalled = self._pending.pop(0), True
             try:
                 self._witness.wait(_DELIVERY_SECONDS)
             except subprocess.TimeoutExpired:

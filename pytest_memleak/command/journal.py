@@ -35,11 +35,14 @@ class State:
     decided: bool = False  # the meter has ended, and so has any diagnosis
     notes: tuple[str, ...] = ()  # on how it ended
     exited: bool = False  # in an orderly way
+    failure: str | None = None  # how it died, if it did; it completes "The process ..."
+    launch: str = ""  # the same for all ranks that one torchrun has started, if one has
+    attempt: int = 0  # how often torchrun had restarted them before
 
 
 class Journal:
     def __init__(self, folder: str, name: str) -> None:
-        self._path = f"{folder}/{name}"
+        self.name, self._path = name, f"{folder}/{name}"
         self._specs: dict[SignalSpec, None] = {}
 
     def add(self, step: int, sample: Sample) -> None:

@@ -24,11 +24,10 @@ from ..run.alongside import worth_a_diagnosis
 from ..run.examination import Examination
 from ..settings import DEFAULT_MAX_STEPS, merge, parse
 from ..signals import HANDLES
-from ..torch_private import loaded, process_groups
 from ..unpatched import io, json, os, read_bytes, time
 from ..verdict.decide import Decision, decide
 from ..verdict.plan import FEWEST_WATCHED_STEPS
-from . import faults
+from . import faults, seat
 from .gentle import GentleProbes
 from .journal import Journal, State
 
@@ -46,15 +45,16 @@ class Tracker:
         self._folder, self._root, self._stops = folder, Path(job["root"]), job["stop"]
         self._settings = merge(parse(job["settings"]))
         self._long = self._settings.max_steps or DEFAULT_MAX_STEPS  # steps, as a test would wait
-        *_, local_size = seat = _seat()
+        place = seat.seat()
+        sharers = seat.ranks_on_this_machine(place)
         io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
         self._journal = Journal(folder, f"{os.getpid()}-{time.time_ns()}")
-        self._probes = GentleProbes(folder, self._journal, local_size or 1)
+        self._probes = GentleProbes(folder, self._journal, sharers)
         setup = Setup(
             loop=Loop.SHARED if self._stops else Loop.USERS,
             blind=self._probes.host.blind,
             start_bytes=process.glance()[1],
-            sharers=local_size or 1,
+            sharers=sharers,
             thrifty=True,
         )
         # A job that runs to its end shows all that it does.
@@ -70,9 +70,9 @@ class Tracker:
         )
         self._examination = Examination(self._settings, setup, self._open_case)
         bare = self._meter.recording()
-        self._state = State(bare, os.getpid(), script, step_is, time.time(), *seat)
+        self._state = State(bare, os.getpid(), script, step_is, time.time(), *place)
+        self._state.launch, self._state.attempt = seat.attempt()
         tracing.adopt_the_trainer(sys._getframe(), HEAVY_PACKAGES)
-        collectives.fill_flight_recorder()
         self._collectives, self._used_group = collectives.started(), False
         self._diagnosis: Generator[None, None, None] | None = None
         self._calls = self._diagnoses = self._timed_steps = 0
@@ -85,8 +85,8 @@ class Tracker:
         self._save()
         self._stepped_at = time.monotonic()
         self._look_at, self._look_by = FEWEST_WATCHED_STEPS, self._stepped_at + _LOOK_SECONDS
-        atexit.register(self._exit)
-        multiprocessing.util.Finalize(None, self._exit, exitpriority=0)  # a fork skips atexit
+        atexit.register(self.exit)
+        multiprocessing.util.Finalize(None, self.exit, exitpriority=0)  # a fork skips atexit
 
     def tick(self, tentative: bool) -> None:
         """`tentative` steps settle nothing while the job runs, unless they go on for long."""
@@ -124,7 +124,7 @@ class Tracker:
         if self._diagnosis:
             self._diagnosis.close()
 
-    def _exit(self) -> None:
+    def exit(self) -> None:
         if self._owned:
             with faults.kept_from_the_job(self._folder):
                 self._meter.stop_looking()
@@ -132,14 +132,16 @@ class Tracker:
                     self._diagnosis.close()
                 self._state.exited, self._diagnosis = True, None
                 self._state.notes = tuple(self._last_words())
+                if error := _uncaught():
+                    self._state.failure = f"ended with an uncaught {type(error).__name__}"
                 self._save()
         self._owned = False
 
     def _last_words(self) -> Iterator[str]:
-        if error := getattr(sys, "last_value", None):
+        if error := _uncaught():
             yield f"This process ended with an uncaught {type(error).__name__}."
-        seen = max(self._probes.peak_at_last_sample, self._probes.peak_before_diagnosis)
-        if seen and (gained := process.peak_resident() - seen) > _UNJUDGED_BYTES:
+        seen = self._probes.peak_at_last_sample
+        if seen and (gained := self._probes.keep_peak() - seen) > _UNJUDGED_BYTES:
             yield f"Its peak rose by {text.size(gained)} after its last sample, unjudged."
 
     def _look(self) -> None:
@@ -217,17 +219,8 @@ class Tracker:
         self._journal.save(state)
 
 
-def _seat() -> tuple[int | None, int, int | None]:
-    """This process's rank, the ranks in all, and those on this machine, where they are known."""
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or None
-    # Ranks that meet on loopback, or in a file, are all on this machine.
-    address = os.environ.get("MASTER_ADDR", "::1")
-    all_here = address.startswith(("127.", "localhost", "::1")) and "SLURM_PROCID" not in os.environ
-    if process_groups() and loaded().distributed.is_initialized():
-        world = loaded().distributed.get_world_size()
-        return loaded().distributed.get_rank(), world, local or (world if all_here else None)
-    for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")):
-        if os.environ.get(rank, "").isdigit() and os.environ.get(size, "").isdigit():
-            world = int(os.environ[size])
-            return int(os.environ[rank]), world, local or (world if all_here else None)
-    return None, 1, None
+def _uncaught() -> Exception | None:
+    """pytest and IPython note errors in the same place, but those never reached the top frame."""
+    error, trace = (getattr(sys, name, None) for name in ("last_value", "last_traceback"))
+    is_top = trace is not None and trace.tb_frame.f_back is None
+    return error if is_top and isinstance(error, Exception) else None

@@ -14,11 +14,14 @@ from ..errors import MemleakError
 from ..probes import limits
 from ..result import Result
 from ..settings import Settings
-from ..unpatched import io, json, read_bytes, time
+from ..unpatched import json, read_bytes, temporary_folder, time
 from . import faults, instrument
 from .assemble import STILL_RUNNING, Outcome, assemble
+from .deaths import Deaths
+from .folder import Folder
 from .job import Job, alive
-from .journal import State, journals
+from .journal import State
+from .leftovers import Leftovers
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 5.0  # for ranks that outlive a script which a signal has ended
@@ -44,12 +47,14 @@ def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
 
 
 class Watch:
-    def __init__(self, command: Command, folder: str) -> None:
+    def __init__(self, command: Command, folder: Folder) -> None:
         self.code = 0  # the command's own, or 0 if we ended it
-        self.states: list[State] = []  # without their samples
+        self.states: list[State] = []  # those of running ranks are without their samples
         self._command, self._folder = command, folder
         self._began, self._oom_kills = time.monotonic(), limits.oom_kills()
         self._decided_at: float | None = None
+        self._deaths, self._leftovers = Deaths(), Leftovers(command.settings.max_seconds)
+        self._failures: dict[tuple[int, float], str] = {}  # by a rank's pid and start
         self._outcome = Outcome(running=True, no_steps=STILL_RUNNING)
 
     @classmethod
@@ -65,19 +70,19 @@ class Watch:
         }
         with contextlib.ExitStack() as stack:
             try:
-                folder = stack.enter_context(
-                    tempfile.TemporaryDirectory(prefix="memleak-", ignore_cleanup_errors=True)
+                made = tempfile.TemporaryDirectory(
+                    prefix="memleak-", dir=temporary_folder(), ignore_cleanup_errors=True
                 )
-                for name, content in files.items():
-                    with io.open(f"{folder}/{name}", "wb") as file:
-                        file.write(os.fsencode(content))
+                folder = Folder(os.path.abspath(stack.enter_context(made)), files)
             except OSError as error:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
-            yield cls(command, os.path.abspath(folder))
+            watch = cls(command, folder)
+            stack.callback(watch._deaths.close)
+            yield watch
 
     def run(self, meanwhile: Callable[[Job], None], stopping: Callable[[], object] = bool) -> None:
         command = self._command
-        job = Job(command.words, self._folder, command.cwd, command.env)
+        job = Job(command.words, self._folder.path, command.cwd, command.env)
         try:
             while self._goes_on(job) and not (command.stop and self._may_stop()):
                 time.sleep(_POLL_SECONDS)
@@ -96,19 +101,30 @@ class Watch:
             time.sleep(_POLL_SECONDS)
             meanwhile(job)
         self.code = 0 if stopped else job.process.returncode
-        failure = f"The command {text.ending(self.code)}." if self.code else None
-        if failure and (limits.oom_kills() or 0) > (self._oom_kills or 0):
-            failure += " The kernel's out-of-memory killer ended a process meanwhile."
-        self._outcome = Outcome(False, stopped, failure, no_steps=self._no_steps())
+        self._poll()
+        memory_ran_out = (limits.oom_kills() or 0) > (self._oom_kills or 0)
+        self._failures = {} if stopped else self._silent_deaths(memory_ran_out)
+        self._outcome = Outcome(
+            stopped=stopped,
+            failure=f"The command {text.ending(self.code)}." if self.code else None,
+            memory_ran_out=memory_ran_out,
+            left_running=() if stopped else (*dict.fromkeys(self._leftovers.names),),
+            no_steps=self._no_steps(),
+        )
+
+    def _silent_deaths(self, memory_ran_out: bool) -> dict[tuple[int, float], str]:
+        """A process that has a later journal has replaced itself, through `exec`."""
+        latest = {state.pid: state for state in sorted(self.states, key=lambda state: state.began)}
+        gone = (s for s in latest.values() if not (s.exited or alive(s.pid)))
+        said = {(s.pid, s.began): self._deaths.describe(s, memory_ran_out) for s in gone}
+        return {key: how for key, how in said.items() if how}
 
     def result(self) -> Result:
         """So far, or for good once `run` has returned."""
-        command, fault, states = self._command, faults.posted(self._folder), []
-        for journal in journals(self._folder):
-            try:
-                states.append(journal.read(final=not self._outcome.running))
-            except MemleakError as error:
-                fault = fault or (None if self._outcome.running else str(error))
+        command, (states, fault) = self._command, self._folder.read(not self._outcome.running)
+        states = [
+            replace(s, failure=self._failures.get((s.pid, s.began), s.failure)) for s in states
+        ]
         outcome = replace(
             self._outcome,
             fault=fault and f"The job could not be measured, and ran on: {fault}.",
@@ -126,16 +142,18 @@ class Watch:
 
     def _goes_on(self, job: Job) -> bool:
         """A script may end well and leave its trainer running in the background."""
-        code = job.process.poll()
-        return code is None or (
-            not code and any(alive(s.pid) and not s.exited for s in self.states)
-        )
+        if (code := job.process.poll()) != 0:
+            return code is None
+        if any(alive(state.pid) and not state.exited for state in self.states):
+            self._leftovers.reset()
+            return True
+        return self._leftovers.worth_waiting_for(job)
 
     def _poll(self) -> None:
-        self.states = []
-        for journal in journals(self._folder):
-            with contextlib.suppress(OSError, ValueError):  # `result` says what is wrong with it
-                self.states.append(journal.state())
+        self._folder.keep()
+        self.states = self._folder.states()
+        for state in self.states:
+            self._deaths.follow(state)
 
     def _may_stop(self) -> bool:
         """Once each rank that still runs has its verdict."""
@@ -160,7 +178,7 @@ class Watch:
     def _no_steps(self) -> str:
         names: list[str] = []
         with contextlib.suppress(OSError):
-            names = read_bytes(f"{self._folder}/started").decode(errors="replace").splitlines()
+            names = read_bytes(f"{self._folder.path}/started").decode(errors="replace").splitlines()
         if not names:
             return (
                 "Nothing was measured: the command started no Python that has pytest-memleak "
@@ -170,7 +188,7 @@ class Watch:
             )
         ran = f"Nothing was measured: Python ran {', '.join([*dict.fromkeys(names)][:8])}, but"
         if self._command.step:
-            return f"{ran} never reached --step {self._command.step}."
+            return f"{ran} never reached --step {self._command.step} outside compiled code."
         return (
             f"{ran} no optimizer took a step and no module was called. Say what a step is with "
             "--step MODULE:FUNCTION or --step FILE.py:LINE."

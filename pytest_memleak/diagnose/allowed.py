@@ -1,16 +1,16 @@
 """Which growth `allow` accepts."""
 
 import fnmatch
+import re
 from collections.abc import Iterable
 
-# What these keep while they repeat a test is not the user's growth.
-_TEST_TOOLS = ("hypothesis", "_pytest", "pluggy", "coverage", "xdist")
+# A subscript as a holder's name has it. To fnmatch it would be a choice of characters.
+_SUBSCRIPT = re.compile(r"""\[(?=(?:\.\.\.|#|\d|'[^']*'|"[^"]*")\])""")
 
 
 def pattern_for(name: str, patterns: Iterable[str]) -> str | None:
-    """A holder as it is printed matches too, though its brackets mean more to fnmatch."""
-    return next((p for p in patterns if p == name or fnmatch.fnmatchcase(name, p)), None)
-
-
-def is_a_test_tools(name: str) -> bool:
-    return name.partition(".")[0] in _TEST_TOOLS and "." in name
+    """Returns the first pattern that is the name itself, or that matches it as fnmatch's do."""
+    return next(
+        (p for p in patterns if p == name or fnmatch.fnmatchcase(name, _SUBSCRIPT.sub("[[]", p))),
+        None,
+    )

@@ -12,9 +12,10 @@ import numpy as np
 from . import objects, source
 from .case import Case
 from .holder import Holder, report
-from .holders import tally
+from .naming import Names
 from .objects import Edge
 from .snapshot import SAMPLE, WIDE, Pick, Snapshot, user_instances, user_roots
+from .tally import tally
 from .tensors import Weigher
 
 
@@ -43,9 +44,9 @@ def find(case: Case, steps: int, old_ids: Any) -> None:
         return Pick(0, min(SAMPLE, new or count), max((new or count) / SAMPLE, 1.0))
 
     roots = [*user_roots(case), *user_instances()]
-    snapshot = Snapshot(case, roots, sampler, Weigher(case.leak.device, {}, 300_000), 200_000, True)
-    where = {id(branch): index for index, branch in enumerate(snapshot.branches)}
-    old = where.keys() - young - {id(None)}
+    snapshot = Snapshot(case, roots, sampler, Weigher(case.leak.device, {}, 300_000), 200_000)
+    where = {identity: index for index, identity in enumerate(snapshot.ids)}
+    old, names = where.keys() - young - {0}, Names()
     new, whole = tally(snapshot, old, only=young), tally(snapshot, old)
     holders = []
     for key, everything in whole.items():
@@ -54,21 +55,17 @@ def find(case: Case, steps: int, old_ids: Any) -> None:
         entry = new.get(key) or everything
         if key[0] not in old or not case.leak.grown / 5 <= entry.bytes <= 3 * case.leak.grown:
             continue
-        owner = snapshot.branches[where[key[0]]]
-        example = entry.heaviest and entry.heaviest.value
-        name = snapshot.path(where[key[0]], key[1])
-        rate = case.leak.rate * entry.bytes / case.leak.grown
-        holder = Holder(name, owner, key[1], rate, entry.nodes / steps, example)
+        example = entry.heaviest and snapshot.values[entry.heaviest.identity]
+        name, _ = names.path(snapshot.way_back(where[key[0]], key[1]))
+        holder = Holder.at(snapshot, where[key[0]], key[1], name)
+        holder.rate = case.leak.rate * entry.bytes / case.leak.grown
+        holder.nodes = entry.nodes / steps
+        holder.describe_growth(example, ())
         matches = 0.7 <= entry.bytes / case.leak.grown <= 1.3
         if key in new:
-            several = (
-                objects.container_base(type(holder.value)) and objects.length(holder.value) > 1
-            )
-            grew = several or entry.nodes > steps or matches
+            grew = (holder.contents.items or 0) > 1 or entry.nodes > steps or matches
         else:
             grew = matches and key[1] is None and not objects.is_tensor(example)
-        if grew:
-            holders.append((holder, snapshot.branches[snapshot.links[where[key[0]]][0]]))
-    for holder, parent in sorted(holders, key=lambda pair: -pair[0].rate)[:3]:
-        place = source.line_that_feeds(holder.name, holder.owner if holder.edge else parent)
-        report(case, holder, place)
+        holders += [holder] * grew
+    for holder in sorted(holders, key=lambda holder: -holder.rate)[:3]:
+        report(case, holder, source.line_that_feeds(holder.variable, holder.module))

@@ -12,6 +12,7 @@ from ..torch_private import node_number
 from . import objects, slots, source, tracing
 from .case import Case, OutOfBudget, Place, Search
 from .holder import Holder
+from .routes import Finder
 from .snapshot import WIDE
 from .tensors import storage_of
 
@@ -21,7 +22,7 @@ Votes = collections.Counter[Place]
 
 def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
     """Give each holder the line after which it most often has changed."""
-    marks, others = [_mark(holder) for holder in holders], tracing.time_of_other_threads()
+    marks, others = _marks(holders), tracing.time_of_other_threads()
     # While another thread runs, the line that happens to be running here is poor evidence.
     votes: list[tuple[Votes, Votes]] = [(Votes(), Votes()) for _ in holders]
     ran: set[Place] = set()
@@ -30,12 +31,14 @@ def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
         nonlocal others
         case.check_time()
         before, others = others, tracing.time_of_other_threads()
-        now = [_mark(holder) for holder in holders]
+        now = _marks(holders)
         after = tracing.time_of_other_threads()
         for vote, old, new in zip(votes, marks, now, strict=True):
-            if place and new[0] > old[0]:
+            if not (place and old and new):
+                continue
+            if new[0] > old[0]:
                 vote[after != before][place] += 100  # growth outweighs any mere replacement
-            elif place and new[0] == old[0] and new != old:
+            elif new[0] == old[0] and new != old:
                 vote[after != before][place] += 1
         marks[:] = now
         ran.update(filter(None, [place]))
@@ -60,25 +63,34 @@ def _best(votes: Votes) -> Place | None:
 
 
 def _by_source(holder: Holder, doubtful: Votes, ran: set[Place]) -> Place | None:
-    voted, names = _best(doubtful), source.names(holder.name)
+    voted, names = _best(doubtful), source.names(holder.variable)
     if not voted:
-        anywhere = source.line_that_feeds(holder.name, holder.owner)
-        return anywhere or source.line_that_feeds(holder.name, holder.owner, ran.__contains__)
+        anywhere = source.line_that_feeds(holder.variable, holder.module)
+        return anywhere or source.line_that_feeds(holder.variable, holder.module, ran.__contains__)
     if names and names[-1] in source.names(linecache.getline(*voted)):
         return voted
-    if place := source.line_that_feeds(holder.name, holder.owner, lambda line: line not in ran):
+    if place := source.line_that_feeds(
+        holder.variable, holder.module, lambda line: line not in ran
+    ):
         return place
     if len(doubtful) == 1 and (
         holder.in_library or {*names} & {*source.names(linecache.getline(*voted))}
     ):
         return voted
     holder.fed_elsewhere = True
-    return source.line_that_makes(holder.name)
+    return source.line_that_makes(holder.variable)
 
 
-def _mark(holder: Holder) -> tuple[float, int]:
-    """A holder's size, and a number that changes whenever a part of it is replaced."""
-    values = [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
+def _marks(holders: Sequence[Holder]) -> list[tuple[float, int] | None]:
+    finder = Finder()
+    return [_mark(holder, finder) for holder in holders]
+
+
+def _mark(holder: Holder, finder: Finder) -> tuple[float, int] | None:
+    """Returns a holder's size, and a number that changes whenever a part of it is replaced."""
+    values = [*map(finder.find, holder.slots)]
+    if all(value is None for value in values):
+        return None
     parts = [part for value in values for part in _with_items(value)]
     tables = (v for v in values if holder.by_index and slots.is_table(v) and len(v) <= _MOST_SLOTS)
     return math.fsum(map(_extent, parts)) + sum(map(slots.taken, tables)), hash(

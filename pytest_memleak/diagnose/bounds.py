@@ -13,6 +13,7 @@ from ..torch_private import owners_in_cpp
 from . import objects, rehearsal, slots, source
 from .case import Bound, Case, Place, Search
 from .holder import Holder
+from .routes import Finder
 
 _LRU_CACHE = type(functools.lru_cache(print))
 _SAME_STEP = 0.02  # an estimate of when a buffer is full is this exact
@@ -35,7 +36,7 @@ def comes_last(case: Case, value: Any) -> bool:
 
 
 def may_have_one(case: Case, holder: Holder) -> bool:
-    if capacity(holder.value) is not None or holder.by_index:
+    if capacity(holder.route.find()) is not None or holder.by_index:
         return not holder.swells
     return bool(_limits(case, holder, holder.place))
 
@@ -50,7 +51,7 @@ def find(case: Case, holders: Sequence[Holder], gap: int) -> Search:
 
 
 def _values(holder: Holder) -> list[Any]:
-    return [objects.follow(owner, edge) if edge else owner for owner, edge in holder.slots]
+    return [*map(Finder().find, holder.slots)]
 
 
 def _count(holder: Holder) -> int:
@@ -65,22 +66,20 @@ def _count(holder: Holder) -> int:
 
 def _limits(case: Case, holder: Holder, place: Place | None) -> list[Limit]:
     """Those that read the holder, or that steer it from its owner or the function that feeds it."""
-    name = source.last_name(holder.name)
-    near = {id(holder.value), id(holder.owner), id(holder.parent)}
+    name, identity = source.last_name(holder.variable), id(holder.route.find())
+    near = holder.near | {identity}
     limits = [
         limit
         for limit in case.terms.limits
         if limit.event.first > case.terms.now
         if near & limit.touched or (place and place[0] == limit.file and place[1] in limit.lines)
-        if id(holder.value) in limit.touched or limit.steers is None or name in limit.steers
+        if identity in limit.touched or limit.steers is None or name in limit.steers
     ]
-    return sorted(
-        limits, key=lambda limit: (id(holder.value) not in limit.touched, limit.event.first)
-    )
+    return sorted(limits, key=lambda limit: (identity not in limit.touched, limit.event.first))
 
 
 def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
-    terms, value, count = case.terms, holder.value, _count(holder)
+    terms, value, count = case.terms, holder.route.find(), _count(holder)
     limits = _limits(case, holder, holder.place)
     capacities = [
         len(value) if holder.by_index and slots.is_table(value) else capacity(value)
@@ -119,14 +118,14 @@ def _held_in_cpp(container: Any) -> bool:
 
 def _rehearsed(case: Case, holder: Holder, bound: Bound, length: int | None) -> Bound:
     """Also where the run means to go on to the limit, since the clock may stop it short."""
-    terms = case.terms
+    terms, value = case.terms, holder.route.find()
     if terms.step is None or not length or len(holder.slots) > 1:
         return bound
-    if bound.size > terms.most_bytes or holder.cause == "opaque" or _held_in_cpp(holder.value):
+    if bound.size > terms.most_bytes or holder.cause == "opaque" or _held_in_cpp(value):
         return bound
     if holder.bend:  # full of today's items, it says nothing of tomorrow's
         return bound
-    saved = rehearsal.saved_when_full(case, terms.step, holder.value, length)
+    saved = rehearsal.saved_when_full(case, terms.step, value, length)
     if saved is not None and saved >= 0.9 * holder.rate:
         return replace(bound, shown=True, rehearsed=True)
     # The copy has no other thread, and one that is idle now may be what evicts.

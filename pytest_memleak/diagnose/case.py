@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ..trend.shape import STRAIGHT, Bend, Moves
 from ..unpatched import time
 from ..verdict.decide import Decision
 from ..verdict.rules import Call
+from .looking import forget_types
 
 Place = tuple[str, int]
 Search = Generator[None, None, None]
@@ -107,7 +108,7 @@ class Growth:
 class Case:
     leak: Leak
     seconds: float
-    roots: dict[str, object]
+    roots: Mapping[str, object]
     steps_left: float = math.inf  # before the leak takes more than a diagnosis may
     step_seconds: float = 0.0
     thaw: Callable[[], None] = lambda: None
@@ -127,7 +128,7 @@ class Case:
 
     @classmethod
     def of(
-        cls, decision: Decision, probes: Probes, roots: dict[str, object], step_seconds: float
+        cls, decision: Decision, probes: Probes, roots: Mapping[str, object], step_seconds: float
     ) -> Case | None:
         """For a leak, or for the teeth of a run that passed."""
         call, spec, shapes = decision
@@ -206,6 +207,7 @@ class Case:
                 raise OutOfBudget("memory")
             self.steps_left -= 1
             self.steps_taken += 1
+            forget_types()
             yield
 
     def affords(self, steps: int) -> bool:

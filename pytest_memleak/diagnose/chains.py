@@ -1,36 +1,41 @@
 """Recognise a holder whose objects each refer to the one before, and find what links them."""
 
+import contextlib
 import itertools
 import linecache
 import traceback
 import types
+from collections.abc import Collection
 from dataclasses import replace
 
 from . import objects, source, tracing
 from .case import Place
 from .holder import Holder
+from .naming import Names
 from .snapshot import Snapshot
 
 _DEPTH = 40
 
 
-def recognise(holder: Holder, last: Snapshot, where: dict[int, int], depths: list[int]) -> Holder:
-    """`where` gives each object's branch, and `depths` how deep each branch is."""
-    head = holder.value
-    if issubclass(type(head), BaseException) and types.TracebackType in holder.kinds:
+def recognise(
+    holder: Holder, kinds: Collection[type], last: Snapshot, depths: list[int], names: Names
+) -> Holder:
+    """`kinds` are those of its new objects, and `depths` says how deep each branch is."""
+    head = container = holder.route.find()
+    if issubclass(type(head), BaseException) and types.TracebackType in kinds:
         return replace(holder, cause="traceback", place=_raised_at(head))
-    top = where.get(id(head), 0)
+    top = _branch_of(last, head)
     if not top or depths[top] < _DEPTH:
         return holder
-    if holder.edge is None and objects.container_base(type(head)):
+    if holder.route.identity and objects.container_base(type(container)):
         # The container only follows: the cause is the variable that has the newest link.
-        for _, head in objects.items(holder.owner, 0, 1):
-            names = [last.links[where.get(id(head), 0)], last.aliases.get(id(head))]
-            for parent, edge in filter(None, names):
+        for _, head in objects.items(container, 0, 1):
+            variables = [last.links[_branch_of(last, head)], last.aliases.get(id(head))]
+            for parent, edge in filter(None, variables):
                 if edge.kind in ("name", "attribute"):
-                    owner, name = last.branches[parent], last.path(parent, edge)
-                    holder = replace(holder, name=name, owner=owner, edge=edge)
-                    holder.slots = [(owner, edge)]
+                    name, _ = names.path(last.way_back(parent, edge))
+                    found = Holder.at(last, parent, edge, name)
+                    holder = replace(found, rate=holder.rate, example=holder.example)
     links = (
         edge.key
         for (parent, edge), depth in zip(last.links, depths, strict=True)
@@ -41,6 +46,13 @@ def recognise(holder: Holder, last: Snapshot, where: dict[int, int], depths: lis
     link = next(links, None)
     place = link and source.line_that_links(link, type(head).__module__)
     return replace(holder, cause="chain", link=type(head).__name__, place=place)
+
+
+def _branch_of(snapshot: Snapshot, value: object) -> int:
+    """Returns 0, which stands for no branch, for an object that refers to no other."""
+    with contextlib.suppress(ValueError):
+        return snapshot.ids.index(id(value))
+    return 0
 
 
 def _raised_at(error: BaseException) -> Place | None:

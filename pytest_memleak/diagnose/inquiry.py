@@ -11,11 +11,23 @@ from .. import signals as s
 from ..codec import encode
 from ..errors import from_a_signal_handler
 from ..probes import heap
-from ..probes.collector import collector_on
+from ..probes.collector import collector_on, thaw
 from ..probes.workers import Request, SharedPage
 from ..torch_private import loaded
 from ..unpatched import json, time
-from . import at_rest, cuda, garbage, holders, native, retained, survivors, tracing, worker
+from . import (
+    at_rest,
+    cuda,
+    garbage,
+    handles,
+    holders,
+    looking,
+    native,
+    retained,
+    survivors,
+    tracing,
+    worker,
+)
 from .case import Case, Growth, Leak, OutOfBudget, Search
 
 _GAP = 16
@@ -42,7 +54,8 @@ def diagnose(case: Case) -> Search:
 def diagnose_at_rest(case: Case, steps: int, old_ids: object = None) -> None:
     with _guarded(case):
         if not case.gentle:  # it tells new objects from old by a freeze
-            at_rest.find(case, steps, old_ids)
+            with looking.undisturbed():
+                at_rest.find(case, steps, old_ids)
             case.ruled_out.append("at-rest")
         if not any(growth.place for growth in case.growths):
             case.remark("no-room" if case.steps_left < _FEWEST_STEPS else "no-steps")
@@ -53,7 +66,7 @@ def in_worker(dataset: Any, request: Request, page: SharedPage) -> Iterator[None
     rate, seconds, fetches = request
     leak, steps = Leak(s.LIVE, rate, {s.HEAP: rate}), min(_WORKER_BYTES / rate, fetches)
     case = Case(leak, seconds, {"dataset": dataset}, steps, gentle=page.gentle)
-    case.thaw = case.thaw if page.gentle else gc.unfreeze
+    case.thaw = case.thaw if page.gentle else thaw
     yield from diagnose(case)
     for growth in case.growths:
         growth.facts["worker"] = loaded().utils.data.get_worker_info().id
@@ -72,6 +85,8 @@ def _guarded(case: Case) -> Iterator[None]:
         if from_a_signal_handler(error):
             raise
         case.remark("failed", error=f"{error!r:.200}")
+    finally:
+        looking.forget_types()
 
 
 def _searches(case: Case) -> Iterator[Search]:
@@ -136,7 +151,6 @@ def _searches(case: Case) -> Iterator[Search]:
         case.ruled_out.append("survivors")
     if on_heap and not any(growth.cause == "retained-opaque" for growth in case.growths):
         yield native.python_allocations(case, max(gap, 32))
-        case.ruled_out.append("python")
         yield _native(case, gap)
         case.ruled_out.append("native")
     yield from (search for width, search in wider.items() if case.steps_left >= 3 * width)
@@ -173,12 +187,12 @@ def _handles(case: Case) -> Search:
     if case.leak.rate_of(s.SHARED) > case.leak.rate / 2:
         yield from holders.find(case, case.fitting(_GAP, 6), thorough=False)
     if not case.growths:
-        yield from native.handles(case)
+        yield from handles.find(case)
 
 
 def _native(case: Case, gap: int) -> Search:
-    lines, leakers = (yield from native.malloc_lines(case, gap)), []
-    if loaded() and not case.gentle:  # a replay draws random numbers, and updates statistics
+    (lines, is_native), leakers = (yield from native.malloc_lines(case, gap)), []
+    if loaded() and not case.gentle:  # a loop that is only watched is never forked
         from . import modules
 
         leakers = yield from modules.find(case)
@@ -194,5 +208,9 @@ def _native(case: Case, gap: int) -> Search:
             lines.pop(0)[0] if lines else place,
         )
         case.found("module", place, rate, name, per_call=weight, others=others, function=function)
+    if loaded() and loaded().cuda.is_initialized() and loaded().backends.cudnn.enabled:
+        case.remark("cudnn")
     for line, rate in lines:
-        case.found("native", line, rate, function=function)
+        case.found(
+            "native" if is_native or function else "allocation", line, rate, function=function
+        )

@@ -1,22 +1,30 @@
-"""Name the submodule that leaks natively, by replaying each alone on its recorded inputs."""
+"""Name the submodule that leaks natively, by replaying each alone on its inputs.
 
-import contextlib
+A replay draws random numbers and updates statistics, so it runs only in a sealed copy of the
+process. The copy is made as the step calls a model, and so has that call's inputs.
+"""
+
+import collections
 import gc
 import itertools
 import sys
 from collections.abc import Generator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
+from .. import frames
 from ..probes import heap
 from ..probes.collector import collector_on
+from ..torch_private import MODULE_CALL
+from . import rehearsal, tracing
 from .case import Case, Place
-from .tracing import user_place
+from .naming import Names
 
 _CALLS = 6
+_MOST_MODELS = 8  # each takes a fork
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
@@ -34,31 +42,66 @@ class _Call(NamedTuple):
 
 
 def find(case: Case) -> Generator[None, None, list[Leaker]]:
-    counts: dict[nn.Module, int] = {}
-    calls: dict[nn.Module, _Call] = {}
+    counts: collections.Counter[int] = collections.Counter()  # of each model's calls in a step
+    tried: dict[int, list[Leaker]] = {}
 
-    def count(module: nn.Module, arguments: object) -> None:
-        if not torch.compiler.is_compiling():
-            counts[module] = counts.get(module, 0) + 1
+    def count(place: Place | None, frame: FrameType, returned: object) -> None:
+        if (model := _model_entered(frame)) is not None:
+            counts[id(model)] += 1
+
+    def replay(place: Place | None, frame: FrameType, returned: object) -> None:
+        model = _model_entered(frame)
+        if model is None or id(model) in tried or len(tried) == _MOST_MODELS:
+            return
+        given, calls = frames.variables(frame), max(counts[id(model)], 1)
+        call = _Call(given["args"], given["kwargs"], tracing.user_place(frame))
+        found = rehearsal.result_in_a_copy(
+            case, list[Leaker], lambda: _leakers(case, model, call, calls)
+        )
+        tried[id(model)] = [one._replace(name=_shown(model, one.name)) for one in found or ()]
+
+    for observe in (count, replay):
+        with tracing.lines(observe, also=MODULE_CALL, overrides=True):
+            yield from case.advance(1)
+    return [leaker for leakers in tried.values() for leaker in leakers]
+
+
+def _model_entered(frame: FrameType) -> nn.Module | None:
+    """Returns the module whose call begins here, if it is the outermost that can run alone."""
+    if frame.f_code.co_name != MODULE_CALL or not tracing.is_entering(frame):
+        return None
+    calls = (outer for outer in frames.stack(frame) if outer.f_code is frame.f_code)
+    module, *around = (frames.variables(call)["self"] for call in calls)
+    # A replay of these would start collectives that the other ranks know nothing of.
+    sharded = any(base.__name__ in _SHARDED for m in (module, *around) for base in type(m).__mro__)
+    outermost = all(map(_communicates, around)) and not _communicates(module)
+    return module if outermost and not sharded else None
+
+
+def _communicates(module: nn.Module) -> bool:
+    kinds = nn.parallel.DistributedDataParallel | nn.SyncBatchNorm
+    return any(isinstance(part, kinds) for part in module.modules())
+
+
+def _leakers(case: Case, model: nn.Module, call: _Call, calls_a_step: int) -> list[Leaker]:
+    """Runs in the copy. It returns the deepest modules that leak, by their paths in `model`."""
+    calls, counts = {model: call}, collections.Counter({model: calls_a_step})
 
     def record(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling():
-            calls[module] = _Call(arguments, dict(keywords), user_place(sys._getframe()))
+        calls[module] = _Call(arguments, dict(keywords), tracing.user_place(sys._getframe()))
+        counts[module] += calls_a_step
 
-    with register_module_forward_pre_hook(count):
-        yield from case.advance(1)
-    if any(base.__name__ in _SHARDED for module in counts for base in type(module).__mro__):
-        return []  # a replay would start collectives that the other ranks know nothing of
-    with contextlib.ExitStack() as hooks:
-        for module in counts:
-            if not isinstance(module, torch.jit.ScriptModule) and not _communicates(module):
-                hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        yield from case.advance(1)
+    parts = (m for m in [*model.modules()][1:] if not isinstance(m, torch.jit.ScriptModule))
+    hooks = [part.register_forward_pre_hook(record, with_kwargs=True) for part in parts]
+    with torch.no_grad():
+        model(*call.arguments, **call.keywords)
+    for hook in hooks:
+        hook.remove()
 
     def descend(module: nn.Module, name: str) -> list[Leaker]:
-        """The deepest modules that leak. A clean module's children need no replay."""
+        """A clean module's children need no replay."""
         call = calls.get(module)
-        weight = _replay(case, module, call) if call else None
+        weight = _replay(module, call) if call else None
         if weight is not None and weight * counts[module] < case.leak.rate / 5:
             return []
         below = [
@@ -68,31 +111,15 @@ def find(case: Case) -> Generator[None, None, list[Leaker]]:
         ]
         if below or not call or weight is None:
             return below
-        return [Leaker(name or type(module).__name__, weight, counts[module], call.place)]
+        return [Leaker(name, weight, counts[module], call.place)]
 
-    inner = {id(child) for module in counts for child in list(module.modules())[1:]}
-    tops = [module for module in counts if id(module) not in inner]
-    gc.collect()
-    return [
-        leaker
-        for top in tops
-        for leaker in descend(getattr(top, "module", top) if _is_ddp(top) else top, "")
-    ]
+    return descend(model, "")
 
 
-def _is_ddp(module: nn.Module) -> bool:
-    return isinstance(module, nn.parallel.DistributedDataParallel)
-
-
-def _communicates(module: nn.Module) -> bool:
-    return any(_is_ddp(m) or isinstance(m, nn.SyncBatchNorm) for m in module.modules())
-
-
-def _replay(case: Case, module: nn.Module, call: _Call) -> float | None:
-    """Bytes left behind by each call, or None if the module cannot run alone."""
+def _replay(module: nn.Module, call: _Call) -> float | None:
+    """Returns the bytes left behind by each call, or None if the module cannot run alone."""
     readings = []
     for _ in range(_CALLS):
-        case.check_time()
         try:
             with torch.no_grad():
                 module(*call.arguments, **call.keywords)
@@ -103,3 +130,7 @@ def _replay(case: Case, module: nn.Module, call: _Call) -> float | None:
         readings.append(heap.live_bytes())
     gains = sorted(after - before for before, after in itertools.pairwise(readings))
     return float(gains[len(gains) // 2])
+
+
+def _shown(model: nn.Module, path: str) -> str:
+    return Names().submodule(model, path) if path else type(model).__name__

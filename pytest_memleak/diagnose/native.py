@@ -14,15 +14,13 @@ from typing import Any, NamedTuple
 from .. import signals as s
 from .. import torch_private
 from ..probes import heap
-from ..probes.children import Children
 from ..probes.objects import python_objects
 from ..probes.process import Process
 from ..probes.ram_files import RamFiles
-from . import source, tracing
+from ..unpatched import temporary_folder
+from . import allocations, source, tracing
 from .case import Case, Place, Search
 from .survivors import Storages, local_tensors
-
-_HANDLE_BYTES = 20_000  # about the most that a thread or an open file keeps by itself
 
 
 def by_line(
@@ -46,31 +44,6 @@ def by_line(
     return totals
 
 
-def handles(case: Case) -> Search:
-    process, children, leak = Process(os.getpid()), Children(), case.leak
-    counters: dict[s.SignalSpec, Callable[[], int]] = {
-        s.DESCRIPTORS: process.descriptors,
-        s.THREADS: lambda: process.status().threads,
-        s.PROCESSES: lambda: children.read(0).processes,
-    }
-    growing = {spec: rate for spec in s.HANDLES if (rate := leak.rate_of(spec)) > 0}
-    steps = case.fitting(math.ceil(max(2 / min(growing.values()), leak.cycle, 16)), 2)
-    groups = len(torch_private.process_groups())
-    moved = yield from by_line(case, steps, lambda *_: [counters[spec]() for spec in growing])
-    blamed: dict[Place, dict[str, float]] = collections.defaultdict(dict)
-    for index, (spec, rate) in enumerate(growing.items()):
-        # A line that opens what a later one closes moves the counter too, but not by this much.
-        place = min(moved, key=lambda place: abs(moved[place][index] - rate), default=None)
-        if place and moved[place][index] >= rate / 3:
-            blamed[place][spec.kind] = rate
-    grouped = len(torch_private.process_groups()) > groups
-    for place, rates in blamed.items():
-        whole = grouped or leak.rate < _HANDLE_BYTES * next(iter(rates.values()))
-        case.found(
-            "process-group" if grouped else "handles", place, None, handles=rates, whole=whole
-        )
-
-
 def ram_files(case: Case) -> Search:
     rate, process = case.leak.rate_of(s.RAM_FILES), Process(os.getpid())
     steps = case.fitting(max(math.ceil(case.leak.cycle) * case.leak.stairs, 16), 2)
@@ -91,23 +64,20 @@ def profiler(case: Case) -> Search:
 
 def python_allocations(case: Case, gap: int) -> Search:
     """What Python's and numpy's allocators handed out and never got back."""
-    with _traced(32):
-        yield from case.advance(case.fitting(4, 8))
+    with allocations.traced(32) as is_traced:
+        yield from case.advance(case.fitting(4, 8) * is_traced())
+        if not is_traced():
+            return
         before = _traced_by_line()
         gap = case.fitting(gap, 3)
         yield from case.advance(gap)
+        if not is_traced():
+            return
         grown = _traced_by_line() - before
+    case.ruled_out.append("python")
     for place, size in grown.most_common(3):
         if 0.3 * case.leak.rate <= size / gap <= 3 * case.leak.rate:
             case.found("python-allocation", place, size / gap)
-
-
-def _traced(frames: int) -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    if not tracemalloc.is_tracing():
-        tracemalloc.start(frames)
-        stack.callback(tracemalloc.stop)
-    return stack
 
 
 def _traced_by_line() -> collections.Counter[Place]:
@@ -122,7 +92,12 @@ def _traced_by_line() -> collections.Counter[Place]:
     return sizes
 
 
-def malloc_lines(case: Case, gap: int) -> Generator[None, None, list[tuple[Place, float]]]:
+class Lines(NamedTuple):
+    rates: list[tuple[Place, float]]
+    native: bool  # Python's own allocations are known not to be among them
+
+
+def malloc_lines(case: Case, gap: int) -> Generator[None, None, Lines]:
     """Lines whose net allocation, less the tensors and arrays they make, matches the leak."""
     storages = Storages("cpu")
     process, found = Process(os.getpid()), heap.find_heap()
@@ -138,14 +113,18 @@ def malloc_lines(case: Case, gap: int) -> Generator[None, None, list[tuple[Place
         held = sum(seen.bytes for seen in storages.alive())
         return [heap.live_bytes() - held - tracemalloc.get_traced_memory()[0]]
 
-    with _traced(1):
+    with allocations.traced(1) as is_traced:
+        began_traced = is_traced()
+        moved = yield from by_line(case, case.fitting(gap, 2), read)
+        native = is_traced() or not in_malloc
+    if began_traced and not native:  # the counter jumped where the tracing had to end
         moved = yield from by_line(case, case.fitting(gap, 2), read)
     rising = _lasting({place: rate for place, (rate,) in moved.items()}, case.leak.rate / 5)
     rising.sort(key=lambda pair: abs(pair[1] - case.leak.rate))
     for candidates in (rising[:1], rising):  # one line, or several that add up
         if abs(sum(rate for _, rate in candidates) - case.leak.rate) <= case.leak.rate / 4:
-            return candidates
-    return []
+            return Lines(candidates, native)
+    return Lines([], native)
 
 
 def _lasting(moved: dict[Place, float], least: float) -> list[tuple[Place, float]]:
@@ -173,7 +152,7 @@ def memray_sites(case: Case, gap: int) -> Generator[None, None, list[Site]]:
     import memray
 
     gap = case.fitting(gap, 2)
-    with tempfile.TemporaryDirectory(prefix="memleak-") as folder:
+    with tempfile.TemporaryDirectory(prefix="memleak-", dir=temporary_folder()) as folder:
         path = os.path.join(folder, "trace")
         tracker = memray.Tracker(path, native_traces=True)
         try:

@@ -11,10 +11,12 @@ import io
 import itertools
 import signal
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from .. import frames
 from ..torch_private import MODULE_TABLES, is_torch
+from .looking import per_type
 from .tracing import is_user_file, is_user_module, is_user_module_name
 
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
@@ -27,26 +29,12 @@ _TRANSPARENT = {"builtins", "collections", "datetime", "decimal", "numpy", "type
 
 _CORE = {kind for home in (builtins, types) for kind in vars(home).values() if type(kind) is type}
 
-T = TypeVar("T")
-
-
-def per_type(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """functools.cache, whose own signature does not admit that a class is hashable."""
-    return functools.cache(function)
-
 
 class Edge(NamedTuple):
     """How an object is reached from its parent."""
 
     kind: str  # "name" starts a path; "attribute" and "item" go on with it; "" says nothing
     key: Any = None
-
-    def __str__(self) -> str:
-        if self.kind == "item":
-            return f"[{self.key!r:.40}]" if isinstance(self.key, str | int) else "[...]"
-        if self.kind == "attribute":
-            return f"[{self.key}]" if self.key.isdigit() else f".{self.key}"
-        return self.key or ""
 
 
 @per_type
@@ -68,7 +56,8 @@ def length(container: Any) -> int:
 
 @per_type
 def is_harness(kind: Any) -> bool:
-    return str(getattr(kind, "__module__", "")).partition(".")[0] in _HARNESS
+    module = str(getattr(kind, "__module__", ""))
+    return module.partition(".")[0] in _HARNESS and not is_user_module_name(module)
 
 
 @per_type
@@ -102,7 +91,7 @@ def is_boundary(value: Any) -> bool:
     """Library code and pytest's own objects lead everywhere, so a walk stops at them."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
-        made_by_hand = _attributes(value).get("__spec__") is None and "__file__" not in _attributes(
+        made_by_hand = attributes(value).get("__spec__") is None and "__file__" not in attributes(
             value
         )
         return not (value is signal or is_user_module(value) or made_by_hand)
@@ -122,8 +111,10 @@ def size_of(value: Any) -> int:
     try:
         if type(value) not in BUFFERS:
             size = _measure(type(value))(value) + _GC_HEADER * gc.is_tracked(value)
-        else:
-            size = 64 + (value.tell() if hasattr(value, "tell") else memoryview(value).nbytes)
+        elif hasattr(value, "tell"):
+            size = 64 + value.tell()
+        else:  # while a memoryview of it exists, another thread cannot resize it
+            size = 64 + len(value) * getattr(value, "itemsize", 1)
     except Exception:  # such as a closed file
         size = 64
     return -(-size // 16) * 16
@@ -151,9 +142,10 @@ def members(value: Any) -> Iterator[tuple[Edge, Any]]:
     kind = type(value)
     if kind is types.FrameType:
         if is_user_file(value.f_code.co_filename):
-            yield from _named("name", dict(value.f_locals))
+            yield from _named("name", frames.variables(value))
     elif kind is types.GeneratorType:
-        yield from _named("name", dict(value.gi_frame.f_locals) if value.gi_frame else {})
+        if value.gi_frame and (frames.other_threads_are_readable() or not value.gi_running):
+            yield from _named("name", frames.variables(value.gi_frame))
     elif kind is types.FunctionType:
         yield from _function_members(value)
     elif kind is types.MethodType:
@@ -168,14 +160,14 @@ def members(value: Any) -> Iterator[tuple[Edge, Any]]:
         for number in signal.Signals:
             yield Edge("name", f"signal.getsignal({number.name})"), signal.getsignal(number)
     elif issubclass(kind, types.ModuleType):
-        yield from _named("name", _attributes(value))
+        yield from _named("name", attributes(value))
     elif issubclass(kind, type):
         yield from _named("attribute", dict(vars(value)))
     elif kind not in CONTAINERS:
         yield from _instance_members(value)
 
 
-def _named(kind: str, table: dict[Any, Any]) -> Iterable[tuple[Edge, Any]]:
+def _named(kind: str, table: Mapping[Any, Any]) -> Iterable[tuple[Edge, Any]]:
     return [
         (Edge(kind, name), value)
         for name, value in list(table.items())
@@ -183,7 +175,7 @@ def _named(kind: str, table: dict[Any, Any]) -> Iterable[tuple[Edge, Any]]:
     ]
 
 
-def _attributes(value: Any) -> dict[Any, Any]:
+def attributes(value: Any) -> dict[Any, Any]:
     try:
         table = object.__getattribute__(value, "__dict__")
     except (AttributeError, TypeError):
@@ -204,21 +196,21 @@ def _function_members(function: types.FunctionType) -> Iterator[tuple[Edge, Any]
 
 def _instance_members(value: Any) -> Iterator[tuple[Edge, Any]]:
     kind = type(value)
-    table = _attributes(value)
-    attributes = dict(table)
+    table = attributes(value)
+    found = dict(table)
     for name in MODULE_TABLES if _is_module(kind) else ():
-        attributes.update(attributes.pop(name, {}))  # as the user writes them
+        found.update(found.pop(name, {}))  # as the user writes them
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):
-            attributes[name] = slot.__get__(value)
-    yield from _named("attribute", attributes)
+            found[name] = slot.__get__(value)
+    yield from _named("attribute", found)
     if is_user_module_name(kind.__module__):
         yield Edge("name", kind.__name__), kind
     if not container_base(kind):  # what a compiled type holds, such as an lru_cache's table
         known = {id(table), id(kind), *map(id, table.values())}
         hidden = [part for part in gc.get_referents(value) if id(part) not in known]
         for part in hidden:  # one with attributes of its own must not lend them to its owner
-            named = _attributes(part) and not callable(part) and not container_base(type(part))
+            named = attributes(part) and not callable(part) and not container_base(type(part))
             yield Edge("name", type(part).__name__) if named else Edge(""), part
 
 
@@ -236,7 +228,7 @@ def _slots(kind: Any) -> list[tuple[str, Any]]:
 def follow(parent: Any, edge: Edge) -> Any:
     """What `edge` leads to now."""
     if edge.kind == "item":
-        base = container_base(type(parent))
+        base = container_base(type(parent)) or type(parent)  # or numpy's array of objects
         with contextlib.suppress(LookupError, TypeError, AttributeError):
             return (
                 dict.get(parent, edge.key) if base is dict else base.__getitem__(parent, edge.key)

@@ -11,12 +11,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from .. import frames
 from ..probes.summit import CudaSummit, HostSummit
 from ..result import PeakPart, StepPeak
 from ..settings import MB
 from ..torch_private import is_torch
 from . import tracing
 from .case import Place
+from .naming import HIDDEN, Names
 from .wording import file_name
 
 Summit = HostSummit | CudaSummit
@@ -35,6 +37,8 @@ _OF_PERIODS = _Readings(3, 19)
 _STANDS_OUT = 5 * MB  # half of the least change that is a regression
 _PARTS = 12
 _LAYER = re.compile(r"\.\d+(?=\.)")
+_KEY_MARK = "\0"  # before a key of a ModuleDict, which may be a value of the run
+_KEY = re.compile(_KEY_MARK + r"([^.]*)")
 _MOST_EVENTS = 20_000
 _LEAST_BYTES = 100_000
 
@@ -135,7 +139,7 @@ class _Ledger:
         modules: list[Any] = []
         while frame:
             if frame.f_code.co_name == "forward":
-                module = frame.f_locals.get("self")
+                module = frames.variables(frame).get("self")
                 if id(module) in self._names and not modules:
                     return self._names[id(module)]
                 modules += [module] * is_torch(type(module), "nn.Module")
@@ -146,14 +150,21 @@ class _Ledger:
 
     def _learn(self, top: Any, name: str) -> None:
         """The layers of a stack count as one."""
-        for path, module in top.named_modules(prefix=name):
-            self._names.setdefault(id(module), _LAYER.sub(".*", path))
+        self._names.setdefault(id(top), _LAYER.sub(".*", name))
+        has_keys = is_torch(type(top), "nn.ModuleDict")
+        for key, child in top.named_children():
+            if id(child) not in self._names:
+                self._learn(child, f"{name}.{_KEY_MARK * has_keys}{key}")
 
 
 def with_sources(peak: StepPeak, root: Path) -> StepPeak:
     """Apart from the steps, since a sealed copy of the process can read no file."""
 
+    names = Names()
+
     def completed(part: PeakPart) -> PeakPart:
+        module = _KEY.sub(lambda key: names.shown(key[1]) or HIDDEN, part.module)
+        part = replace(part, module=module)
         if not (part.file and part.line):
             return part
         source = linecache.getline(part.file, part.line).strip()[:200]

@@ -1,41 +1,36 @@
 """Try something out in a forked copy of this process, such as a container that is full or empty.
 
-The copy can open nothing, and what was open leads nowhere, so its steps leave no trace.
+No code of the user's runs in the copy until it is sealed, so its steps leave no trace.
 """
 
 import collections
 import contextlib
 import copy
-import ctypes
 import gc
 import itertools
-import mmap
 import operator
-import re
 import select
 import signal
 import sys
-import warnings
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar, cast
 
 from ..codec import decode, encode
-from ..probes import heap
+from ..probes import collector, heap
 from ..probes.objects import libc
 from ..torch_private import loaded
-from ..unpatched import json, os, read_bytes, time
-from . import objects
+from ..unpatched import json, os, time
+from . import objects, seal, tracing
 from .case import Case
 
 T = TypeVar("T")
 
 _MOST_BYTES = 65_536  # of an answer, which a pipe takes at once
-_SHARED = re.compile(rb"^(\w+)-(\w+) rw.s", re.MULTILINE)
+_LONGEST_WAIT = 3600  # seconds
+_IDLE_SECONDS = 0.02  # for which no other thread must have run
 _copy: list[bool] = []
 _STEPS = 64
 _MODELS = 64  # the newest items, which are copied in turn
-_CHANGES_THE_WORLD = ("os.", "shutil.", "subprocess.", "socket.", "sqlite3.", "signal.")
-_ONLY_READS = ("os.listdir", "os.scandir", "os.walk", "os.getxattr")
 
 
 def saved_when_full(case: Case, step: Callable[[], object], full: Any, length: int) -> float | None:
@@ -48,7 +43,7 @@ def saved_when_full(case: Case, step: Callable[[], object], full: Any, length: i
         return before - _gain(step, steps)
 
     paddable = objects.container_base(type(full)) in (list, dict, collections.deque)
-    return _in_a_copy(case, saved) if paddable else None
+    return result_in_a_copy(case, float, saved) if paddable else None
 
 
 def freed_by_emptying(case: Case, container: Any) -> float | None:
@@ -63,19 +58,21 @@ def freed_by_emptying(case: Case, container: Any) -> float | None:
         base.clear(container)
         return (before - heap.live_bytes()) / alone
 
-    return _in_a_copy(case, freed)
+    return result_in_a_copy(case, float, freed)
 
 
-def _in_a_copy(case: Case, work: Callable[[], float]) -> float | None:
-    def stepless() -> Generator[None, None, float]:
+def result_in_a_copy(case: Case, kind: type[T], work: Callable[[], T]) -> T | None:
+    """Gives `work` half of the time that the diagnosis has left."""
+
+    def stepless() -> Generator[None, None, T]:
         yield from ()
         return work()
 
     if not case.gentle:
         try:
-            next(in_a_copy(float, stepless(), max(case.deadline - time.monotonic(), 0) / 2))
+            next(in_a_copy(kind, stepless(), max(case.deadline - time.monotonic(), 0) / 2))
         except StopIteration as end:
-            return cast("float | None", end.value)
+            return cast("T | None", end.value)
     return None
 
 
@@ -95,55 +92,80 @@ def in_a_copy(
     None if it failed, took too long, or could not be tried. Ending a copy takes as long as making
     it, so one that has answered may be waited for `afterwards`.
     """
-    torch = loaded()
-    if not hasattr(os, "fork") or (torch and torch.cuda.is_initialized()):
-        return None  # a process with a CUDA context must not be forked
-    answers, answer = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which it does not need
-        child = os.fork()
+    if not _may_fork():
+        return None
+    try:
+        answers, answer = os.pipe()
+    except OSError:  # the job has taken all descriptors
+        return None
+    child = _fork_and_seal(answer, prepare)
     if not child:
         try:
-            _copy.append(True)
-            gc.freeze()
-            _seal(answer, prepare)
+            if loaded():
+                loaded().set_num_threads(1)  # OpenMP's threads were not copied
             os.write(answer, json.dumps(encode((yield from work))).encode())
         finally:
             os._exit(0)
     os.close(answer)
     with contextlib.ExitStack() as ending:
-        ending.callback(os.waitpid, child, 0)
+        ending.callback(os.close, answers)
+        if child < 0:
+            return None
+        ending.callback(_reap, child)
         try:
-            ready = select.select([answers], [], [], min(seconds, 3600))[0]
-            said = os.read(answers, _MOST_BYTES) if ready else b""
+            said = _read(answers, min(seconds, _LONGEST_WAIT))
         finally:
-            os.close(answers)
-            os.kill(child, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
         if said and afterwards:
             afterwards.push(ending.pop_all())
     return decode(kind, json.loads(said)) if said else None
 
 
-def _seal(answer: int, prepare: Callable[[], object]) -> None:
-    import resource
+def _may_fork() -> bool:
+    """A CUDA context does not survive a fork, and OpenBLAS stops its threads for one."""
+    if not seal.can_seal() or (loaded() and loaded().cuda.is_initialized()):
+        return False
+    if before := tracing.time_of_other_threads():
+        time.sleep(_IDLE_SECONDS)
+    return before == tracing.time_of_other_threads()
 
-    if loaded():
-        loaded().set_num_threads(1)  # OpenMP's threads were not copied
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {*map(int, os.listdir("/dev/fd"))} - {answer, nowhere}:
-        os.dup2(nowhere, descriptor)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for start, end in _SHARED.findall(read_bytes("/proc/self/maps")):  # a write now ends the copy
-        address, length = int(start, 16), int(end, 16) - int(start, 16)
-        libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.PROT_READ)
-    prepare()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
 
-    def refuse(event: str, _: object) -> None:
-        if event.startswith(_CHANGES_THE_WORLD) and event not in _ONLY_READS:
-            os._exit(0)
+def _fork_and_seal(answer: int, prepare: Callable[[], object]) -> int:
+    """Returns the copy's id, or -1 if there is none. In the sealed copy itself it returns 0.
 
-    sys.addaudithook(refuse)
+    `os.fork` would run the user's fork hooks, and a signal or a collection would run the user's
+    handlers and finalizers, all before the seal. So the C library forks, with both held off.
+    """
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    collects, child = gc.isenabled(), -1
+    gc.disable()
+    try:
+        child = libc().fork()
+        if not child:
+            try:
+                _copy.append(True)
+                gc.freeze()
+                seal.seal(answer, prepare)
+            except BaseException:
+                os._exit(0)
+        return int(child)
+    finally:
+        if collects:
+            gc.enable()
+        if child:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _read(descriptor: int, seconds: float) -> bytes:
+    waiting = select.poll()  # `select` itself takes no descriptor above 1,023
+    waiting.register(descriptor, select.POLLIN)
+    return os.read(descriptor, _MOST_BYTES) if waiting.poll(1000 * seconds) else b""
+
+
+def _reap(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # the job ignores SIGCHLD, or has waited for it
+        os.waitpid(child, 0)
 
 
 def _pad(container: Any, length: int) -> None:
@@ -158,7 +180,7 @@ def _pad(container: Any, length: int) -> None:
             (collections.OrderedDict if ordered else dict).__setitem__(container, object(), item)
         else:
             base.append(container, item)
-    gc.unfreeze()  # or an evicted item that is in a cycle would stay
+    collector.thaw()  # or an evicted item that is in a cycle would stay
 
 
 def _gain(step: Callable[[], object], steps: int) -> float:
@@ -166,6 +188,6 @@ def _gain(step: Callable[[], object], steps: int) -> float:
     for count in (min(steps, 4), steps):
         for _ in range(count):
             step()
-        gc.collect()
+        collector.collect()
         readings.append(heap.live_bytes())
     return (readings[1] - readings[0]) / steps

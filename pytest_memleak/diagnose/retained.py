@@ -5,110 +5,149 @@ This needs no path from the user's code, so it finds what a table in C keeps.
 
 import collections
 import gc
+import itertools
 import statistics
 import sys
 import types
 from collections.abc import Generator
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from .. import frames
 from ..probes.collector import collector_on, objects_but_tuples
 from . import objects, tracing
 from .case import LEAST_SHARE, Case, Place, Search
 from .libraries import everything
+from .looking import undisturbed
 from .objects import Edge
 from .snapshot import SAMPLE, WIDE, Pick, Snapshot, user_roots
-from .survivors import REFERENCES_PER_VARIABLE
 from .tensors import Weigher
 
 _MOST = 2000  # objects that are followed
-# To hold one of these for a moment longer would show.
+_OUR_REFERENCES = 2  # a dict of ours, and the argument of getrefcount
+# Tracing and looking make these.
 _LEFT_ALONE = (types.FrameType, types.GeneratorType, types.CoroutineType)
 
 
-@dataclass
-class _Followed:
-    value: Any
-    # Each line after which its references from elsewhere had changed, with their number.
-    history: list[tuple[Place, int]] = field(default_factory=list)
-
-    def taken_at(self, holds: int) -> Place | None:
-        """The line from which on it never had fewer than it has kept."""
-        place = None
-        for line, count in self.history:
-            place = (place or line) if count >= holds else None
-        return place
+# Each line after which an object's references from elsewhere had changed, with their number.
+History = tuple[tuple[Place, int], ...]
 
 
 def find(case: Case, gap: int) -> Search:
     kinds = yield from _growing_kinds(case, case.fitting(gap, 8))
     if not kinds:
         return
-    followed: dict[int, _Followed] = {}
+    follower = _Follower(kinds)
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
         case.check_time()
-        tables = [outer.f_locals for outer in tracing.user_frames(frame)]
-        variables = collections.Counter(id(value) for table in tables for value in table.values())
-        _adopt(followed, kinds, {id(followed), id(tables), *map(id, tables)})
-        for key, holds in _holds(followed).items():
-            history, holds = followed[key].history, holds - variables[key] * REFERENCES_PER_VARIABLE
-            if place and not (history and history[-1][1] == holds):
-                history.append((place, holds))
+        follower.note(place, frame)
 
     steps = case.fitting(gap if case.leak.stairs else 8, 4)
-    earlier = {id(value) for value in objects_but_tuples(0) if type(value) in kinds}
     with tracing.lines(observe):
         yield from case.advance(steps)
     yield from case.advance(case.fitting(2 * steps, 2))  # what later steps let go of is no leak
-    groups: dict[tuple[Place, type], list[Any]] = collections.defaultdict(list)
-    for key, holds in _holds(followed).items():
-        if holds > 0 and key not in earlier and (place := followed[key].taken_at(holds)):
-            groups[place, type(followed[key].value)].append(followed[key].value)
-    followed.clear()
-    _report(
-        case,
-        {key: kept for key, kept in groups.items() if len(kept) > 1 or case.leak.stairs},
-        steps,
-    )
+    with undisturbed():
+        _report(case, follower.still_kept(case), steps)
 
 
-def _growing_kinds(case: Case, gap: int) -> Generator[None, None, set[type]]:
-    counts: list[collections.Counter[type]] = []
+class _Follower:
+    """Follows new objects by their ids, for as long as the collector counts them as young."""
+
+    def __init__(self, kinds: set[int]) -> None:
+        """`kinds` are the ids of the classes to follow."""
+        self._kinds = kinds
+        self._followed: dict[int, tuple[int, History]] = {}  # by id, with the id of its class
+        self._present = frozenset(self._young())
+        self._promotions = _promotions()
+
+    def note(self, place: Place | None, frame: FrameType) -> None:
+        young, promotions = self._young(), _promotions()
+        holds, present = _holds(young), frozenset(young)
+        if promotions == self._promotions:  # so what is no longer young has died
+            for key in self._present - present:
+                self._followed.pop(key, None)
+        for key in present - self._present:
+            if len(self._followed) < _MOST or key in self._followed:
+                self._followed[key] = id(type(young[key])), ()
+        self._present, self._promotions = present, promotions
+        variables = collections.Counter(
+            id(value)
+            for outer in tracing.user_frames(frame)
+            for value in frames.variables(outer).values()
+        )
+        for key in present & self._followed.keys() if place else ():
+            (kind, history), count = self._followed[key], holds[key] - variables[key]
+            if place and not (history and history[-1][1] == count):
+                self._followed[key] = kind, (*history, (place, count))
+
+    def still_kept(self, case: Case) -> dict[tuple[Place, type], list[Any]]:
+        """Returns the followed objects that are alive, by their line and their class."""
+        alive = {
+            id(value): value
+            for value in objects_but_tuples()
+            if self._followed.get(id(value), (0,))[0] == id(type(value))
+        }
+        groups: dict[tuple[Place, type], list[Any]] = collections.defaultdict(list)
+        for key, holds in _holds(alive).items():
+            if holds > 0 and (place := _taken_at(self._followed[key][1], holds)):
+                groups[place, type(alive[key])].append(alive[key])
+        return {key: kept for key, kept in groups.items() if len(kept) > 1 or case.leak.stairs}
+
+    def _young(self) -> dict[int, Any]:
+        found = itertools.chain(objects_but_tuples(0), objects_but_tuples(1))
+        young = {id(value): value for value in found if id(type(value)) in self._kinds}
+        del found
+        for ours in (self._followed, self._kinds, vars(self)):
+            young.pop(id(ours), None)
+        # What nothing else refers to was made by this look.
+        return {key: young[key] for key in young if sys.getrefcount(young[key]) > _OUR_REFERENCES}
+
+
+def _promotions() -> int:
+    """Returns how many collections have moved objects to the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
+def _taken_at(history: History, holds: int) -> Place | None:
+    """Returns the line from which on an object never had fewer references than it has kept."""
+    place = None
+    for line, count in history:
+        place = (place or line) if count >= holds else None
+    return place
+
+
+def _growing_kinds(case: Case, gap: int) -> Generator[None, None, set[int]]:
+    """Returns the ids of the classes whose objects became more in both of two intervals."""
+    counts: list[collections.Counter[int]] = []
     for round_ in range(3):
         yield from case.advance(gap * bool(round_))
         if collector_on() and not case.gentle:
             gc.collect(1)
-        counts.append(collections.Counter())
-        for part in everything(case):
-            counts[-1].update(map(type, part))
-        part = []
+        with undisturbed():
+            counts.append(_count_by_kind(case))
     first, second, third = counts
     least = 1 if case.leak.stairs else gap / 4
-    return {
-        kind
-        for kind in third
-        if min(second[kind] - first[kind], third[kind] - second[kind]) >= least
-        if not (kind in _LEFT_ALONE or objects.is_harness(kind) or objects.is_tensor_type(kind))
-    }
+    return {k for k in third if min(second[k] - first[k], third[k] - second[k]) >= least}
 
 
-def _adopt(followed: dict[int, _Followed], kinds: set[type], ours: set[int]) -> None:
-    """The youngest objects, but not our own."""
-    ours |= {id(part) for one in followed.values() for part in (one.history, vars(one))}
-    for value in objects_but_tuples(0):
-        if type(value) in kinds and len(followed) < _MOST and id(value) not in ours:
-            followed.setdefault(id(value), _Followed(value))
+def _count_by_kind(case: Case) -> collections.Counter[int]:
+    counts: collections.Counter[type] = collections.Counter()
+    for part in everything(case):
+        counts.update(map(type, part))
+    return collections.Counter(
+        {
+            id(kind): count
+            for kind, count in counts.items()
+            if not (kind in _LEFT_ALONE or objects.is_harness(kind) or objects.is_tensor_type(kind))
+        }
+    )
 
 
-def _holds(followed: dict[int, _Followed]) -> dict[int, int]:
-    """The references to each from outside them all. One that only we hold is let go."""
-    while dead := [key for key in followed if sys.getrefcount(followed[key].value) == 2]:
-        for key in dead:
-            del followed[key]
-    inner = _inner_references([one.value for one in followed.values()])
-    return {key: sys.getrefcount(followed[key].value) - 2 - inner[key] for key in followed}
+def _holds(values: dict[int, Any]) -> dict[int, int]:
+    """Returns the number of references to each from outside them all."""
+    inner = _inner_references(list(values.values()))
+    return {key: sys.getrefcount(values[key]) - _OUR_REFERENCES - inner[key] for key in values}
 
 
 def _inner_references(values: list[Any]) -> collections.Counter[int]:
@@ -125,7 +164,7 @@ def _report(case: Case, groups: dict[tuple[Place, type], list[Any]], steps: int)
     # The user's own objects come first, so that these are charged only with what they alone keep.
     tops = [(Edge("name", "kept"), value) for kept in groups.values() for value in kept]
     weigher = Weigher(case.leak.device, {}, 200_000)
-    snapshot = Snapshot(case, [*user_roots(case), *tops], sampler, weigher, 200_000, True)
+    snapshot = Snapshot(case, [*user_roots(case), *tops], sampler, weigher, 200_000)
     weights, _ = snapshot.extents()
     where = {id(branch): index for index, branch in enumerate(snapshot.branches)}
     rates = {

@@ -6,7 +6,6 @@ import functools
 import linecache
 import re
 import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,7 +28,7 @@ def last_name(holder: str) -> str:
 
 
 def line_that_feeds(
-    holder: str, owner: Any, wanted: Callable[[Place], bool] = bool
+    holder: str, module: str, wanted: Callable[[Place], bool] = bool
 ) -> Place | None:
     """The one line of the user's that adds to this name. Of several, none is chosen."""
     name = last_name(holder)
@@ -44,8 +43,7 @@ def line_that_feeds(
                 return name_of(target) == name and name in map(name_of, ast.walk(value))
         return False
 
-    home = owner if type(owner) is types.FunctionType else type(owner)
-    return _only_line(feeds, home.__module__, wanted) if name else None
+    return _only_line(feeds, module, wanted) if name else None
 
 
 def line_that_makes(holder: str) -> Place | None:
@@ -87,7 +85,7 @@ def line_that_starts_a_profiler() -> Place | None:
 
 def added_name(place: Place | None) -> str | None:
     """The variable that a line adds to a sum."""
-    for node in _nodes(place[0]) if place else ():
+    for node in nodes(place[0]) if place else ():
         match node:
             case ast.AugAssign(_, ast.Add(), ast.Name(name)) | ast.BinOp(
                 _, ast.Add(), ast.Name(name)
@@ -106,7 +104,7 @@ def name_of(node: ast.AST) -> str:
     return str(getattr(node, "attr", getattr(node, "id", "")))
 
 
-def _nodes(file: str) -> Iterator[Any]:
+def nodes(file: str) -> Iterator[Any]:
     with contextlib.suppress(SyntaxError, ValueError):  # edited since it was imported
         yield from ast.walk(ast.parse("".join(linecache.getlines(file))))
 
@@ -121,7 +119,7 @@ def _only_line(
     modules = [module for module in list(sys.modules.values()) if is_user_module(module)]
     home = {str(m.__file__) for m in modules if m.__name__ == module}
     for files in (home, near, {str(module.__file__) for module in modules}):
-        found = {(file, node.lineno) for file in files for node in _nodes(file) if matches(node)}
+        found = {(file, node.lineno) for file in files for node in nodes(file) if matches(node)}
         if found := set(filter(wanted, found)):
             return found.pop() if len(found) == 1 else None
     return None

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from .. import torch_private
+from .. import frames, torch_private
 from . import objects, tensors, tracing
 from .case import LEAST_SHARE, Case, Growth, Place, Search
 
-# Before Python 3.13, reading a frame's variables copies them into a dict.
-REFERENCES_PER_VARIABLE = 1 if sys.version_info >= (3, 13) else 2
 # The evidence against a line, strongest first.
 _RETURNED, _HOOKED, _CAST, _KEPT, _PASSED, _MADE = range(6)
 _CAUSES = ("returned", "hooked", "cast", "kept", "passed", "made")
@@ -60,7 +58,7 @@ class Storages:
 
 
 def local_tensors(frame: FrameType, returned: object) -> Iterator[Any]:
-    return _tensors_among([*frame.f_locals.values(), returned])
+    return _tensors_among([*frames.variables(frame).values(), returned])
 
 
 def _tensors_among(values: list[Any]) -> Iterator[Any]:
@@ -75,9 +73,9 @@ def find(case: Case, gap: int, weak: list[Growth]) -> Search:
 
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
         found = {id(tensor): tensor for tensor in local_tensors(frame, None)}
-        names = collections.Counter(map(id, frame.f_locals.values()))
+        names = collections.Counter(map(id, frames.variables(frame).values()))
         for key in found:
-            references = sys.getrefcount(found[key]) - names[key] * REFERENCES_PER_VARIABLE
+            references = sys.getrefcount(found[key]) - names[key]
             if (seen := storages.note(found[key], place)) and place:
                 hooks = len(torch_private.backward_hooks(found[key]) or ())
                 before = seen.marks.get(id(frame) ^ key, (references, hooks))

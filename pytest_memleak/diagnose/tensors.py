@@ -1,10 +1,13 @@
 """Weigh tensors and the autograd graphs behind them."""
 
 import mmap
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..torch_private import local_part, saved_for_backward
+from .. import frames
+from ..torch_private import BACKWARD_CALL, local_part, node_number, saved_for_backward
 from .objects import is_tensor
 
 # Measured on torch 2.13: what a tensor and a graph node cost beyond their data.
@@ -43,6 +46,7 @@ class Weigher:
 
     `earlier` maps the nodes that earlier snapshots met to the weight of the walk that met them.
     A walk stops there and adds that weight, so a chain of a million nodes is never walked again.
+    A node is known by its number and name, since a reference to it would keep its graph alive.
     """
 
     def __init__(self, device: str, earlier: dict[Any, list[int]], most_nodes: int) -> None:
@@ -51,6 +55,7 @@ class Weigher:
         self._storages: set[int] = set()
         self._walks: set[int] = set()
         self._nodes: dict[Any, list[int]] = {}
+        self._in_backward = _another_thread_is_in_backward()
 
     def close(self) -> None:
         self._earlier.update(self._nodes)
@@ -64,16 +69,19 @@ class Weigher:
         pending: list[Any] = [tensor.grad_fn]
         while pending and visited < self._most_nodes:
             node = pending.pop()
-            if node is None or node in self._nodes or type(node).__name__ == "AccumulateGrad":
+            if node is None or type(node).__name__ == "AccumulateGrad":
                 continue
-            if (before := self._earlier.get(node)) is not None:
+            if (key := (node_number(node), type(node).__name__)) in self._nodes:
+                continue
+            if (before := self._earlier.get(key)) is not None:
                 if id(before) not in self._walks:
                     self._walks.add(id(before))
                     walk[:] = walk[0] + before[0], walk[1] + before[1]
                 continue
-            self._nodes[node] = walk
+            self._nodes[key] = walk
             visited += 1
-            walk[0] += NODE_BYTES * self._on_host + sum(map(self._data, _saved(node)))
+            saved = _saved(node, self._in_backward)
+            walk[0] += NODE_BYTES * self._on_host + sum(map(self._data, saved))
             walk[1] += 1
             pending += (following for following, _ in node.next_functions)
         return walk[0], walk[1]
@@ -95,5 +103,16 @@ def in_malloc(address: int, size: int) -> int:
     return -(-(size + 64) // mmap.PAGESIZE) * mmap.PAGESIZE if mapped else size
 
 
-def _saved(node: Any) -> Iterator[Any]:
-    return filter(is_tensor, [*getattr(node, "__dict__", {}).values(), *saved_for_backward(node)])
+def _saved(node: Any, in_backward: bool) -> Iterator[Any]:
+    """A backward pass frees what a node has saved, and does so without the interpreter lock."""
+    saved = () if in_backward else saved_for_backward(node)
+    return filter(is_tensor, [*getattr(node, "__dict__", {}).values(), *saved])
+
+
+def _another_thread_is_in_backward() -> bool:
+    if not frames.other_threads_are_readable():
+        return threading.active_count() > 1
+    others = (
+        top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    )
+    return any(f.f_code.co_name == BACKWARD_CALL for top in others for f in frames.stack(top))

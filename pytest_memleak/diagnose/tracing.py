@@ -5,18 +5,18 @@ import dis
 import functools
 import importlib.util
 import os
-import re
 import sys
 import sysconfig
 import threading
-import traceback
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from .. import frames, trace_hook
 from ..errors import from_a_signal_handler
-from ..torch_private import COMPILER, jit_is_tracing, loaded
+from ..torch_private import jit_is_tracing, without_compiler, without_overrides
 from ..unpatched import time
+from . import installed
 from .case import Place
 
 # Called once a line has run: (that line, the frame now running, the value if it is returning).
@@ -38,10 +38,9 @@ _adopted: list[str] = []  # installed packages that count as the user's
 def is_user_file(path: str) -> bool:
     if path.startswith(tuple(_adopted)):
         return True
-    installed = any(part in path for part in ("site-packages", "dist-packages", "torchinductor_"))
-    return not (
-        installed or path.startswith("<") or os.path.realpath(path).startswith(_NOT_THE_USERS)
-    )
+    if path.startswith("<") or "torchinductor_" in path or installed.package_of(path):
+        return False
+    return not os.path.realpath(path).startswith(_NOT_THE_USERS)
 
 
 def is_user_module(module: object) -> bool:
@@ -59,19 +58,24 @@ def is_user_module_name(name: object) -> bool:
 def adopt_the_trainer(frame: FrameType, frameworks: Collection[str]) -> None:
     """If only a script's top level is the user's, the packages that it runs are theirs too."""
     if all(user.f_code.co_name == "<module>" for user in user_frames(frame)):
-        for outer, _ in traceback.walk_stack(frame):
-            found = re.match(r".*(?:site|dist)-packages.(\w+)[./\\]", outer.f_code.co_filename)
-            if found and not found[1].startswith((*frameworks, "pytest_memleak")):
-                _adopted.append(found[0])
+        for outer in frames.stack(frame):
+            folder, package = installed.package_of(outer.f_code.co_filename) or ("", "")
+            if package and not package.startswith((*frameworks, "pytest_memleak")):
+                _adopted.extend((f"{folder}{package}.", f"{folder}{package}{os.sep}"))
     is_user_file.cache_clear()
     is_user_module_name.cache_clear()
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        if is_user_file(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
+    return (outer for outer in frames.stack(frame) if is_user_file(outer.f_code.co_filename))
+
+
+def running_user_frames() -> list[FrameType]:
+    """Returns the user's frames on this thread, then those on the others, the innermost first."""
+    others = sys._current_frames() if frames.other_threads_are_readable() else {}
+    others.pop(threading.get_ident(), None)
+    tops = [sys._getframe(1), *others.values()]
+    return [frame for top in tops for frame in user_frames(top)]
 
 
 def at_work() -> bool:
@@ -80,16 +84,34 @@ def at_work() -> bool:
 
 def other_threads() -> bool:
     """Whether the user's code also runs on a thread that is not traced."""
-    return sum(any(user_frames(top)) for top in sys._current_frames().values()) > 1
+    if not frames.other_threads_are_readable():
+        return threading.active_count() > 1
+    return len(running_user_frames()) > len([*user_frames(sys._getframe(1))])
+
+
+def has_other_threads() -> bool:
+    """Whether the job runs Python on any other thread, the user's code or a library's."""
+    return bool(sys._current_frames().keys() - _our_threads())
+
+
+def _our_threads() -> set[int | None]:
+    ours = (thread.ident for thread in threading.enumerate() if thread.name.startswith("memleak-"))
+    return {threading.get_ident(), *ours}
 
 
 def time_of_other_threads() -> list[object]:
     """It differs between two calls if one of Python's other threads has run meanwhile."""
-    others = [thread for thread in threading.enumerate() if thread.ident != threading.get_ident()]
+    ours = _our_threads()
+    others = [thread for thread in threading.enumerate() if thread.ident not in ours]
     with contextlib.suppress(OSError):  # one has ended
         if sys.platform == "linux":  # whose clock for a thread follows from that one's id
             return [time.clock_gettime_ns(~(t.native_id or 0) << 3 | 6) for t in others]
     return [object() for _ in others]
+
+
+def is_entering(frame: FrameType) -> bool:
+    """As an observer sees it: none of the function's own lines has run."""
+    return frame.f_lineno == frame.f_code.co_firstlineno
 
 
 def is_leaving(frame: FrameType) -> bool:
@@ -103,59 +125,64 @@ def user_place(frame: FrameType | None) -> Place | None:
 
 
 @contextlib.contextmanager
-def lines(observe: Observer, also: str = "") -> Iterator[None]:
+def lines(observe: Observer, also: str = "", overrides: bool = False) -> Iterator[None]:
     """Trace this thread. A debugger or coverage tracer is set aside, and put back afterwards.
 
     What a library does is charged to the user's line that called it. Its functions named
-    `also` are observed as they begin and end.
+    `also` are observed as they begin and end. No frame is kept, as that would keep its variables.
+    The user's tensor subclasses and modes do not see the observer, unless it wants `overrides`.
     """
     running: Place | None = None
     errors: list[Exception] = []
-    active = True
+    observers = [observe]  # empty once the block is over
 
     def trace(frame: FrameType, event: str, value: object) -> Any:
         nonlocal running
-        if errors or not active:
+        if errors or not observers:
             return None
         try:
             if not jit_is_tracing():  # or looking at a tensor would enter the user's graph
-                observe(running, frame, value if event == "return" else None)
+                with contextlib.nullcontext() if overrides else without_overrides():
+                    observers[0](running, frame, value if event == "return" else None)
         except Exception as error:  # it must never surface in the user's step
             if from_a_signal_handler(error):
                 raise
+            error.__context__ = error.__traceback__ = None  # both lead to the user's frames
             errors.append(error)
         running = user_place(frame.f_back if event == "return" else frame)
         return local
 
     def enter(frame: FrameType, event: str, value: object) -> Any:
-        if not active:  # another thread has ended the block
-            sys.settrace(previous)
+        if not observers:  # another thread has ended the block
+            trace_hook.restore_trace(previous)
         if is_user_file(frame.f_code.co_filename):
-            return local(frame, event, value)
+            return trace(frame, event, value)
         if frame.f_code.co_name == also:
             frame.f_trace_lines = False
-            return local(frame, event, value)
+            return trace(frame, event, value)
         return None
 
-    local: Any = trace
-    start: Any = enter
-    if COMPILER in sys.modules:  # or torch.compile would try to compile the tracer
-        local, start = map(loaded().compiler.disable, (trace, enter))
-    previous = sys.gettrace()
-    under_way = [(frame, frame.f_trace) for frame in user_frames(sys._getframe())]
-    for frame, _ in under_way:  # such as the user's own loop
-        frame.f_trace = local
-    sys.settrace(start)
+    local, start, previous = without_compiler(trace), trace_hook.prepared(enter), sys.gettrace()
+    set_aside = _follow_running_frames(local)
+    trace_hook.set_trace(start)
     _tracers.append(start)
     try:
         yield
     finally:
-        active = False
+        observers.clear()
         _tracers.remove(start)
         if sys.gettrace() is start:
-            sys.settrace(previous)
-        for frame, tracer in under_way:
-            frame.f_trace = tracer
-        under_way.clear()
+            trace_hook.restore_trace(previous)
+        for frame in frames.stack(sys._getframe()):
+            if frame.f_trace is local:
+                frame.f_trace = set_aside.get(id(frame))
     if errors:
         raise errors[0]
+
+
+def _follow_running_frames(local: Any) -> dict[int, Any]:
+    """Traces the frames that have begun already, and returns the tracers that they had."""
+    set_aside = {}
+    for frame in user_frames(sys._getframe()):
+        set_aside[id(frame)], frame.f_trace = frame.f_trace, local
+    return set_aside

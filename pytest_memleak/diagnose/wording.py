@@ -133,6 +133,11 @@ _CAUSES = {
         "{holder} leaks {per_call} a call; {others}. The memory is native{function}",
         _NATIVE_FIX,
     ),
+    "allocation": (
+        "Memory allocated here is never freed: {rate} a step. With other threads running, it "
+        "could not be told whether that is native memory or Python objects",
+        "Look at the extension that this line calls, and at what it makes or is passed.",
+    ),
     "native": (
         "Native memory allocated here{function} is never freed: {rate} a step",
         _NATIVE_FIX,
@@ -167,6 +172,8 @@ _REMARKS = {
     "`pytest-memleak run --step MODULE:FUNCTION -- COMMAND`.",
     "unweighed": "`{holder}` is allowed, but its growth could not be weighed to subtract it.",
     "overran": "The run went on past what looked like a limit of `{holder}`, and it grew on.",
+    "cudnn": "If the inputs' shapes vary, this may be cuDNN, which keeps a plan in host memory for "
+    "each shape. Pad them to a few shapes, or try `torch.backends.cudnn.enabled = False` to see.",
     "no-snapshot": "No CUDA snapshot was saved: {error}",
     "snapshot": "Open {file} at https://pytorch.org/memory_viz",
 }
@@ -239,9 +246,7 @@ def _words(growth: Growth, source: str) -> dict[str, Any]:
     example, count, others = facts.get("example"), facts.get("count"), facts.get("others")
     handles = facts.get("handles", {})
     words = {
-        "holder": path[0].upper() + path[1:]
-        if " " in path and facts.get("in_library")
-        else f"`{path}`",
+        "holder": f"`{path}`",
         "rate": text.size(growth.rate or 0),
         "per_call": text.size(facts.get("per_call", 0)),
         "nodes": text.number(facts.get("nodes", 0)),

@@ -17,7 +17,7 @@ from typing import Any
 import pytest
 
 from .. import pytest_private
-from ..unpatched import io
+from ..unpatched import io, temporary_folder
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
@@ -26,7 +26,7 @@ class Spool:
     """One file for all stores, each of which reads back its own items."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `close`
+        self._file = tempfile.TemporaryFile(dir=temporary_folder())  # noqa: SIM115 - see `close`
 
     def close(self) -> None:
         self._file.close()

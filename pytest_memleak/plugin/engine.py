@@ -17,7 +17,7 @@ from .. import batches, pytest_private, text
 from ..diagnose.inquiry import in_worker
 from ..errors import MemleakError
 from ..probes import workers
-from ..probes.collector import collector_on
+from ..probes.collector import collector_on, stay_frozen
 from ..ranks.devices import check_cuda
 from ..ranks.peers import Peers
 from ..report import baseline
@@ -178,6 +178,8 @@ class Attempt:
 
     def close(self) -> None:
         self._hooks.close()
+        if self._rank:
+            stay_frozen()
         if self._peers:
             self._peers.close()
             # A local rank exits next, unless the test is run again.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -100,6 +101,7 @@ class Memleak:
         """
         __tracebackhide__ = True
         watcher = self._watch(target, stop)
+        del target  # which the loop may drop
         try:
             with watcher.counting():
                 yield
@@ -144,7 +146,9 @@ class Memleak:
             self._watcher.tick()
 
     def _watch(self, target: object, stop: bool) -> Watcher:
-        roots: dict[str, object] = {"model": target} if isinstance(target, nn.Module) else {}
+        roots = weakref.WeakValueDictionary(
+            {"model": target} if isinstance(target, nn.Module) else {}
+        )
         work = Work(roots=roots, loop=Loop.SHARED if stop else Loop.USERS)
 
         def begin() -> Run:
@@ -156,6 +160,9 @@ class Memleak:
         watcher.start()
         self._watcher = watcher
         return watcher
+
+    def _is_judged(self) -> bool:
+        return bool(self._run and self._run.judged)
 
     def _claim(self) -> None:
         if self._used:

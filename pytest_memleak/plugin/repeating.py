@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from .. import pytest_private, text
 from ..errors import MemleakError
-from ..lazy import refuse_unrun
 from ..recording import Setup
 from ..run.run import Work
 from ..settings import Settings
@@ -27,68 +30,92 @@ _FAIR_TRIAL = 0.05  # of max_seconds, before a body's pace is believed
 def repeated(item: pytest.Item, fixture: Memleak, settings: Settings) -> Iterator[None]:
     if not isinstance(item, pytest.Function) or "memleak" in item.fixturenames:
         yield
-        return
-    body = item.obj
-    each = _unmarked(item, settings) if options.UNMARKED in item.stash else contextlib.nullcontext
+    elif options.UNMARKED in item.stash:
+        vars(item)["runtest"] = functools.partial(_repeat_test, item, fixture, settings)
+        try:
+            yield
+        finally:
+            del vars(item)["runtest"]
+    else:
+        body = item.obj
+        item.obj = _repeating(body, fixture)
+        try:
+            yield
+        finally:
+            item.obj = body
+
+
+def _repeating(body: Any, fixture: Memleak) -> Any:
+    """For a test with the marker, whose fixtures are set up once."""
 
     @functools.wraps(body)
     def repeat(*arguments: Any, **fixtures: Any) -> None:
         __tracebackhide__ = True
-
-        def step() -> None:
-            __tracebackhide__ = True
-            with each(fixtures) as given:
-                refuse_unrun(body(*arguments, **given))
-
-        roots = {"step": functools.partial(body, *arguments, **fixtures)}
-        fixture._drive(step, Work(_STEP_IS, dict(roots)))
+        step = functools.partial(body, *arguments, **fixtures)
+        fixture._drive(step, Work(_STEP_IS, {"step": step}))
 
     @functools.wraps(body)
     async def repeat_async(*arguments: Any, **fixtures: Any) -> None:
         __tracebackhide__ = True
         for _ in fixture._loop(Work(_STEP_IS, dict(fixtures))):
-            with each(fixtures) as given:
-                await body(*arguments, **given)
+            await body(*arguments, **fixtures)
 
-    item.obj = repeat_async if inspect.iscoroutinefunction(body) else repeat
-    try:
-        yield
-    finally:
-        item.obj = body
+    return repeat_async if inspect.iscoroutinefunction(body) else repeat
 
 
-def _unmarked(item: pytest.Item, settings: Settings) -> Callable[[dict[str, Any]], Any]:
-    """For a body that was not written to be repeated, and may be too slow for it."""
-    plan = Plan.of(settings, Setup())
-    needed, runs, since = plan.warmup + plan.least, 0, time.monotonic()
+def _repeat_test(item: pytest.Function, fixture: Memleak, settings: Settings) -> None:
+    """For a test that was not written to be repeated. Each run has fresh fixtures, as in pytest."""
+    __tracebackhide__ = True
+    pace, runs = _Pace(settings), itertools.count()
 
-    to_undo = 0
+    def step() -> None:
+        __tracebackhide__ = True
+        if not fixture._is_judged():
+            pace.refuse_if_too_slow()
+        with pace.timed():
+            if next(runs):
+                _set_up_again(item)
+            pytest_private.run_test(item)
+
+    fixture._drive(step, Work(_STEP_IS, pytest_private.lasting_fixtures(item)))
+
+
+def _set_up_again(item: pytest.Function) -> None:
+    __tracebackhide__ = True
+    folder = item.funcargs.get("tmp_path")
+    pytest_private.tear_down_for_another_run(item)
+    if isinstance(folder, Path):  # pytest keeps that of the test's own run, which came before
+        shutil.rmtree(folder, ignore_errors=True)
+    del item.user_properties[:]
+    pytest_private.set_up(item)
+
+
+class _Pace:
+    """Times the runs of a test, without our own work in and between them."""
+
+    def __init__(self, settings: Settings) -> None:
+        plan = Plan.of(settings, Setup())
+        self._needed, self._most_seconds = plan.warmup + plan.least, settings.max_seconds
+        self._users_tracer = sys.gettrace()
+        self._runs = self._timed_runs = 0
+        self._seconds = 0.0
 
     @contextlib.contextmanager
-    def once(fixtures: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        nonlocal runs, since, to_undo
+    def timed(self) -> Iterator[None]:
         __tracebackhide__ = True
-        spent = time.monotonic() - since
-        if runs == 1:  # which may have imported or compiled
-            since, to_undo = since + spent, pytest_private.things_to_undo(item)
-        elif runs == 2 and pytest_private.things_to_undo(item) > to_undo:
-            raise MemleakError("each run adds to what its teardown has to undo")
-        takes = spent / (runs - 1) * needed if 1 < runs < needed else 0
-        if takes > settings.max_seconds and spent > _FAIR_TRIAL * settings.max_seconds:
-            raise MemleakError(
-                f"it is too slow: {needed:,} runs would take about {text.duration(takes)}, "
-                f"and max_seconds is {settings.max_seconds:g}"
-            )
-        runs += 1
-        # These keep all that they have replaced until the test ends, so each run has its own.
-        with contextlib.ExitStack() as stack:
-            fresh: dict[str, Any] = {}
-            if type(fixtures.get("monkeypatch")) is pytest.MonkeyPatch:
-                fresh["monkeypatch"] = stack.enter_context(pytest.MonkeyPatch.context())
-            kind: Any = type(fixtures.get("mocker"))
-            if kind.__name__ == "MockerFixture":
-                fresh["mocker"] = kind(item.config)
-                stack.callback(fresh["mocker"].stopall)
-            yield fixtures | fresh
+        traced, began = sys.gettrace() is not self._users_tracer, time.monotonic()
+        yield
+        self._runs += 1
+        if self._runs > 1 and not traced:  # the first may have imported or compiled
+            self._timed_runs += 1
+            self._seconds += time.monotonic() - began
 
-    return once
+    def refuse_if_too_slow(self) -> None:
+        __tracebackhide__ = True
+        takes = self._needed * self._seconds / max(self._timed_runs, 1)
+        believed = self._seconds > _FAIR_TRIAL * self._most_seconds
+        if believed and self._runs < self._needed and takes > self._most_seconds:
+            raise MemleakError(
+                f"it is too slow: {self._needed:,} runs would take about {text.duration(takes)}, "
+                f"and max_seconds is {self._most_seconds:g}"
+            )

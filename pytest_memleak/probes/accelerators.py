@@ -2,9 +2,14 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .. import torch_private
+from .collector import objects_but_tuples
+
+_BACKENDS = {"torch_xla", "torch._lazy.ts_backend", "torch_directml"}
 _LACKING = (AttributeError, RuntimeError)  # NotImplementedError is one
 
 
@@ -46,3 +51,17 @@ def _family(torch: Any) -> str | None:
         if torch.accelerator.is_available():
             return str(torch.accelerator.current_accelerator().type)
     return next((name for name in ("xpu", "mps") if getattr(torch, name).is_available()), None)
+
+
+def unknown_devices(torch: Any) -> set[tuple[str, int]]:
+    """Returns the devices of young tensors that are not of torch's own accelerator, such as XLA's.
+
+    Looking takes a while, so it is done only if a backend that has such devices is loaded.
+    """
+    if not (_BACKENDS & sys.modules.keys() or torch_private.has_a_private_backend()):
+        return set()
+    with torch_private.without_overrides():
+        tensors = (o for o in objects_but_tuples() if issubclass(type(o), torch.Tensor))
+        devices = {tensor.device for tensor in tensors}
+    known = ("cpu", "cuda", "meta", _family(torch))
+    return {(device.type, device.index or 0) for device in devices if device.type not in known}

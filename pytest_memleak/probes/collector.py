@@ -6,8 +6,12 @@ import itertools
 import operator
 from typing import Any
 
+from ..torch_private import never_compile
+
 # Python 3.12 starts with a few hundred objects frozen; a user's freeze takes in far more.
 _FROZEN_BY_PYTHON = 2000
+_OLDEST = 2  # generation
+_state: set[str] = set()  # "collecting" for us, or "thawed" for a collection of the job
 
 
 def collector_on() -> bool:
@@ -17,6 +21,50 @@ def collector_on() -> bool:
 def may_freeze() -> bool:
     """A freeze can only be undone as a whole, so the user's own is left alone."""
     return gc.get_freeze_count() < _FROZEN_BY_PYTHON
+
+
+def collect() -> None:
+    """Collects the garbage that is not frozen."""
+    _state.add("collecting")
+    try:
+        gc.collect()
+    finally:
+        _state.discard("collecting")
+
+
+def freeze() -> None:
+    """Freezes all that exists, until `thaw`.
+
+    A frozen cycle that has died would stay. So when the job itself calls `gc.collect()`, everything
+    is thawed for that call, which then frees what it would have freed without us.
+    """
+    gc.freeze()
+    if _on_collection not in gc.callbacks:
+        never_compile(_on_collection)
+        gc.callbacks.append(_on_collection)
+
+
+def thaw() -> None:
+    stay_frozen()
+    gc.unfreeze()
+
+
+def stay_frozen() -> None:
+    """For when no more code of the job will run, since a process ends sooner frozen."""
+    with contextlib.suppress(ValueError):
+        gc.callbacks.remove(_on_collection)
+
+
+def _on_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop":
+        if "thawed" in _state:
+            _state.discard("thawed")
+            gc.freeze()
+    elif info["generation"] == _OLDEST and "collecting" not in _state:
+        automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
+        if not automatic:
+            _state.add("thawed")
+            gc.unfreeze()
 
 
 def objects_but_tuples(*generation: int) -> list[Any]:

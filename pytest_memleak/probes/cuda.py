@@ -14,6 +14,8 @@ from ..torch_private import loaded
 from . import accelerators
 from .driver import Driver, Unavailable
 
+_NO_COUNTERS = "torch has no counters for it"
+
 
 @dataclass
 class Device:
@@ -39,6 +41,7 @@ class CudaProbe:
         self._driver: Driver | None = None
         self._patches = contextlib.ExitStack()
         self._said: list[str] = []
+        self._unknown: set[tuple[str, int]] = set()  # devices that nothing reads
 
     @property
     def notes(self) -> list[str]:
@@ -90,12 +93,16 @@ class CudaProbe:
                 sample[s.PEAK.on(index)] = device.peak
             if device.family != "cuda":
                 continue
-            if own := self._own_bytes(device):
+            if own := self._own_bytes(device, reserved):
                 sample[s.DRIVER.on(index)] = own
                 device.peak = device.peak if device.counters else max(device.peak, own)
             elif device.counters:
                 sample[s.UNCLAIMED.on(index)] = device.total - self.free_bytes(device) - reserved
         return sample
+
+    def look_for_unknown_devices(self) -> None:
+        if loaded() and not self._unknown:
+            self._unknown = accelerators.unknown_devices(loaded())
 
     def gpus(self) -> tuple[Gpu, ...]:
         """First the one that the steps work on, which need not be the fullest."""
@@ -111,7 +118,13 @@ class CudaProbe:
             if gloo and not (d.index or peak or current):
                 continue
             found.append(((made, bool(peak), current, peak or 0), gpu))
-        return tuple(gpu for _, gpu in sorted(found, key=lambda pair: pair[0], reverse=True))
+        self.look_for_unknown_devices()
+        unknown = (
+            Gpu(index, f"{family}:{index}", UNLIMITED, None, family, _NO_COUNTERS)
+            for family, index in sorted(self._unknown)
+        )
+        found.sort(key=lambda pair: pair[0], reverse=True)
+        return (*(gpu for _, gpu in found), *unknown)
 
     def limit(self, device: Device) -> int:
         """Of torch's allocator, which set_per_process_memory_fraction lowers."""
@@ -161,7 +174,7 @@ class CudaProbe:
             for family, index, counters in accelerators.in_use(torch):
                 if index not in self.devices:
                     total = accelerators.total(torch, index) or UNLIMITED
-                    blind = "" if counters else "torch has no counters for it"
+                    blind = "" if counters else _NO_COUNTERS
                     self.devices[index] = Device(index, family, "", total, counters, blind)
 
     def _described(self, index: int) -> Device:
@@ -179,9 +192,11 @@ class CudaProbe:
             device.blind = str(reason)
         return device
 
-    def _own_bytes(self, device: Device) -> int:
+    def _own_bytes(self, device: Device, reserved: int) -> int:
+        if not self._driver or device.blind:
+            return 0
         try:
-            return self._driver.own_bytes(device.uuid) if self._driver and not device.blind else 0
+            return self._driver.own_bytes(device.uuid, reserved)
         except Unavailable as reason:
             device.blind = str(reason)
             return 0

@@ -5,6 +5,8 @@ from typing import Any
 
 from ..unpatched import os
 
+_MUST_SHOW_BYTES = 8 * 2**20  # the driver hands out 2 MiB at a time
+
 
 class Unavailable(Exception):
     """NVML cannot tell. The message says why."""
@@ -21,6 +23,7 @@ class Driver:
         self._errors = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
         self._handles: dict[str, Any] = {}
         self.own_ids: dict[str, int] = {}  # of this process, on each device
+        self._first: dict[str, tuple[int, int]] = {}  # its bytes and the reserved ones, at first
         try:
             pynvml.nvmlInit()
         except self._errors as error:
@@ -37,12 +40,19 @@ class Driver:
             raise Unavailable(f"NVML does not know the device ({error})") from None
         return str(uuid).removeprefix("GPU-")
 
-    def own_bytes(self, uuid: str) -> int:
-        """In a container NVML shows other ids. We have a context, so a lone process is ours."""
+    def own_bytes(self, uuid: str, reserved: int = 0) -> int:
+        """Returns this process's bytes, of which torch's allocator says that it has `reserved`.
+
+        In a container NVML shows other ids, so a lone process is taken to be this one. It may
+        instead be a server of MPS or a neighbour, which shows when it does not follow `reserved`.
+        """
         held = self.bytes_by_process(uuid)
         if uuid not in self.own_ids:
             self.own_ids[uuid] = next(iter(held)) if len(held) == 1 else os.getpid()
-        if not (own := held.get(self.own_ids[uuid])):
+        own = held.get(self.own_ids[uuid], 0)
+        first_own, first_reserved = self._first.setdefault(uuid, (own, reserved))
+        stands_still = own == first_own and reserved - first_reserved > _MUST_SHOW_BYTES
+        if not own or (self.own_ids[uuid] != os.getpid() and (own < reserved or stands_still)):
             raise Unavailable("NVML does not say which memory is this process's, as in containers")
         return own
 
@@ -58,6 +68,8 @@ class Driver:
                 processes = older(handle)
         except self._errors as error:
             raise Unavailable(f"NVML cannot list processes ({error})") from None
+        with contextlib.suppress(*self._errors):  # the clients of MPS are listed apart
+            processes = [*processes, *self._nvml.nvmlDeviceGetMPSComputeRunningProcesses(handle)]
         return {process.pid: process.usedGpuMemory or 0 for process in processes}
 
     def _handle(self, uuid: str) -> Any:

@@ -13,7 +13,8 @@ import psutil
 from ..torch_private import loaded
 from .objects import Usage, libc, python_objects
 
-TEST_BYTES = 4_000_000
+# Freeing a block of over 128 KiB would make glibc keep all blocks up to that size from then on.
+TEST_BYTES = 100_000
 OLD_GLIBC = "glibc before 2.33"
 
 Reader = Callable[[], Usage]

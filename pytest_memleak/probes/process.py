@@ -107,6 +107,18 @@ class Process:
         folder = f"/proc/{self.pid}/fd"
         return os.stat(folder).st_size or len(os.listdir(folder))
 
+    def open_descriptors(self) -> set[int]:
+        """Returns this process's own. Where the system only counts them, they are numbered."""
+        if not PROC:
+            return set(range(self.descriptors()))
+        os.close(listing := os.open(os.devnull, os.O_RDONLY))  # the number that the listing takes
+        return {*map(int, os.listdir("/proc/self/fd"))} - {listing}
+
+    def thread_ids(self) -> set[int]:
+        if not PROC:
+            return set(range(self.status().threads))
+        return {*map(int, os.listdir(f"/proc/{self.pid}/task"))}
+
     def faulted_bytes(self) -> int:
         """An upper bound on the pages that copy-on-write has copied. Cheap; Linux only."""
         return int(_stat(self.pid)[7]) * mmap.PAGESIZE

@@ -1,18 +1,19 @@
 """All the probes of one rank."""
 
-import gc
+import contextlib
 import mmap
 import socket
+from collections.abc import Callable
 
 from .. import signals as s
 from .. import text
 from ..errors import MemleakError, from_a_signal_handler
 from ..recording import Copying, Totals
 from ..torch_private import loaded
-from . import heap, limits, process
-from .collector import collector_on, may_freeze
+from . import collector, heap, limits, process
 from .cuda import CudaProbe
 from .discount import Discount
+from .flight_recorder import FlightRecorder
 from .host import HostProbe
 from .pinned import Pinned
 
@@ -21,23 +22,38 @@ _RESERVE_BYTES = 64_000_000
 
 
 class Probes:
-    def __init__(self, fresh: bool, sharers: int, exact_peak: bool) -> None:
-        """`sharers` are the ranks on this machine. `exact_peak` is worth losing the process's."""
+    def __init__(
+        self, fresh: bool, sharers: int, exact_peak: bool, votes: Callable[[], int] = int
+    ) -> None:
+        """`sharers` are the ranks on this machine. `exact_peak` is worth losing the process's.
+
+        `votes` counts the collectives that we make ourselves.
+        """
         self.host, self.cuda, self._pinned = HostProbe(), CudaProbe(), Pinned()
         self.glance, self.descriptors = process.glance, self.host.own_descriptors
         self._fresh, self._sharers, self._exact_peak = fresh, sharers, exact_peak
-        self._own_peak, self._freezes = fresh, fresh or may_freeze()
+        self._own_peak, self._freezes = fresh, fresh or collector.may_freeze()
         self._thawed = False
-        self._discount, self.peak_before_diagnosis = Discount(), 0
+        self._flight_recorder = FlightRecorder(votes)
+        self._discount = Discount()
+        self._peak = 0  # resident, without what a diagnosis has added
+        self._peak_of_a_diagnosis = 0  # the kernel's record, if one has raised that
         self._copying: list[Copying | None] = []  # before the first diagnosis
-        self.reserve = mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY)
+        self.reserve = contextlib.ExitStack()
 
     def prepare(self, cuda_peak_budget: float) -> None:
-        self.collect(freeze=True)
-        heap.trim()  # only now: trimming between samples would hide fragmentation
+        self._make_room()
         self.cuda.prepare(self._fresh, cuda_peak_budget)
         if not self._fresh:
             self._own_peak = self._exact_peak and process.reset_peak_resident()
+
+    def _make_room(self) -> None:
+        self.reserve.enter_context(mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY))
+        self.collect(freeze=True)
+        # A process that was made for this test has the free heap of the one it was forked from.
+        # Any later trimming would hide fragmentation, and change the job's peak.
+        if self._fresh:
+            heap.trim()
 
     def close(self) -> None:
         for part in (self.reserve, self.host, self.cuda):
@@ -45,28 +61,33 @@ class Probes:
         if not self._fresh:
             self.thaw()
         elif self._thawed:  # a fresh process ends with its test, and ends sooner frozen
-            gc.freeze()
+            collector.freeze()
 
     def collect(self, freeze: bool) -> None:
         if self._discount.at_work:
             return
-        if collector_on():  # if the user turned it off, garbage piles up in production too
-            gc.collect()
+        if (
+            collector.collector_on()
+        ):  # if the user turned it off, garbage piles up in production too
+            collector.collect()
         if freeze and self._freezes:
-            gc.freeze()
+            self.cuda.look_for_unknown_devices()  # since nothing that is frozen can be found
+            collector.freeze()
 
     def thaw(self) -> None:
         if self._freezes:
             self._thawed = True
-            gc.unfreeze()
+            collector.thaw()
 
     def stop_freezing(self) -> None:
         self.thaw()
         self._freezes = False
 
-    def keep_peak(self) -> None:
-        """Before the kernel's record is raised or reset by work of ours."""
-        self.peak_before_diagnosis = max(self.peak_before_diagnosis, process.peak_resident())
+    def keep_peak(self) -> int:
+        """Returns the job's peak. Call it before the kernel's record is raised or reset by us."""
+        if (record := process.peak_resident()) > self._peak_of_a_diagnosis:
+            self._peak = max(self._peak, record)
+        return self._peak
 
     def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
         """One that runs while samples are taken."""
@@ -78,19 +99,24 @@ class Probes:
     def end_diagnosis(self, step: int) -> None:
         discount, self._discount = self._discount, Discount()
         self.collect(freeze=True)
-        heap.trim()
         discount.end(step, self._read(step, whole=True))
         self._discount = discount
-        if self._own_peak and process.peak_resident() > self.peak_before_diagnosis:
-            process.reset_peak_resident()
+        # The record is the job's too, so it is not reset. Until it moves on, samples stand in.
+        if (record := process.peak_resident()) > self._peak:
+            self._peak_of_a_diagnosis = record
 
     def read(self, step: int, whole: bool = True) -> s.Sample:
-        return self._discount.applied(step, self._read(step, whole))
+        sample, status = self._discount.applied(step, self._read(step, whole)), self.host.status
+        if self._peak_of_a_diagnosis:
+            files = status.glance[1] - status.resident
+            self._peak = max(self._peak, int(sample[s.RESIDENT]) + files)
+        return sample
 
     def _read(self, step: int, whole: bool) -> s.Sample:
         try:
             sample = self.host.read(step, whole)
             self._pinned.add_to(sample)
+            self._flight_recorder.subtract_from(sample)
             return sample | self.cuda.read()
         except (OSError, TypeError, ValueError, AttributeError) as error:
             if from_a_signal_handler(error):
@@ -121,7 +147,7 @@ class Probes:
 
     def totals(self, step: int) -> Totals:
         blunt = "This system cannot reset its record of the peak, so one inside a step is not seen."
-        peak = max(process.peak_resident(), self.peak_before_diagnosis)
+        peak = self._peak if self._discount.at_work else self.keep_peak()
         return Totals(
             peak_resident=peak if self._own_peak else None,
             host_room=limits.host_room(),

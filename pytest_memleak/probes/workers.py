@@ -17,9 +17,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..torch_private import loaded, loader_parts, patched_loader
-from ..unpatched import io, os
-from . import heap
+from ..torch_private import loaded, loader_parts, never_compile, patched_loader, without_compiler
+from ..unpatched import io, os, temporary_folder
+from . import collector, heap
 from .objects import python_objects
 
 _SLOTS = 4096
@@ -86,7 +86,7 @@ class SharedPage:
         request = Request(*fields)
         if self._baseline is None:
             if not self.gentle:
-                gc.freeze()  # or every collection would walk, and so copy, the parent's objects
+                collector.freeze()  # or each collection would copy the parent's objects
             self._baseline = self._live()
         if request.rate:
             if not self._diagnosis:
@@ -104,7 +104,7 @@ class SharedPage:
 
     def _live(self) -> int:
         if gc.isenabled() and not (self.gentle or self._diagnosis):
-            gc.collect()
+            collector.collect()
         return heap.live_bytes()
 
     @staticmethod
@@ -120,7 +120,8 @@ def hooked(inquiry: Inquiry, gentle: bool = False) -> Iterator[None]:
         yield
         return
     token = os.urandom(16)
-    with tempfile.TemporaryFile() as file:  # it has no name, so nothing is ever left behind
+    # It has no name, so nothing is ever left behind.
+    with tempfile.TemporaryFile(dir=temporary_folder()) as file:
         os.pwrite(file.fileno(), token, _TOKEN_AT)
         loop = _Loop(inquiry, f"/proc/{os.getpid()}/fd/{file.fileno()}", token, gentle)
         with (
@@ -157,13 +158,16 @@ class _Loop:
 
 @contextlib.contextmanager
 def _fetching(page: SharedPage) -> Iterator[None]:
+    before_fetch = without_compiler(page.before_fetch)
+
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def hooked_fetch(self: Any, index: Any) -> Any:
             __tracebackhide__ = True
-            page.before_fetch(self.dataset)
+            before_fetch(self.dataset)
             return original(self, index)
 
+        never_compile(hooked_fetch)
         return hooked_fetch
 
     python_objects()

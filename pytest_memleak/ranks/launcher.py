@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..unpatched import io, json, os, subprocess
+from ..unpatched import io, json, os, subprocess, temporary_folder
 
 # Slow to import, and known to start no thread and run no operator while they do.
 HEAVY_PACKAGES = (
@@ -38,7 +38,7 @@ def _environment() -> dict[str, str]:
 class Launcher:
     def __init__(self, *modules: str) -> None:
         """The server imports `modules`. Each rank calls `main(folder)` of the first."""
-        self.folder = Path(tempfile.mkdtemp(prefix="leak-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="leak-", dir=temporary_folder()))
         self._environment = _environment()
         defaults = {
             # The flight recorder would keep up to 3 KB for each of the first 2,000 collectives.

@@ -30,6 +30,7 @@ class Link:
     local_rank = 0
     local_size = 1
     batches = ""  # a digest of the first batches that this rank read from a loader
+    votes_cast = 0  # each is a collective
     pids: tuple[int, ...] = ()  # of the ranks on this machine
     ticket: int | None = None  # this rank's place in the order of faults
     stranded: str | None = None  # why this rank's collectives were cut

@@ -107,6 +107,7 @@ class Peers(Link):
         return reduce([payload if rank == self.rank else None for rank in range(self.world_size)])
 
     def _cast(self, ballot: Ballot) -> tuple[torch.Tensor, Any]:
+        self.votes_cast += 1
         flags = torch.tensor(ballot, dtype=torch.int32, device="cpu")
         options: Any = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX

@@ -46,8 +46,12 @@ def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> 
     return gated(_compared(before, now, ignore))
 
 
+def is_compared(test: Result) -> bool:
+    return test.settings.get("compare") is not False
+
+
 def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Result:
-    if not (before and before.ranks and now.ranks) or now.settings.get("compare") is False:
+    if not (before and before.ranks and now.ranks) or not is_compared(now):
         return now
     checks = [check for check in now.checks if check.name != "baseline-differs"]
     if (differing := list(differences(before, now))) and "baseline-differs" not in ignore:
@@ -89,7 +93,12 @@ def _parts_that_rose(old: RankResult, new: RankResult) -> list[str]:
 
 def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
     now, then = ({test.nodeid for test in r.tests} for r in (report, earlier or report))
-    return {"New": sorted(now - then), "Removed or not run": sorted(then - now)}
+    uncompared = {test.nodeid for test in report.tests if earlier and not is_compared(test)}
+    return {
+        "New": sorted(now - then),
+        "Removed or not run": sorted(then - now),
+        "Not compared (compare=False)": sorted(uncompared & then),
+    }
 
 
 def differences(before: Result, now: Result) -> Iterator[str]:

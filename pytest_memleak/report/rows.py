@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .. import text
 from ..result import Result, main_signal
+from .baseline import is_compared
 from .model import Report, budget
 
 
@@ -24,6 +25,8 @@ class Row(NamedTuple):
         """The baseline's figures in words."""
         if self.before is None:
             return ""
+        if not is_compared(self.test):
+            return "not compared"
         figures = {"host": self.before.host_mb_per_1k, "CUDA": self.before.cuda_mb_per_1k}
         figures["peak"] = _peak(self.before)
         return ", ".join(f"{name} {cell(v)}" for name, v in figures.items() if v is not None)

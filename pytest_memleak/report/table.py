@@ -5,7 +5,7 @@ import re
 import textwrap
 
 from .. import text
-from .baseline import changes
+from .baseline import changes, is_compared
 from .model import Report
 from .rows import rows
 
@@ -44,7 +44,7 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
         lines.append(line(cells))
         if row.test.step_is not in ("", usual):
             lines += wrapped(text.step_sentence(row.test.step_is), "  ")
-        if row.was and not row.test.passed:
+        if row.was and not (row.test.passed and is_compared(row.test)):
             lines += wrapped(f"baseline: {row.was}", "  ")
         if row.test.passed:
             for note in dict.fromkeys(n for rank in row.test.ranks[:2] for n in rank.notes):

@@ -114,8 +114,9 @@ class Examination:
         for growth in case.growths if not case.leak.within_epoch else ():
             name, bound = growth.path or growth.source, growth.bound
             pattern = allowed.pattern_for(name, self._settings.allow) if name else None
-            handles = tuple(growth.facts.get("handles", ()))
-            rate = case.leak.rate if growth.facts.get("whole") and not growth.rate else growth.rate
+            handles = growth.facts.get("handles", {})
+            whole = case.leak.rate if growth.facts.get("whole") else None
+            rate = growth.rate or growth.facts.get("weight", whole)
             excuse = Excuse(name, rate or 0, device, pattern, handles)
             matched.add(pattern)
             if name in case.overran:
@@ -125,7 +126,7 @@ class Examination:
             if pattern and not (rate or handles):
                 case.remark("unweighed", holder=name)
                 continue
-            if not (pattern or allowed.is_a_test_tools(name)):
+            if not (pattern or growth.facts.get("of_a_test_tool")):
                 if not bound or bound.shown is False or bound.size > room:
                     continue
                 room -= bound.size

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def step_peak(
     over: bool,
     earlier: RankResult | None,
     alone: bool,
-    roots: dict[str, object],
+    roots: Mapping[str, object],
     root: Path,
     start_live: int,
     afterwards: contextlib.ExitStack,

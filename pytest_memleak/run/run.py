@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -68,7 +68,7 @@ class Work:
     """What is known about the step beyond how to call it."""
 
     step_is: str = ""  # completes "A step is ..."
-    roots: dict[str, object] = field(default_factory=dict)  # where to look for holders, by name
+    roots: Mapping[str, object] = field(default_factory=dict)  # where to look for holders, by name
     epoch: int | None = None
     parts: Callable[[], dict[str, int]] = dict  # known pieces of the peak
     communicates: bool = True  # whether ranks are expected to use their group
@@ -88,7 +88,8 @@ class Run:
         link, self._began = around.link, time.monotonic()
         # Ranks that only observe may take different numbers of steps, so they do not vote.
         self._vote = (Link() if work.loop is Loop.USERS else link).vote
-        self._probes = Probes(around.fresh, link.local_size, settings.max_peak_host_mb is not None)
+        exact_peak = settings.max_peak_host_mb is not None
+        self._probes = Probes(around.fresh, link.local_size, exact_peak, lambda: link.votes_cast)
         blind, alone = self._probes.host.blind, link.world_size == 1 and work.loop is Loop.OURS
         setup = Setup(
             link.rank,
@@ -137,7 +138,6 @@ class Run:
 
     def _steps(self) -> Generator[int, None, None]:
         with self._around.harness() as after_step:
-            collectives.fill_flight_recorder()
             before = collectives.started()
             self._threads_time = tracing.time_of_other_threads()
             self.meter.start()

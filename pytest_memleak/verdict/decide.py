@@ -31,6 +31,7 @@ _COARSE_STEPS = 1024  # the least length where the best signal is coarse
 _DRIVER_GRAIN = 1.1 * 2 * 2**20  # the driver hands out 2 MiB at a time; a window must hold more
 _KEEPS = 4  # bytes a step, from which something is kept that could pin holes in the heap
 _LEAST_TOOTH = 1_000_000  # lower ones would not matter even at a thousand times their length
+_LATE_BYTES = 50_000_000  # more than a job's last words take, or the first steps of one that died
 _A_QUARTER = 0.25  # of some growth: less does not account for it
 
 
@@ -49,6 +50,11 @@ class Shapes(dict[SignalSpec, Shape]):
         self.period = plan.period if start is None else None
         self.start = self._window_start() if start is None else start
         self.gross = {spec: Shape(self.x, y, self.start, self.period) for spec, y in series.items()}
+        for device in s.devices(self.gross):
+            # A fall outside torch's allocator, true or misread, must not hide a leak of tensors.
+            outside = self.gross.get(s.OUTSIDE.on(device))
+            if outside and len(self.x) >= FEWEST_SAMPLES and outside.drift.rate < 0:
+                self.gross[s.LIVE.on(device)] = self.gross[s.ALLOCATED.on(device)]
         self.update(subtracted(self.gross, recording.excuses))
 
     @property
@@ -127,6 +133,8 @@ def decide(recording: Recording, settings: Settings) -> Decision:
     if shapes.measured < needed or len(shapes.x) < FEWEST_SAMPLES:
         return Decision(Call.TOO_FEW, s.LIVE, shapes)
     worst = _worst(shapes, ending)
+    if ending is Ending.LENGTH and not worst.leaks:
+        worst = late_growth(shapes) or worst
     if recording.passed and not worst.leaks:
         return Decision(Call.UNDER, s.LIVE, shapes)
     excused = recording.excuses and shapes.measured >= _least(shapes)
@@ -135,6 +143,21 @@ def decide(recording: Recording, settings: Settings) -> Decision:
     if ending is Ending.CLOCK and worst.call is Call.UNDER:
         return Decision(Call.OPEN, s.LIVE, shapes)  # the clock never yields a pass
     return worst
+
+
+def late_growth(shapes: Shapes) -> Decision | None:
+    """Finds a leak that began too late to tilt the fit, and that still went on at the end."""
+    for spec in shapes.lives:
+        shape, budget = shapes[spec], shapes.budget(spec)
+        calm = np.flatnonzero(np.diff(shape.y) <= budget * np.diff(shape.x))
+        first = max(calm, default=-1) + 2  # it may have begun anywhere before this sample
+        if len(shape.x) - first < FEWEST_SAMPLES:
+            continue
+        if shape.above_its_high(since := float(shape.x[first])) > _LATE_BYTES:
+            late = _worst(Shapes(shapes.recording, shapes.settings, since), Ending.CAP)
+            if late.leaks:
+                return late
+    return None
 
 
 def runaway_from(

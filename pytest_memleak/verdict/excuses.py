@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from .. import signals as s
 from .. import text
 from ..recording import Excuse
 from ..trend.shape import Shape
+from .rules import HANDLES_PROOF
 
 _FOLLOWS_LIVE = (s.LIVE, s.RESIDENT, s.ADDRESS, s.MAPPED, s.ALLOCATED, *s.CEILINGS, s.DRIVER)
 
@@ -35,8 +38,10 @@ def subtracted(
                 taken = min(rate + pinned, max(shape.drift.rate, 0))
                 left[spec] = replace(shape, y=shape.y - taken * course)
     for spec in s.HANDLES:
-        if spec in shapes and any(spec.kind in excuse.handles for excuse in excuses):
-            left[spec] = replace(shapes[spec], y=0 * shapes[spec].y)
+        rate = sum(excuse.handles.get(spec.kind, 0) for excuse in excuses)
+        if rate and (shape := shapes.get(spec)):
+            remains = (shape.drift.rate - rate) * shape.span >= HANDLES_PROOF / 2
+            left[spec] = replace(shape, y=np.round(shape.y - rate * shape.x) * remains)
     return left
 
 

@@ -1,5 +1,6 @@
 """Merge what each rank measured into one result."""
 
+import glob
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -100,6 +101,7 @@ def _details(
     yield from finding_lines(findings)
     named = [f.holder or f.source for f in findings[:1]] + [f.holder for f in findings[1:]]
     if (patterns := [*filter(None, dict.fromkeys(named))]) and worst.result.verdict == "leak":
+        patterns = [glob.escape(name) if {"*", "?"} & {*name} else name for name in patterns]
         pasted = patterns if patterns[1:] else patterns[0]
         yield from ("", f"  To accept this growth and no other: allow={pasted!r}")
     if worst.diagnosis:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .. import signals as s
 from .. import text
-from ..recording import Ending, Excuse
+from ..recording import Ending, Excuse, Gpu, Totals
 from ..result import RankResult
 from ..settings import MB, Settings
 from ..signals import SignalSpec
@@ -47,6 +47,8 @@ def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
         lines.append(
             f"At this rate the {bound} is reached after about {text.about(steps_left)} steps."
         )
+        if spec.device is None and spec not in s.HANDLES:
+            lines += _other_ranks(shapes.recording.totals)
         if pace := shapes.recording.totals.step_seconds:
             left = text.duration((steps_left - shapes.recording.steps) * pace)
             lines.append(f"At this pace that is in about {left}.")
@@ -61,6 +63,14 @@ def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
     if shapes.recording.ending is Ending.CLOCK:
         lines.append(_how_to_wait_less(shapes))
     return "\n  ".join(lines)
+
+
+def _other_ranks(totals: Totals) -> Iterator[str]:
+    if totals.others_rate:
+        yield f"That counts the {text.rate(totals.others_rate)} of the other ranks on this machine."
+    if totals.unseen_ranks:
+        others = text.plural(totals.unseen_ranks, "other rank")
+        yield f"That assumes the same rate for the {others} on this machine."
 
 
 def inconclusive(decision: Decision) -> str:
@@ -105,18 +115,35 @@ def too_few(shapes: Shapes) -> str:
 
 def unmeasured_cuda(shapes: Shapes) -> str | None:
     rank, keyword = shapes.recording.setup.rank, shapes.settings.cuda_limit
-    for gpu in shapes.recording.totals.gpus:
-        if gpu.peak is None and gpu.family == "cuda":
-            return (
-                f"Nothing was measured on cuda:{gpu.number} of rank {rank}: neither torch's "
-                "counters nor NVML see its memory. Turn CUDA caching back on, or make NVML work."
-            )
+    unread = [gpu for gpu in shapes.recording.totals.gpus if gpu.peak is None]
+    if keyword and unread:
+        return f"{keyword} is set, but {_not_read(unread[0], rank)}"
     if keyword and not s.devices(shapes):
         return (
             f"{keyword} is set, but rank {rank} used no CUDA device, so nothing was measured "
             "for it. Move the model and its batches to a GPU, or drop the keyword."
         )
     return None
+
+
+def unreadable_device(shapes: Shapes) -> str | None:
+    unread = [gpu for gpu in shapes.recording.totals.gpus if gpu.peak is None]
+    if not unread or "device-not-measured" in shapes.settings.ignore:
+        return None
+    return (
+        f"Inconclusive: {_not_read(unread[0], shapes.recording.setup.rank)} To judge the host's "
+        "memory alone, set ignore=['device-not-measured']."
+    )
+
+
+def _not_read(gpu: Gpu, rank: int) -> str:
+    said = f"the memory of {gpu.family}:{gpu.number} on rank {rank} could not be read"
+    if gpu.family != "cuda":
+        return f"{said}, as {gpu.blind}."
+    return (
+        f"{said}, as neither torch's counters nor NVML see it. Turn CUDA caching back on, or make "
+        "NVML work."
+    )
 
 
 def over_peak(result: RankResult, settings: Settings) -> str | None:

@@ -30,6 +30,8 @@ def conclude(decision: Decision) -> RankResult:
         return replace(result, message=unmeasured)
     if over := messages.over_peak(result, shapes.settings):
         return replace(result, verdict="over_peak", confirmed=True, message=over)
+    if unreadable := messages.unreadable_device(shapes):
+        return replace(result, verdict="inconclusive", message=unreadable)
     if decision.call is Call.OPEN:
         return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
     if claims := excuses.unproven(shapes.recording.excuses, shapes.start):
@@ -91,6 +93,9 @@ def _leak(decision: Decision, result: RankResult) -> RankResult:
         result = replace(result, cuda_mb_per_1k=_per_1k(spec, rate), cuda_signal=name)
     elif spec not in s.HANDLES:
         result = replace(result, host_mb_per_1k=_per_1k(spec, rate), host_signal=name)
+    if spec.device is None and spec not in s.HANDLES:
+        totals = shapes.recording.totals
+        rate += totals.others_rate + totals.unseen_ranks * rate
     reached = room.limit < UNLIMITED and rate > 0
     steps_left = int(result.steps + max(room.free, 0) / rate) if reached else None
     return replace(

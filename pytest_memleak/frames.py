@@ -1,0 +1,62 @@
+"""Read a frame's variables and leave no trace of that.
+
+Before Python 3.13, reading `f_locals` copies a function's variables into a dict that stays on the
+frame. That dict keeps them alive after `del`, it is the one that `locals()` gave to the function,
+and Python writes it back after a trace function has run, which undoes what another thread or a
+signal handler has assigned meanwhile. So there the variables are read from the frame's memory.
+"""
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from types import CellType, FrameType
+from typing import Any
+
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_OBJECTS = ctypes.POINTER(ctypes.py_object)
+# Python 3.11 and 3.12 keep the variables in an inner frame, after eight pointers and eight bytes
+# of counts and flags. The frame object points to it from its second field.
+_INNER_FRAME_AT = object.__basicsize__ + _POINTER
+_FIRST_VARIABLE = 8 + 8 // _POINTER
+# Python 3.10 keeps them in the frame object itself, from its last field on.
+_VARIABLES_AT = FrameType.__basicsize__ - _POINTER
+
+
+def variables(frame: FrameType) -> Mapping[str, Any]:
+    """Returns the variables of a function or a module. Do not keep the result past a step."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return frame.f_globals if code.co_name == "<module>" else {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals.items())
+    slots: Any
+    if sys.version_info >= (3, 11):
+        # An argument that is also a cell has only one slot.
+        cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
+        slots, first = _OBJECTS.from_address(id(frame) + _INNER_FRAME_AT), _FIRST_VARIABLE
+    else:
+        cells, first = code.co_cellvars, 0
+        slots = _OBJECTS(ctypes.py_object.from_address(id(frame) + _VARIABLES_AT))
+    shared, found = code.co_cellvars + code.co_freevars, {}
+    for index, name in enumerate(code.co_varnames + cells + code.co_freevars, first):
+        try:
+            value = slots[index]  # one compiled call, so no other thread can move the frame in it
+            found[name] = (
+                value.cell_contents if type(value) is CellType and name in shared else value
+            )
+        except ValueError:  # it is not assigned
+            continue
+    return found
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields a frame and its callers, the innermost first."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def other_threads_are_readable() -> bool:
+    """Without the interpreter lock, reading a frame that another thread runs can crash."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())

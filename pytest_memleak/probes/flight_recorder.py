@@ -1,0 +1,72 @@
+"""Keep torch's record of recent collectives from looking like a leak.
+
+It is a ring that fills over a job's first 2,000 collectives. It can be turned off only before a
+process group is made, and a job may need it to debug a hang. So its size is worked out from its
+number of entries, and taken out of each sample.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .. import signals as s
+from .. import torch_private
+from ..unpatched import os
+
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_USUAL_SIZE = 2000
+# Measured on torch 2.13 and 2.14: an entry's place in a vector, its own parts, and each frame of
+# its Python stack. Both vectors double as they grow.
+_SLOT_BYTES, _ENTRY_BYTES, _FRAME_BYTES = 512, 224, 16
+_MOST_STACKS = 256  # that are read, since a thousand take seconds
+
+
+@dataclass
+class _Ring:
+    uncounted: int  # entries beyond the collectives that were counted; negative if there are fewer
+    entry_bytes: float | None  # None if it records nothing
+
+
+class FlightRecorder:
+    def __init__(self, votes: Callable[[], int]) -> None:
+        size = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), "")
+        self._size = int(size) if size.strip().isdigit() else _USUAL_SIZE
+        self._votes = votes
+        self._counts: dict[str, dict[int, int]] = {}  # of each group that was seen, by backend
+        self._first: dict[str, int] = {}
+        self._rings: dict[str, _Ring] = {}
+
+    def subtract_from(self, sample: s.Sample) -> None:
+        if size := self._size and sum(self._bytes(*pair) for pair in self._collectives().items()):
+            for spec in sample.keys() & {s.HEAP, s.RESIDENT}:
+                sample[spec] -= size
+
+    def _collectives(self) -> dict[str, int]:
+        """gloo and NCCL have a ring each."""
+        for group in torch_private.process_groups():
+            for name, backend in torch_private.recording_backends(group).items():
+                counted = torch_private.collectives_started(backend)
+                self._counts.setdefault(name, {})[id(group)] = counted
+        if self._counts and torch_private.records_unregistered_groups():
+            self._counts.setdefault("gloo", {})[0] = self._votes()
+        return {name: sum(groups.values()) for name, groups in self._counts.items()}
+
+    def _bytes(self, backend: str, counted: int) -> int:
+        """The ring is read once, when the steps have made some collectives."""
+        new = counted - self._first.setdefault(backend, counted)
+        if new > 0 and backend not in self._rings:
+            depths = torch_private.recorded_stack_depths(backend, counted <= _MOST_STACKS)
+            stacks = [_FRAME_BYTES * _power_of_two(depth) for depth in depths[-new:]]
+            entry_bytes = _ENTRY_BYTES + sum(stacks) / len(stacks) if stacks else None
+            self._rings[backend] = _Ring(len(depths) - counted, entry_bytes)
+        if not (ring := self._rings.get(backend)) or ring.entry_bytes is None:
+            return 0
+        at_first, now = (
+            min(max(count + ring.uncounted, 0), self._size)
+            for count in (self._first[backend], counted)
+        )
+        slots = _power_of_two(now) - _power_of_two(at_first)
+        return round(_SLOT_BYTES * slots + ring.entry_bytes * (now - at_first))
+
+
+def _power_of_two(count: int) -> int:
+    return count and 1 << (count - 1).bit_length()
