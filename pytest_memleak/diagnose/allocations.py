@@ -20,6 +20,15 @@ _ENDS_OURS = (
 )
 
 
+def snapshot() -> tracemalloc.Snapshot:
+    """`take_snapshot` asks `is_tracing`, which would be taken for a question of the job's."""
+    patched, tracemalloc.is_tracing = tracemalloc.is_tracing, _is_tracing
+    try:
+        return tracemalloc.take_snapshot()
+    finally:
+        tracemalloc.is_tracing = patched
+
+
 @contextlib.contextmanager
 def traced(frames: int) -> Iterator[Callable[[], bool]]:
     """Yields a function that says whether allocations have been traced since the block began."""

@@ -82,7 +82,7 @@ def python_allocations(case: Case, gap: int) -> Search:
 
 def _traced_by_line() -> collections.Counter[Place]:
     sizes: collections.Counter[Place] = collections.Counter()
-    for statistic in tracemalloc.take_snapshot().statistics("traceback"):
+    for statistic in allocations.snapshot().statistics("traceback"):
         for frame in reversed(statistic.traceback):
             if frame.filename.startswith(os.path.dirname(os.path.dirname(__file__))):
                 break  # our own
