@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 COMPILER = "torch._dynamo"
+LAZY_BACKEND = "torch._lazy.ts_backend"
 MODULE_CALL = "_call_impl"  # the function that every call of a module passes through
 BACKWARD_CALL = "_engine_run_backward"  # and the one that every backward pass does
 COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")

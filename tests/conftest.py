@@ -31,6 +31,7 @@ def run_suite(tmp_path_factory, pytestconfig):
         shutil.copy(SUITES / f"{name}.py", folder / f"test_{name}.py")
         shutil.copy(SUITES / "support.py", folder)
         for file, content in {"pytest.ini": "[pytest]\n", **(files or {})}.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_text(content)
         return run_pytest(folder, *arguments, **options)
 

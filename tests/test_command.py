@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,9 @@ from harness import SUITES, Watched, marked_line
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import pytest_memleak
 from pytest_memleak import MemleakError
+from pytest_memleak.command import seat
 from pytest_memleak.command.instrument import Target, script_name
 
 STEP = "--step=serve:handle"
@@ -237,6 +240,86 @@ def test_a_trainer_left_in_the_background_is_watched_to_its_end(start):
     later += "\nfor _ in range(2000): kept.append(bytes(size)); handle()"
     script = f"python serve.py 300 0 '{later}' & until [ -e ready ]; do sleep 0.1; done; sleep 0.3"
     start(STEP, "sh", "-c", script).wait().assert_ended(1, "leak")
+
+
+@pytest.mark.parametrize("before", ["true", "python serve.py 300 0"])
+def test_a_trainer_that_starts_as_its_script_ends(start, before):
+    script = f"{before}; (sleep 1; nohup python serve.py 1000 20000) &"
+    start(STEP, "sh", "-c", script).wait().assert_ended(1, "leak")
+
+
+def test_a_server_in_the_background_is_not_waited_for(start, tmp_path):
+    script = "sleep 250 & echo $! > server; python serve.py 300 0"
+    done = start(STEP, "sh", "-c", script).wait()
+    server = psutil.Process(int((tmp_path / "server").read_text()))
+    assert server.status() == "sleeping"
+    server.kill()
+    done.assert_ended(0, "pass")
+
+
+@pytest.mark.parametrize(
+    ("end", "code", "verdict", "said"),
+    [
+        ("time.sleep(0.3); os.kill(os.getpid(), 9)", 1, "error", "SIGKILL.*does not show that"),
+        ("1 / 0", 1, "error", "uncaught ZeroDivisionError"),
+        ("os._exit(0)", 0, "pass", "1 pass"),
+    ],
+)
+def test_a_death_behind_a_pipe(start, end, code, verdict, said):
+    done = start(STEP, "sh", "-c", f"python serve.py 500 0 '{end}' | tee log").wait()
+    done.assert_ended(code, verdict, said)
+
+
+def test_a_cleaner_of_temporary_files_takes_the_idle_ones(start):
+    cleans = f"[os.unlink({FOLDER} + '/' + name) for name in ('no-fault', 'job', 'step')]"
+    script = f'python serve.py 300 0 "{cleans}; time.sleep(1)"; python serve.py 300 0'
+    done = start(STEP, "sh", "-c", script).wait()
+    done.assert_ended(0, "pass")
+    assert len(done.entry["ranks"]) == 2
+
+
+def test_a_package_installed_with_target(start, tmp_path):
+    """The job's Python has an environment of its own, and finds all packages on PYTHONPATH."""
+    venv.create(tmp_path / "bare")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/sitecustomize.py").write_text("print('its own')")
+    homes = (str(Path(module.__file__).parents[1]) for module in (pytest_memleak, pytest))
+    env = {"PYTHONPATH": os.pathsep.join(["own", *homes])}
+    done = start(STEP, "bare/bin/python", "serve.py", 500, 20_000, env=env).wait()
+    done.assert_ended(1, "leak", f"serve.py:{CULPRIT}")
+    assert done.stdout == "its own\n" * 2  # in the watcher, and in the job
+
+
+@pytest.mark.parametrize(
+    ("env", "sharers"),
+    [
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "1"}, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 3),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, 8),
+        ({}, 1),
+    ],
+)
+def test_the_ranks_on_a_node_without_torchrun(monkeypatch, env, sharers):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert seat.ranks_on_this_machine(seat.Seat()) == sharers
+
+
+def test_a_step_that_is_sent_by_value_runs_elsewhere(start):
+    receives = "import pickle, sys; print(pickle.load(sys.stdin.buffer)())"
+    sends = (
+        "import cloudpickle, subprocess; subprocess.run("
+        f"[sys.executable, '-c', {receives!r}], input=cloudpickle.dumps(handle), env={{}})"
+    )
+    done = start(STEP, "python", "serve.py", 300, 0, sends).wait()
+    done.assert_ended(0, "pass")
+    assert done.stdout == "None\n"
+
+
+def test_a_step_that_another_compiler_reads_is_refused(start, tmp_path):
+    (tmp_path / "fast.py").write_text("@numba.njit(cache=True)\ndef kernel():\n    pass")
+    done = start("--step=fast.py:kernel", "true").wait()
+    assert (done.code, "which @numba.njit compiles" in done.stderr) == (2, True)
 
 
 def test_a_local_rank_that_never_steps_is_an_error(start):

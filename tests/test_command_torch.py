@@ -38,6 +38,39 @@ def test_endless_inference_with_a_loader(folder):
     assert "children" in [signal["name"] for signal in rank["signals"]]
 
 
+RESTARTS = """
+import os, torch
+model = torch.nn.Linear(8, 8)
+for step in range(400):
+    model(torch.ones(8))
+    assert step < 5 or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+"""
+
+
+def test_a_job_that_torchrun_restarts(tmp_path):
+    (tmp_path / "job.py").write_text(RESTARTS)
+    torchrun = "python -m torch.distributed.run --max-restarts=1 --rdzv-backend=c10d"
+    done = Watched(tmp_path, *torchrun.split(), "--rdzv-endpoint=127.0.0.1:0", "job.py").wait()
+    done.assert_ended(0, "pass", "restarted the job 1 time")
+    assert (len(done.entry["ranks"]), done.entry["steps"]) == (1, 400)
+
+
+COLLECTIVES = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+for step in range(600):
+    for _ in range(3):
+        dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_the_flight_recorder_is_no_growth(tmp_path):
+    (tmp_path / "job.py").write_text(COLLECTIVES)
+    done = Watched(tmp_path, "--step=job.py:4", "python", "job.py").wait()
+    done.assert_ended(0, "pass")
+    assert done.entry["host_mb_per_1k"] == pytest.approx(0, abs=0.5)
+
+
 @pytest.mark.slow
 def test_spawned_ranks(folder):
     done = Watched(folder, "python", "job.py", "spawn", "400", "20000").wait()

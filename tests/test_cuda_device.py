@@ -174,10 +174,10 @@ def test_without_nvml(run_suite, nvml):
 
 
 @standin
-def test_no_signal_at_all_is_an_error(run_suite):
+def test_no_signal_at_all_is_inconclusive(run_suite):
     env = {"STANDIN_NVML": "absent", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     suite = run_suite("cuda", "-k", "test_clean", env=env)
-    suite["clean"].assert_failed("error", "Nothing was measured on cuda:0")
+    suite["clean"].assert_failed("inconclusive", "cuda:0")
 
 
 @standin
@@ -204,3 +204,35 @@ def test_a_command(tmp_path, size, code, verdict):
     job = Watched(tmp_path, "--", "python", "job.py").wait()
     job.assert_ended(code, verdict, "job.py:8" * code)
     assert job.entry["cuda_mb_per_1k"] == pytest.approx(CHARGED * code, abs=0.2)
+
+
+@standin
+def test_a_lone_process_in_nvml_that_is_not_ours(tmp_path):
+    foreign = (
+        "import pynvml, types\n"
+        "server = types.SimpleNamespace(pid=4242, usedGpuMemory=30 * 2**20)\n"
+        "pynvml.nvmlDeviceGetComputeRunningProcesses = lambda _: [server]"
+    )
+    (tmp_path / "job.py").write_text(foreign + JOB.format(100_000))
+    job = Watched(tmp_path, "--", "python", "job.py").wait()
+    job.assert_ended(1, "leak", "CUDA memory on rank 0")
+    assert job.entry["cuda_mb_per_1k"] == pytest.approx(100.35, rel=0.02)
+
+
+COLLECTIVES = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 4).cuda())
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(1000):
+    model(torch.ones(8, 16, device="cuda")).sum().backward()
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    optimizer.step()
+"""
+
+
+def test_nccls_flight_recorder_is_no_growth(tmp_path):
+    (tmp_path / "job.py").write_text(COLLECTIVES)
+    job = Watched(tmp_path, "--", "python", "job.py").wait()
+    job.assert_ended(0, "pass")
+    assert job.entry["host_mb_per_1k"] == pytest.approx(0, abs=1)

@@ -12,7 +12,7 @@ import pynvml
 import pytest
 import torch
 
-from pytest_memleak import MemleakError, measure
+from pytest_memleak import MemleakError, cuda_graphs, measure
 from pytest_memleak import signals as s
 from pytest_memleak.probes import accelerators, pinned
 from pytest_memleak.probes.cuda import CudaProbe
@@ -104,8 +104,25 @@ def test_another_accelerator(fake, counters):
     if counters:
         assert result.message.startswith("XPU memory on rank 0 (xpu:0) grows 10 MB per 1,000")
     else:
-        assert (result.verdict, result.cuda_mb_per_1k) == ("unhealthy", None)
-        assert "The memory of xpu:0 was not measured" in result.message
+        assert (result.verdict, result.cuda_mb_per_1k) == ("inconclusive", None)
+        assert "xpu:0" in result.message
+        assert measure(step, max_steps=300, ignore="device-not-measured").verdict == "pass"
+
+
+def test_a_captured_step_counts_at_each_replay(fake):
+    names = ("capture_begin", "capture_end", "replay")
+    fake(torch.cuda, CUDAGraph=type("CUDAGraph", (), dict.fromkeys(names, lambda self: None)))
+    graph, other, steps = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), []
+    with cuda_graphs.counting_replays(steps.append) as count:
+        count("eager")
+        graph.capture_begin()
+        count("captured")
+        graph.capture_end()
+        assert steps == ["eager"]
+        for one in (graph, other, graph):
+            one.replay()
+    graph.replay()
+    assert steps == ["eager", "captured", "captured"]
 
 
 @pytest.mark.parametrize("law", ["uniform", "lognormal", "growing"])

@@ -15,10 +15,9 @@ import torch
 import torch.distributed as dist
 
 import pytest_memleak
-from pytest_memleak import measure
+from pytest_memleak import measure, torch_private
 from pytest_memleak.probes import heap, limits, process
 from pytest_memleak.probes.collector import objects_but_tuples
-from pytest_memleak.ranks import collectives
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and glibc")
 
@@ -78,14 +77,8 @@ def test_kills_for_memory_are_counted_in_the_nearest_cgroup(tmp_path):
 
 
 def test_the_flight_recorder_of_torchcomms_is_not_taken_for_torchs(monkeypatch):
-    collectives._fill_once.cache_clear()
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     monkeypatch.setattr(dist.distributed_c10d, "FlightRecorderHook", object, raising=False)
-    try:
-        assert measure(int, steps=8).passed
-    finally:
-        dist.destroy_process_group()
+    assert torch_private.records_unregistered_groups()
 
 
 def test_a_list_of_all_objects_keeps_none_once_it_is_dropped():

@@ -1,6 +1,7 @@
 """What each private name of torch and pytest must do for us. An upgrade fails here first."""
 
 import gc
+import importlib.util
 import inspect
 import os
 import re
@@ -31,6 +32,42 @@ def test_classes_and_files():
     assert torch_private.is_torch(torch.nn.Linear, "nn.Module")
     assert (Path(torch.__file__).parents[1] / torch_private.COMPILE_POOL).is_file()
     assert set(torch_private.MODULE_TABLES) <= vars(torch.nn.Module()).keys()
+    assert not torch_private.has_a_private_backend()
+    if importlib.util.find_spec("torch._lazy"):  # torch 2.16 has none
+        assert importlib.util.find_spec(torch_private.LAZY_BACKEND)
+
+
+def test_the_functions_that_modules_and_backward_pass_through():
+    names, layer = set(), torch.nn.Linear(1, 1)
+
+    def note(*_):
+        names.update(frame.function for frame in inspect.stack(0))
+
+    layer.register_forward_hook(note)
+    layer.weight.register_hook(note)
+    layer(torch.ones(1)).backward()
+    assert {torch_private.MODULE_CALL, torch_private.BACKWARD_CALL} <= names
+
+
+def test_what_the_compiler_leaves_alone():
+    graphs = []
+
+    def inner(x):
+        return x.cos()
+
+    def skipped(x):
+        return x.sin()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch_private.never_compile(skipped)
+    for function in (skipped, torch_private.without_compiler(inner)):
+        torch.compile(function, backend=backend)(torch.ones(1))
+    assert not graphs
+    torch.compile(inner, backend=backend)(torch.ones(1))
+    assert len(graphs) == 1
 
 
 def test_operators_are_kept_at_exit_and_other_finalizers_run():
@@ -71,7 +108,7 @@ def test_modes():
         __torch_function__ = classmethod(lambda *_: 1 / 0)
 
     tensor, seen = torch.ones(1).as_subclass(Raising), []
-    with torch_private.without_torch_function():
+    with torch_private.without_overrides():
         assert tensor.is_leaf
     if hasattr(torch.jit, "trace"):  # torch 2.16 has none
         torch.jit.trace(lambda x: seen.append(torch_private.jit_is_tracing()) or x, torch.ones(1))
@@ -115,8 +152,12 @@ def test_groups(monkeypatch):
         before = torch_private.collectives_started(group)
         dist.all_reduce(torch.ones(1))
         assert torch_private.collectives_started(group) == before + 1
-        alone, _ = torch_private.with_flight_recorder(gloo_group(dist.HashStore(), 0, 1, 60))
-        assert alone.allreduce([torch.ones(1)]).wait()
+        assert [*torch_private.recording_backends(group)] == ["gloo"]
+        depths = torch_private.recorded_stack_depths("gloo", with_stacks=True)
+        assert all(depths) and (depths or torch.__version__ < "2.9")
+        gloo_group(dist.HashStore(), 0, 1, 60).allreduce([torch.ones(1)]).wait()
+        more = len(torch_private.recorded_stack_depths("gloo", with_stacks=False)) - len(depths)
+        assert more == bool(depths and torch_private.records_unregistered_groups())
     finally:
         dist.destroy_process_group()
 
@@ -170,12 +211,23 @@ def test_pytest(pytester):
             pytest_private.tear_down_until(request.node, None)
             assert events == ["closed"]
 
-        def test_undoing(request, monkeypatch):
-            before = pytest_private.things_to_undo(request.node)
-            request.addfinalizer(int)
-            monkeypatch.setattr(sys, 'x', 1, raising=False)
-            monkeypatch.setenv('X', '1')
-            assert pytest_private.things_to_undo(request.node) == before + 3
+        @pytest.fixture(scope="module")
+        def lasting():
+            return []
+
+        @pytest.fixture
+        def fresh(lasting):
+            yield len(lasting)
+            lasting.append(None)
+
+        def test_another_run(request, fresh, lasting):
+            item = request.node
+            assert pytest_private.lasting_fixtures(item)["lasting"] is lasting
+            if not fresh:
+                pytest_private.tear_down_for_another_run(item)
+                pytest_private.set_up(item)
+                pytest_private.run_test(item)
+                assert item.funcargs["fresh"] == 1
 
         def test_configuration(pytestconfig, tmp_path):
             assert pytest_private.kept_folder(pytestconfig).parent == tmp_path.parent
@@ -217,5 +269,6 @@ def test_pytest(pytester):
     )
     result = pytester.runpytest_subprocess("--cov=.", "--junitxml=out.xml", "-rs", "-pno:randomly")
     result.assert_outcomes(passed=5, skipped=1)
-    result.stdout.fnmatch_lines(["SKIPPED * test_pytest.py:50: why"])
+    line = (pytester.path / "test_pytest.py").read_text().splitlines().index("def test_skip():")
+    result.stdout.fnmatch_lines([f"SKIPPED * test_pytest.py:{line + 1}: why"])
     assert not os.path.exists("out.xml")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,10 @@ def test_workflow_commands(monkeypatch):
     assert properties.count(",") == 2
     assert message.replace("%0A", "\n").replace("%25", "%") == hostile().message
     assert "\n" not in command
+
+
+def test_a_test_that_is_not_compared_says_so():
+    now = report(replace(result(), settings=result().settings | {"compare": False}))
+    for render in (markdown.render, html.render, lambda *two: str(table.render(*two, 80, "utf-8"))):
+        assert "not compared" in render(now, report(result()))
+        assert "not compared" not in render(report(result()), report(result()))

@@ -9,12 +9,11 @@ ALL = ("--memleak-all", "--memleak-set=max_steps=300", "--memleak-set=max_second
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("unmarked", *ALL)
+    return run_suite("unmarked", *ALL, "-k", "not python")
 
 
 def test_bodies_are_measured(suite):
-    for name in ("clean", "patches"):
-        suite[name].assert_passed()
+    suite["clean"].assert_passed()
     for name in ("leaks", "async_leaks", "unittest_leaks"):
         suite[name].assert_failed("leak", "grows 20", "A step is a run of the test's body")
     assert suite["leaks"].entry["findings"][0]["line"] == marked_line(
@@ -24,13 +23,30 @@ def test_bodies_are_measured(suite):
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        *("patches", "finalizes", "makes_a_folder", "counts_calls_afterwards"),
+        *("fills_its_fixtures", "is_captured", "fills_its_instance", "unittest_sets_up"),
+    ],
+)
+def test_each_run_has_fresh_fixtures(suite, name):
+    suite[name].assert_passed()
+
+
+def test_a_fixture_that_outlasts_the_test_can_leak(suite):
+    suite["fills_a_lasting_fixture"].assert_failed("leak", "`lasting` holds")
+
+
+def test_our_tracing_is_not_the_tests_time(run_suite):
+    suite = run_suite("unmarked", "--memleak-all", "--memleak-set=max_steps=300", "-k", "python")
+    suite["leaks_in_plain_python"].assert_failed("leak", "`kept` holds")
+
+
+@pytest.mark.parametrize(
     ("name", "why"),
     [
-        ("makes_a_folder", "cannot be repeated: FileExistsError in step 2"),
         ("makes_a_folder_for_good", "cannot be repeated: FileExistsError"),
         ("needs_the_test_before", "cannot be repeated: AssertionError"),
-        ("counts_calls_afterwards", "cannot be repeated: AssertionError"),
-        ("finalizes", "adds to what its teardown has to undo"),
         ("slow", "too slow: 256 runs would take about"),
     ],
 )
@@ -41,12 +57,12 @@ def test_a_test_that_cannot_be_measured_keeps_its_outcome(suite, name, why):
 
 def test_other_outcomes_and_the_count(suite):
     assert (suite["fails"].outcome, suite["skipped"].outcome) == ("failed", "skipped")
-    assert "--memleak-all: 5 measured, 6 skipped." in suite.stdout
+    assert "--memleak-all: 13 measured, 3 skipped." in suite.stdout
 
 
 def test_a_run_that_measures_nothing_fails(run_suite):
-    suite = run_suite("unmarked", *ALL, "-k", "folder", "--memleak-set=isolate=false")
-    assert (suite.code, suite["makes_a_folder"].outcome) == (1, "passed")
+    suite = run_suite("unmarked", *ALL, "-k", "for_good", "--memleak-set=isolate=false")
+    assert (suite.code, suite["makes_a_folder_for_good"].outcome) == (1, "passed")
     assert "ERROR: nothing was measured" in suite.stdout
 
 

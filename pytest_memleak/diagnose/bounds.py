@@ -51,7 +51,9 @@ def find(case: Case, holders: Sequence[Holder], gap: int) -> Search:
 
 
 def _values(holder: Holder) -> list[Any]:
-    return [*map(Finder().find, holder.slots)]
+    """The table inside an `lru_cache` is a slot too, but only the cache knows the limit."""
+    values = [*map(Finder().find, holder.slots)]
+    return [value for value in values if type(value) is _LRU_CACHE] or values
 
 
 def _count(holder: Holder) -> int:

@@ -107,8 +107,9 @@ class Names:
         return self._shown[key, files]
 
     def _stands_in(self, word: str | int, files: tuple[str, ...]) -> bool:
+        plain = max(re.findall(r"\w+", str(word), re.ASCII), key=len, default="")  # never escaped
         for file in (*files, *self._user_files):
-            if file not in self._words and str(word) in "".join(linecache.getlines(file)):
+            if file not in self._words and plain in "".join(linecache.getlines(file)):
                 self._words[file] = frozenset(_words(file))
             if word in self._words.get(file, ()):
                 return True

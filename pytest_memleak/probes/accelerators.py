@@ -9,7 +9,7 @@ from typing import Any
 from .. import torch_private
 from .collector import objects_but_tuples
 
-_BACKENDS = {"torch_xla", "torch._lazy.ts_backend", "torch_directml"}
+_BACKENDS = {"torch_xla", torch_private.LAZY_BACKEND, "torch_directml"}
 _LACKING = (AttributeError, RuntimeError)  # NotImplementedError is one
 
 

@@ -1,5 +1,7 @@
 import asyncio
+import logging
 import os
+import sqlite3
 import sys
 import time
 import unittest
@@ -51,6 +53,50 @@ def test_finalizes(request):
     request.addfinalizer(torch.ones(5000).zero_)
 
 
+@pytest.fixture
+def stores():
+    database = sqlite3.connect(":memory:")
+    database.execute("create table t(a)")
+    return [], database, mock.MagicMock()
+
+
+def test_fills_its_fixtures(stores):
+    history, database, client = stores
+    history.append(bytearray(100_000))
+    database.execute("insert into t values(?)", (bytes(20_000),))
+    client.upload(bytes(20_000))
+
+
+def test_is_captured(caplog, capsys):
+    logging.warning("x" * 10_000)
+    print("y" * 10_000)
+
+
+class TestInstance:
+    def test_fills_its_instance(self):
+        vars(self).setdefault("kept", []).append(bytes(20_000))
+
+
+@pytest.fixture(scope="module")
+def lasting():
+    return []
+
+
+def test_fills_a_lasting_fixture(lasting):
+    lasting.append(bytes(20_000))
+
+
+def test_leaks_in_plain_python():
+    """Traced line by line, one run takes a thousand times as long."""
+
+    def ends_in_7(name):
+        return name.endswith("7")
+
+    for number in range(5000):
+        ends_in_7(str(number))
+    kept.append(bytearray(2_000_000))
+
+
 def test_slow():
     time.sleep(0.3)
 
@@ -71,5 +117,11 @@ async def test_async_leaks():
 
 
 class Case(unittest.TestCase):
+    def setUp(self):
+        self.history = []
+
+    def test_unittest_sets_up(self):
+        self.history.append(bytes(20_000))
+
     def test_unittest_leaks(self):
         kept.append(torch.ones(5000))

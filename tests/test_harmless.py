@@ -1,0 +1,121 @@
+"""A job does the same watched as alone, whichever search its leak starts.
+
+suites/awkward.py notes its numbers, its compiled graphs and the step at which each object dies.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from operator import attrgetter
+
+import pytest
+from harness import JOB, SUITES, Watched, slow
+
+from pytest_memleak.command.journal import journals
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the job forks and calls glibc")
+
+# The kind of finding that shows each leak's search to have run.
+LEAKS = {
+    "none": None,
+    "container": "container",
+    "library": "container",
+    "graph": "graph",
+    "bounded": None,
+    "by_index": None,
+    "garbage": "garbage",
+    "retained": "retained",
+    "tensor_in_c": "unreachable",
+    "bytes_in_c": "python-allocation",
+    "opaque": "container",
+    "native": "native",
+    "module": "module",
+    "descriptors": "handles",
+    "threads": "handles",
+}
+# A loop that is only watched is neither forked nor collected.
+WHEN_ONLY_WATCHED = {"bounded": "container", "garbage": None, "module": "native"}
+FEW = ("none", "container", "retained", "native")
+STEPS = 1000  # of a loop that is only watched
+
+
+def watch_a_command(folder, company, leaks):
+    job = f"python awkward.py watched command {company} {STEPS} {' '.join(leaks)}"
+    done = Watched(folder, "sh", "-c", f"{job}; cp -r $PYTEST_MEMLEAK_JOB journals").wait()
+    assert done.stdout == "".join(f"{leak} ended with 0\n" for leak in leaks), done.stderr
+    # The report has only the first findings of all processes.
+    states = sorted((one.state() for one in journals(folder / "journals")), key=attrgetter("began"))
+    kinds = ({finding.kind for finding in state.findings} for state in states)
+    return folder / "watched", dict(zip(leaks, kinds, strict=True))
+
+
+def watch_in_tests(run_suite, way, company, leaks):
+    files = {"awkward.py": (SUITES / "awkward.py").read_text()}
+    env = {"WAY": way, "COMPANY": company, "LEAKS": " ".join(leaks)}
+    suite = run_suite("harmless", files=files, env=env)
+    entries = {leak: suite[f"job[{leak}]"].entry for leak in leaks}
+    assert all(entry["verdict"] != "error" for entry in entries.values()), suite.stdout
+    assert way != "function" or entries.get("bounded", entries["none"])["verdict"] == "pass"
+    kinds = {leak: {one["kind"] for one in entry["findings"]} for leak, entry in entries.items()}
+    return suite.folder / "watched", kinds
+
+
+def diary(folder):
+    return (folder / "diary").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("way", "company", "leaks"),
+    [
+        ("command", "none", LEAKS),
+        ("function", "none", LEAKS),
+        ("command", "threads", FEW),
+        ("loop", "none", FEW),
+        slow("loop", "none", LEAKS),
+        slow("watch", "none", LEAKS),
+        slow("function", "threads", FEW),
+        slow("watch", "threads", FEW),
+    ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
+)
+def test_watched_as_alone(tmp_path, run_suite, way, company, leaks):
+    shutil.copy(SUITES / "awkward.py", tmp_path)
+    if way == "command":
+        watched, kinds = watch_a_command(tmp_path, company, leaks)
+    else:
+        watched, kinds = watch_in_tests(run_suite, way, company, leaks)
+    steps = {leak: int(diary(watched / leak)[-1].split()[0]) for leak in leaks}
+    command = [
+        sys.executable,
+        "awkward.py",
+        "alone",
+        way,
+        company,
+        str(max(steps.values())),
+        "none",
+    ]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | JOB, check=True)
+    alone = tmp_path / "alone/none"
+    for leak in leaks:
+        expected = [line for line in diary(alone) if int(line.split()[0]) <= steps[leak]]
+        assert diary(watched / leak) == expected, leak
+        assert (watched / leak / "left").read_text() == (alone / "left").read_text(), leak
+    expected = LEAKS | (WHEN_ONLY_WATCHED if way in ("command", "watch") else {})
+    for leak in leaks if company == "none" else ():  # threads make some searches give up
+        assert expected[leak] in (kinds[leak] or {None}), kinds
+
+
+@pytest.mark.parametrize("step", [[], ["--step=compiled.py:train_step"]], ids=["modules", "step"])
+def test_a_model_compiles_the_same_graphs(tmp_path, step):
+    shutil.copy(SUITES / "compiled.py", tmp_path)
+    job = ["python", "compiled.py", *(["train"] if step else [])]
+    alone = subprocess.check_output(job, cwd=tmp_path, env=os.environ | JOB, text=True)
+    done = Watched(tmp_path, *step, *job).wait()
+    done.assert_ended(0, "pass")
+    assert (done.stdout, done.entry["steps"]) == (alone, 300)
+
+
+def test_a_temporary_folder_can_still_be_chosen_after_torch_is_imported(tmp_path):
+    job = "import os, tempfile, torch; os.environ['TMPDIR'] = '.'; print(tempfile.gettempdir())"
+    assert Watched(tmp_path, "python", "-c", job).wait().stdout == f"{tmp_path}\n"
