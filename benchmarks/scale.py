@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import median
 
 from pytest_memleak import measure
-from pytest_memleak.codec import encode
-from pytest_memleak.ranks.link import Link
+from pytest_memleak.distributed.link import Link
 from pytest_memleak.report import files, table
 from pytest_memleak.report.model import Report
+from pytest_memleak.support.codec import encode
 from pytest_memleak.verdict.health import RankReport
 from pytest_memleak.verdict.merge import merge
 

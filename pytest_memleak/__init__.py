@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import measure
-    from .errors import MemleakError, MemleakWarning
     from .plugin.fixture import Memleak
     from .report.frames import load_history, load_report
     from .result import Result
+    from .support.errors import MemleakError, MemleakWarning
 
 __all__ = [
     "Memleak",
@@ -28,8 +28,8 @@ __all__ = [
 # pytest imports this package at every start, so each name is loaded on first use.
 _HOMES = {
     "Memleak": ".plugin.fixture",
-    "MemleakError": ".errors",
-    "MemleakWarning": ".errors",
+    "MemleakError": ".support.errors",
+    "MemleakWarning": ".support.errors",
     "Result": ".result",
     "load_history": ".report.frames",
     "load_report": ".report.frames",

@@ -7,16 +7,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import text
 from .command import cli, nodes
 from .command.instrument import script_name
 from .command.watching import Command, refuse_launch_keywords
-from .errors import MemleakError
-from .keywords import REPORT_FOLDER, pairs
-from .report import baseline, console, files, github
+from .report import console, files, github
 from .report.model import Report, fails
 from .result import Result
 from .settings import merge, parse
+from .support import text
+from .support.errors import MemleakError
+from .support.keywords import REPORT_FOLDER, pairs
+from .verdict import baseline
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

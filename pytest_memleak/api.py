@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .errors import MemleakError
-from .keywords import REPORT_FOLDER
-from .lazy import as_step
-from .ranks.devices import check_cuda
+from .distributed.devices import check_cuda
+from .measurement.measurement import A_CALL, Context, Run, Workload
 from .result import Result
-from .run.run import A_CALL, Run, Surroundings, Work
 from .settings import merge, parse
+from .steps.refusals import as_step
+from .support.errors import MemleakError
+from .support.keywords import REPORT_FOLDER
 
 
 def measure(step: Callable[[], object], **keywords: Any) -> Result:
@@ -28,8 +28,8 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
     name = getattr(as_step(step), "__qualname__", type(step).__name__)
     run = Run(
         settings,
-        Surroundings(name, artifacts=Path(REPORT_FOLDER).absolute()),
-        Work(A_CALL, {"step": step}),
+        Context(name, artifacts=Path(REPORT_FOLDER).absolute()),
+        Workload(A_CALL, {"step": step}),
     )
     try:
         late_error = run.drive(step)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import codec
+from .result import Finding
 from .signals import SignalSpec, with_derived
+from .support import codec
 
 Array = NDArray[np.float64]
 UNLIMITED = 2**60
@@ -43,7 +44,7 @@ class Gpu(NamedTuple):
     total: int
     peak: int | None  # None if nothing sees its memory
     family: str = "cuda"
-    blind: str = ""  # why the driver does not report this process's memory
+    unread_because: str = ""  # why the driver does not report this process's memory
 
 
 class Copying(NamedTuple):
@@ -69,7 +70,7 @@ class Event:
     perhaps_the_end: bool = False  # of the job, going by the name of its limit
 
 
-class Reach(NamedTuple):
+class RunExtension(NamedTuple):
     """How a run is laid out to cover events."""
 
     period: int = 0
@@ -78,7 +79,7 @@ class Reach(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Excuse:
+class Exemption:
     """Growth that is subtracted, as it is allowed or has a bound."""
 
     holder: str
@@ -99,10 +100,10 @@ class Setup:
     loop: Loop = Loop.OURS
     epoch: int | None = None  # the length of the data
     fresh: bool = True  # no earlier test has used this process's heap
-    blind: bool = False  # the allocators' statistics miss some live bytes
+    misses_live_bytes: bool = False  # the allocators' statistics miss some live bytes
     start_bytes: int = 0
-    sharers: int = 1  # ranks on this machine
-    thrifty: bool = False  # a real job pays for each sample, so it takes fewer
+    local_ranks: int = 1  # ranks on this machine
+    sparse: bool = False  # a real job pays for each sample, so it takes fewer
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,16 @@ class Totals:
     batches: str = ""  # a digest of the first ones from a loader
 
 
+@dataclass(frozen=True)
+class Explanation:
+    """What a diagnosis has found, in the words of a report."""
+
+    findings: tuple[Finding, ...] = ()
+    remarks: tuple[str, ...] = ()  # what was ruled out or went wrong
+    is_current: bool = False  # it explains the growth that goes on now
+    within_epoch: bool = False  # it explains memory that is freed again at each epoch's end
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
     setup: Setup
@@ -139,8 +150,8 @@ class Recording:
     totals: Totals = field(default_factory=Totals)
     looked: bool = False  # ahead
     events: tuple[Event, ...] = ()
-    reach: Reach = Reach()  # noqa: RUF009 - a tuple
-    excuses: tuple[Excuse, ...] = ()
+    extension: RunExtension = RunExtension()  # noqa: RUF009 - a tuple
+    exemptions: tuple[Exemption, ...] = ()
     unused: tuple[str, ...] = ()  # patterns of `allow` that matched none of its holders
 
     def series(self, since: int = 0) -> tuple[Array, dict[SignalSpec, Array]]:

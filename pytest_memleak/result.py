@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from . import text
-from .codec import Count, Figure
+from .support import text
+from .support.codec import Count, Figure
 
 if TYPE_CHECKING:
     import pandas
@@ -161,7 +161,7 @@ class Result:
         return "\n".join([*lines, *(check for check in checks if check not in self.message)])
 
     def _repr_html_(self) -> str:
-        from . import notebook
+        from .support import notebook
 
         signal, figures = main_signal(self), (self.nodeid, self.verdict, self.passed, str(self))
         return notebook.render(

@@ -1,7 +1,6 @@
 """Validate and merge the settings of one measurement."""
 
 import ast
-import contextlib
 import difflib
 import math
 import numbers
@@ -11,8 +10,9 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Annotated, Any
 
-from .errors import MemleakError
-from .keywords import KEYWORDS
+from .support.debug import suppressed
+from .support.errors import MemleakError
+from .support.keywords import KEYWORDS
 
 MB = 10**6
 MAX_LOCAL_RANKS = 256
@@ -123,7 +123,7 @@ def _patterns(value: object) -> tuple[str, ...]:
     """One pattern, a list of them, or such a list as text. A holder may hold any character."""
     if isinstance(value, str):
         text = value.strip()
-        with contextlib.suppress(ValueError, SyntaxError):
+        with suppressed(ValueError, SyntaxError):
             value = ast.literal_eval(text) if text.startswith(("[", "'", '"')) else value
     given = value.split("\n") if isinstance(value, str) else value
     if not isinstance(given, list | tuple | set | frozenset) or not all(

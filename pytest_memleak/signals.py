@@ -38,7 +38,6 @@ REMAINDER = SignalSpec("remainder")  # live bytes, less what is bounded or allow
 HANDLES = DESCRIPTORS, THREADS, PROCESSES = [
     SignalSpec(kind, "count") for kind in ("descriptors", "threads", "processes")
 ]
-SPARED = OBJECTS, SHARED, RAM_FILES, DESCRIPTORS, THREADS  # dear to read, and mostly still
 ALLOCATED, DRIVER, OUTSIDE = map(SignalSpec, ("allocated", "driver", "outside"))
 RESERVED, PEAK, UNCLAIMED = (
     SignalSpec(kind, exact=False) for kind in ("reserved", "peak", "unclaimed")

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from suites.support import libc, spent_blocks, train_step
 
-from pytest_memleak.run.run import Run, Surroundings, Work
+from pytest_memleak.measurement.measurement import Context, Run, Workload
 from pytest_memleak.settings import Settings
 
 FOLDER = Path(__file__).parent / "data/recordings"
@@ -48,7 +48,7 @@ CASES = {
 
 def record(name):
     steps, extra = CASES[name]
-    run = Run(Settings(steps=steps, diagnose_seconds=0), Surroundings(name, fresh=True), Work())
+    run = Run(Settings(steps=steps, diagnose_seconds=0), Context(name, fresh=True), Workload())
     step = train_step()
     for index in run.steps:
         step()

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import pytest_memleak
 from pytest_memleak import MemleakError
-from pytest_memleak.command import seat
 from pytest_memleak.command.instrument import Target, script_name
+from pytest_memleak.distributed import seat
 
 STEP = "--step=serve:handle"
 CULPRIT, LOOP = (marked_line(SUITES / "serve.py", tag) for tag in ("serve", "loop"))

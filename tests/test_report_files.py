@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from samples import SCHEMA_1, report, result
 
 from pytest_memleak import MemleakError, load_report
-from pytest_memleak.codec import encode
 from pytest_memleak.report import files, html, markdown, table
+from pytest_memleak.support.codec import encode
 
 TEXT = SCHEMA_1.read_text("utf-8")
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_memleak import MemleakError
-from pytest_memleak.keywords import KEYWORDS
 from pytest_memleak.settings import Settings, merge, parse
+from pytest_memleak.support.keywords import KEYWORDS
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 TEST = """

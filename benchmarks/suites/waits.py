@@ -5,8 +5,7 @@ import steps
 from steps import lasting, record, record_size, shared_step
 
 from pytest_memleak import measure
-from pytest_memleak.diagnose import inquiry
-from pytest_memleak.run import examination
+from pytest_memleak.diagnose import investigation, plan
 
 pytestmark = pytest.mark.memleak(device="cpu")
 
@@ -15,10 +14,10 @@ pytestmark = pytest.mark.memleak(device="cpu")
 def test_many_objects(seconds, monkeypatch):
     def timed(case):
         began = time.monotonic()
-        yield from inquiry.diagnose(case)
+        yield from plan.diagnose(case)
         record("over", time.monotonic() - began - seconds)
 
-    monkeypatch.setattr(examination, "diagnose", timed)
+    monkeypatch.setattr(investigation, "diagnose", timed)
     many = [[[] for _ in range(1000)] for _ in range(5000)]
     measure(lambda: steps.libc.malloc(20_000), max_steps=300, diagnose_seconds=seconds)
     assert many

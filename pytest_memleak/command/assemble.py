@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .. import text
 from ..recording import BY_MODULE, BY_OPTIMIZER, Ending
 from ..result import Result
 from ..settings import Settings
 from ..signals import HANDLES
+from ..support import text
 from ..verdict import health, summary
 from ..verdict.decide import Decision, decide, late_growth
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
-from ..verdict.rules import Call
+from ..verdict.rules import Judgement
 from . import nodes
 from .journal import State
 
@@ -100,7 +100,9 @@ def _without_restarts(states: Sequence[State], settings: Settings) -> tuple[list
             kept += ranks
             continue
         decisions = [(_decide(s, settings, died=s.attempt < last), s.attempt) for s in ranks]
-        *_, chosen = max((d.leaks, d.call is not Call.TOO_FEW, attempt) for d, attempt in decisions)
+        *_, chosen = max(
+            (d.leaks, d.judgement is not Judgement.TOO_FEW, attempt) for d, attempt in decisions
+        )
         # What ended an earlier attempt is no failure, since the job recovered from it.
         failure = next((s.failure for s in ranks if s.attempt == last and s.failure), None)
         kept += (replace(state, failure=failure) for state in ranks if state.attempt == chosen)
@@ -122,7 +124,7 @@ def _among(state: State, members: dict[int, State], rates: dict[int, float]) -> 
     totals = replace(
         state.recording.totals,
         others_rate=sum(rate for pid, rate in rates.items() if pid != state.pid),
-        unseen_ranks=max(state.recording.setup.sharers - len(members), 0),
+        unseen_ranks=max(state.recording.setup.local_ranks - len(members), 0),
     )
     return replace(state, recording=replace(state.recording, totals=totals))
 
@@ -136,7 +138,7 @@ def _without_bystanders(
         trains = state.step_is == BY_OPTIMIZER or (
             state.world_size > 1 and state.step_is != BY_MODULE
         )
-        brief = not trains and _decide(state, settings).call is Call.TOO_FEW
+        brief = not trains and _decide(state, settings).judgement is Judgement.TOO_FEW
         (bystanders if brief else ranks).append(state)
     names = ", ".join(dict.fromkeys(state.script for state in bystanders))
     note = f"Not judged, as it took only a few steps: {names}."
@@ -161,7 +163,9 @@ def _decide(state: State, settings: Settings, rank: int = 0, died: bool = False)
         return decide(recording, settings)
     decision = decide(recording.as_if_over(), settings)
     # A job that leaked fast enough may have died of it within a few steps.
-    return (died and decision.call is Call.TOO_FEW and late_growth(decision.shapes)) or decision
+    return (
+        died and decision.judgement is Judgement.TOO_FEW and late_growth(decision.shapes)
+    ) or decision
 
 
 def _report(
@@ -171,7 +175,7 @@ def _report(
     died = unfinished or bool(outcome.failure or state.failure)
     decision = _decide(state, settings, rank, died)
     result, totals = summary.conclude(decision), state.recording.totals
-    if decision.call is Call.TOO_FEW:
+    if decision.judgement is Judgement.TOO_FEW:
         result = replace(result, message=f"{result.message} With --step you choose what a step is.")
     if outcome.running and not (state.established or state.decided):
         result = replace(result, verdict="error", confirmed=False, message=STILL_RUNNING)

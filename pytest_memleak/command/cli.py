@@ -1,17 +1,18 @@
 """`pytest-memleak run`: speak while the job runs, and keep its report current."""
 
-import contextlib
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .. import text
-from ..errors import MemleakError
-from ..report import baseline, console, files, github, repository
+from ..report import console, files, github, repository
 from ..report.model import Report
 from ..result import Result
-from ..unpatched import time
+from ..support import text
+from ..support.debug import suppressed
+from ..support.errors import MemleakError
+from ..support.unpatched import time
+from ..verdict import baseline
 from .job import Job, Signals
 from .watching import Command, Watch
 
@@ -28,7 +29,7 @@ def run(command: Command, json: Path | None, folder: Path | None, earlier: Path 
         def meanwhile(job: Job) -> None:
             signals.pass_on(job)
             # The job must outlast any fault in reporting on it. One that lasts shows at the end.
-            with contextlib.suppress(Exception):
+            with suppressed(Exception):
                 commentary.keep_up()
 
         watch.run(meanwhile, lambda: _say(["pytest-memleak: the verdict is in; ending the job."]))
@@ -61,7 +62,7 @@ class _Commentary:
         result = self._watch.result()
         if page := news or began >= self._page_due:
             self._page_due = began + _PAGE_SECONDS
-        with contextlib.suppress(MemleakError):
+        with suppressed(MemleakError):
             self._reports.write(self._reports.of(result), page, final=False)
         if news and result.verdict == "leak":
             _say(["pytest-memleak: this job leaks. It runs on.", *console.quoted(result.message)])
@@ -70,7 +71,7 @@ class _Commentary:
 
 
 def _say(lines: Sequence[str]) -> None:
-    with contextlib.suppress(OSError):
+    with suppressed(OSError):
         print(text.encodable("\n".join(lines), sys.stderr.encoding), file=sys.stderr, flush=True)
 
 

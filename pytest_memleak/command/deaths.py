@@ -4,16 +4,16 @@ A pipe into `tee` hides a trainer's death from the command's exit status. The ra
 the watcher, so only a pidfd tells its fate, from Linux 6.15 on.
 """
 
-import contextlib
 import signal
 import struct
 from typing import NamedTuple
 
 import psutil
 
-from .. import text
 from ..recording import BY_OPTIMIZER
-from ..unpatched import os
+from ..support import text
+from ..support.debug import suppressed
+from ..support.unpatched import os
 from .job import has_signal_in
 from .journal import State
 
@@ -37,7 +37,7 @@ class Deaths:
             self._forget(state.pid)
         elif state.pid not in self._followed:
             pidfd = None
-            with contextlib.suppress(OSError, AttributeError):
+            with suppressed(OSError, AttributeError):
                 pidfd = os.pidfd_open(state.pid)
             self._followed[state.pid] = _Followed(pidfd, _has_a_minder(state.pid))
 
@@ -67,7 +67,7 @@ class Deaths:
 def _has_a_minder(pid: int) -> bool:
     """A script's shell makes what it starts with `&` ignore Ctrl-C."""
     ours, theirs = (has_signal_in(one, b"SigIgn", signal.SIGINT) for one in (os.getpid(), pid))
-    with contextlib.suppress(psutil.Error):
+    with suppressed(psutil.Error):
         parent = psutil.Process(psutil.Process(pid).ppid())
         if parent.pid != os.getpid() and "python" in os.path.basename(parent.exe()):
             return True
@@ -77,7 +77,7 @@ def _has_a_minder(pid: int) -> bool:
 def _exit_code(pidfd: int) -> int | None:
     import fcntl
 
-    with contextlib.suppress(OSError):
+    with suppressed(OSError):
         mask, status = _INFO.unpack(fcntl.ioctl(pidfd, _GET_INFO, _INFO.pack(_WITH_EXIT, 0)))
         return os.waitstatus_to_exitcode(status) if mask & _WITH_EXIT else None
     return None

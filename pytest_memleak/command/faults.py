@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
-from .. import text
-from ..errors import from_a_signal_handler
-from ..unpatched import os
+from ..support import text
+from ..support.debug import suppressed
+from ..support.errors import from_a_signal_handler
+from ..support.unpatched import os
 
 FOLDER_VARIABLE = "PYTEST_MEMLEAK_JOB"
 SLOT = "no-fault"  # a file that the watcher makes, and that the first fault renames
@@ -27,7 +28,7 @@ def post(folder: str, error: Exception) -> None:
     """The message goes into a file's name, which works on a full disk too."""
     said = text.exception(error).encode("ascii", "replace").decode().replace("/", "\\")
     path = f"{folder}/{_PREFIX}{said[:_NAME_BYTES]}"
-    with contextlib.suppress(OSError):
+    with suppressed(OSError):
         if not _posted(folder):
             try:
                 os.rename(f"{folder}/{SLOT}", path)

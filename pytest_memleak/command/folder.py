@@ -1,10 +1,10 @@
 """The temporary folder through which a watcher and its job talk."""
 
-import contextlib
 from collections.abc import Mapping
 
-from ..errors import MemleakError
-from ..unpatched import io, os, time
+from ..support.debug import suppressed
+from ..support.errors import MemleakError
+from ..support.unpatched import io, os, time
 from . import faults
 from .journal import State, journals
 
@@ -22,19 +22,19 @@ class Folder:
         self._write_missing()
 
     def keep(self) -> None:
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             self._write_missing()
             if time.monotonic() >= self._touch_at:
                 self._touch_at = time.monotonic() + _TOUCH_SECONDS
                 for name in (".", *os.listdir(self.path)):
-                    with contextlib.suppress(FileNotFoundError):
+                    with suppressed(FileNotFoundError):
                         os.utime(f"{self.path}/{name}")
 
     def states(self) -> list[State]:
         """Returns each rank's state, without reading the samples of those that still run."""
         running = []
         for journal in (one for one in journals(self.path) if one.name not in self._ended):
-            with contextlib.suppress(OSError, ValueError):  # `read` says what is wrong with it
+            with suppressed(OSError, ValueError):  # `read` says what is wrong with it
                 if (state := journal.state()).exited:
                     self._ended[journal.name] = journal.read(final=True)
                 else:

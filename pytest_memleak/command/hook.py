@@ -6,9 +6,10 @@ import sys
 import threading
 from typing import Any
 
-from ..errors import from_a_signal_handler
-from ..torch_private import loaded
-from ..unpatched import io, os, read_bytes
+from ..compat.torch_private import loaded
+from ..support.debug import suppressed
+from ..support.errors import from_a_signal_handler
+from ..support.unpatched import io, os, read_bytes
 from . import faults, instrument
 from .faults import FOLDER_VARIABLE
 from .marks import StepMarks
@@ -112,5 +113,5 @@ class Counter:
 
     def _let_go(self) -> None:
         tracker, self._tracker = self._tracker, None
-        with contextlib.suppress(Exception):
+        with suppressed(Exception):
             tracker.disown()

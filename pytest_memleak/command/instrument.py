@@ -18,8 +18,8 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..errors import MemleakError
-from ..unpatched import os, read_bytes
+from ..support.errors import MemleakError
+from ..support.unpatched import os, read_bytes
 from . import faults, marks
 
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "fabric", "srun", "mpirun", "env", "uv")

@@ -7,8 +7,9 @@ from typing import Any
 
 import psutil
 
-from ..errors import MemleakError
-from ..unpatched import os, read_bytes, subprocess, time
+from ..support.debug import suppressed
+from ..support.errors import MemleakError
+from ..support.unpatched import os, read_bytes, subprocess, time
 from .faults import FOLDER_VARIABLE
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -35,12 +36,12 @@ class Job:
     def members(self) -> list[psutil.Process]:
         """Its descendants, parents first, and those that have left their parents."""
         found: list[psutil.Process] = []
-        with contextlib.suppress(psutil.Error):
+        with suppressed(psutil.Error):
             if self.process.poll() is None:
                 top = psutil.Process(self.process.pid)
                 found = [top, *top.children(recursive=True)]
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
+            with suppressed(psutil.Error, OSError):
                 if process not in found and process.environ().get(FOLDER_VARIABLE) == self._folder:
                     found.append(process)
         return found
@@ -48,12 +49,12 @@ class Job:
     def stop(self) -> None:
         members, deadline = self.members(), time.monotonic() + _GRACE_SECONDS
         for member in members:
-            with contextlib.suppress(psutil.Error):
+            with suppressed(psutil.Error):
                 member.terminate()
         while any(alive(member.pid) for member in members) and time.monotonic() < deadline:
             time.sleep(0.02)
         for member in (*members, *self.members()):
-            with contextlib.suppress(psutil.Error):
+            with suppressed(psutil.Error):
                 member.kill()
         self.process.wait()
 
@@ -62,12 +63,12 @@ class Job:
         script that dies of it, since one that handles it passes it on as it sees fit."""
         parents = {}
         for member in self.members():
-            with contextlib.suppress(psutil.Error, OSError):
+            with suppressed(psutil.Error, OSError):
                 if os.getpgid(member.pid) == os.getpgrp() or member.pid == self.process.pid:
                     parents[member.pid] = member.ppid()
         handling: set[int] = set()
         for pid, parent in parents.items():
-            with contextlib.suppress(OSError):
+            with suppressed(OSError):
                 catches = number != signal.SIGINT and has_signal_in(pid, b"SigCgt", number)
                 handles = parent in handling or catches
                 if parent not in handling:
@@ -77,7 +78,7 @@ class Job:
 
     def _dies_of(self, number: int) -> bool:
         """A shell with an EXIT trap catches a signal only to tidy up first."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with suppressed(subprocess.TimeoutExpired):
             self.process.wait(_DELIVERY_SECONDS)
         return self.process.returncode == -number
 
@@ -93,14 +94,14 @@ def _armed(env: dict[str, str]) -> dict[str, str]:
 
 def has_signal_in(pid: int, field: bytes, number: int) -> bool:
     """Whether a process catches a signal (b"SigCgt") or ignores it (b"SigIgn")."""
-    with contextlib.suppress(OSError, IndexError):
+    with suppressed(OSError, IndexError):
         mask = read_bytes(f"/proc/{pid}/status").partition(field + b":")[2].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)
     return False
 
 
 def alive(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
+    with suppressed(psutil.Error):
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     return False
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import codec
-from ..errors import MemleakError
 from ..recording import Recording
 from ..result import Finding
 from ..signals import Sample, SignalSpec
-from ..unpatched import io, json, os, read_bytes
+from ..support import codec
+from ..support.errors import MemleakError
+from ..support.unpatched import io, json, os, read_bytes
 
 
 @dataclass

@@ -3,13 +3,13 @@
 One that only serves, such as TensorBoard, never ends, so the wait has limits.
 """
 
-import contextlib
 import re
 from dataclasses import dataclass
 
 import psutil
 
-from ..unpatched import time
+from ..support.debug import suppressed
+from ..support.unpatched import time
 from .instrument import script_name
 from .job import Job
 
@@ -43,7 +43,7 @@ class Leftovers:
         now, wanted, self.names = time.time(), False, []
         self._since = self._since or now
         for process in members:
-            with contextlib.suppress(psutil.Error):
+            with suppressed(psutil.Error):
                 wanted |= self._is_wanted(process, now) or now < self._since + _LOOK_SECONDS
         return wanted and not job.signalled and now < self._since + _TIMES_AS_LONG * self._patience
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .. import frames
-from ..torch_private import never_compile, without_compiler
+from ..compat import frames
+from ..compat.torch_private import never_compile, without_compiler
 
 PASS, CALL = "__memleak_pass__", "__memleak_call__"  # over a line, and of a function
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from .. import codec, text
 from ..recording import Totals
 from ..result import RankResult, Result, severity
+from ..support import codec, text
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from .. import batches, cuda_graphs, watch
-from ..diagnose.inquiry import in_worker
+from ..compat.torch_private import never_compile, without_compiler
+from ..diagnose.plan import in_worker
 from ..probes import workers
 from ..recording import BY_MODULE, BY_OPTIMIZER
-from ..torch_private import never_compile, without_compiler
+from ..steps import batches, cuda_graphs, torch_hooks
 from .marks import StepMarks
 from .tracker import LINK
 
@@ -24,7 +24,7 @@ Tick = Callable[..., None]
 
 def hook(tick: Tick, marks: StepMarks | None, hooks: contextlib.ExitStack) -> None:
     """With `marks`, it is those that count the steps."""
-    hooks.enter_context(workers.hooked(in_worker, gentle=True))
+    hooks.enter_context(workers.hooked(in_worker, may_collect=False))
     hooks.enter_context(batches.digested(LINK))
     tick = hooks.enter_context(cuda_graphs.counting_replays(tick))
     if marks:
@@ -41,7 +41,7 @@ class _Steps:
 
     def __init__(self, tick: Tick) -> None:
         self._tick = tick
-        self._optimizers = watch.OptimizerSteps(None)
+        self._optimizers = torch_hooks.OptimizerSteps(None)
         self._has_optimizer = self._has_stepped = False
         self._calling: set[int] = set()  # the threads that are inside a module
         self._count_step, count_call = map(without_compiler, (self._stepped_eagerly, tick))
@@ -82,6 +82,6 @@ class _Steps:
         if not self._has_stepped and torch.nn.Module.__call__ is self._calls[1]:
             setattr(torch.nn.Module, "__call__", self._calls[0])  # noqa: B010
         self._has_stepped = True
-        nested = watch.inside_a_call_of([optimizer], caller)
+        nested = torch_hooks.inside_a_call_of([optimizer], caller)
         if not nested and self._optimizers.begins_a_step(optimizer):
             self._tick(BY_OPTIMIZER, False)

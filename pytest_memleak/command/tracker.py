@@ -8,27 +8,26 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from .. import text
-from ..ahead.scout import Scout
-from ..diagnose import tracing, wording
-from ..diagnose.case import Case
-from ..meter.guard import CAP_BYTES
-from ..meter.meter import Meter
+from ..diagnose import wording
+from ..diagnose.investigation import Investigation
+from ..distributed import collectives, seat
+from ..distributed.link import Link
+from ..lookahead.predictor import EventPredictor
+from ..measurement import environment
+from ..measurement.alongside import worth_a_diagnosis
+from ..measurement.guard import CAP_BYTES
+from ..measurement.sampler import Sampler
 from ..probes import process
-from ..ranks import collectives
-from ..ranks.launcher import HEAVY_PACKAGES
-from ..ranks.link import Link
+from ..probes.probe_set import Probes
 from ..recording import Ending, Loop, Recording, Setup
-from ..run import environment
-from ..run.alongside import worth_a_diagnosis
-from ..run.examination import Examination
 from ..settings import DEFAULT_MAX_STEPS, merge, parse
 from ..signals import HANDLES
-from ..unpatched import io, json, os, read_bytes, time
+from ..support import text
+from ..support.unpatched import io, json, os, read_bytes, time
+from ..tracing import ownership, tracer
 from ..verdict.decide import Decision, decide
-from ..verdict.plan import FEWEST_WATCHED_STEPS
-from . import faults, seat
-from .gentle import GentleProbes
+from ..verdict.schedule import FEWEST_WATCHED_STEPS
+from . import faults
 from .journal import Journal, State
 
 LINK = Link()  # where the digest of this process's first batches is left
@@ -46,33 +45,41 @@ class Tracker:
         self._settings = merge(parse(job["settings"]))
         self._long = self._settings.max_steps or DEFAULT_MAX_STEPS  # steps, as a test would wait
         place = seat.seat()
-        sharers = seat.ranks_on_this_machine(place)
+        local_ranks = seat.ranks_on_this_machine(place)
         io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
         self._journal = Journal(folder, f"{os.getpid()}-{time.time_ns()}")
-        self._probes = GentleProbes(folder, self._journal, sharers)
+        self._probes = Probes(
+            fresh=True,
+            may_collect=False,
+            local_ranks=local_ranks,
+            exact_peak=False,
+            is_rank=lambda pid: os.path.exists(f"{folder}/rank-{pid}"),
+        )
         setup = Setup(
             loop=Loop.SHARED if self._stops else Loop.USERS,
-            blind=self._probes.host.blind,
-            start_bytes=process.glance()[1],
-            sharers=sharers,
-            thrifty=True,
+            misses_live_bytes=self._probes.host.misses_live_bytes,
+            start_bytes=process.quick_sample()[1],
+            local_ranks=local_ranks,
+            sparse=True,
         )
         # A job that runs to its end shows all that it does.
         looks = self._stops and self._settings.look_ahead
-        self._scout = Scout(self._root, again=self._settings.steps is None) if looks else None
-        self._meter = Meter(
+        self._predictor = (
+            EventPredictor(self._root, again=self._settings.steps is None) if looks else None
+        )
+        self._meter = Sampler(
             self._settings,
             setup,
             self._probes,
-            may_skip=False,
+            on_sample=self._journal.add,
             guarded=self._stops,
-            scout=self._scout,
+            predictor=self._predictor,
         )
-        self._examination = Examination(self._settings, setup, self._open_case)
+        self._investigation = Investigation(self._settings, setup, self._probes, {}, False)
         bare = self._meter.recording()
         self._state = State(bare, os.getpid(), script, step_is, time.time(), *place)
         self._state.launch, self._state.attempt = seat.attempt()
-        tracing.adopt_the_trainer(sys._getframe(), HEAVY_PACKAGES)
+        ownership.adopt_the_trainer(sys._getframe())
         self._collectives, self._used_group = collectives.started(), False
         self._diagnosis: Generator[None, None, None] | None = None
         self._calls = self._diagnoses = self._timed_steps = 0
@@ -100,7 +107,7 @@ class Tracker:
         if self._diagnosis and next(self._diagnosis, False) is False:
             self._diagnosis = None
             self._save()
-        if self._measuring and tracing.at_work():
+        if self._measuring and tracer.at_work():
             meter.steps += 1  # what a sample allocates would be charged to the job's line
         elif self._measuring and meter.tick():
             self._measuring = False
@@ -158,7 +165,7 @@ class Tracker:
         large = shape.growth >= min(
             math.inf if decision.signal in HANDLES else CAP_BYTES, room.free
         )
-        waited = steps >= decision.shapes.plan.least and now - then >= settings.max_seconds
+        waited = steps >= decision.shapes.schedule.min_steps and now - then >= settings.max_seconds
         self._state.established = bool(large or waited or steps - step >= self._long)
         if large or worth_a_diagnosis(decision):
             self._diagnose(decision)
@@ -170,29 +177,25 @@ class Tracker:
             self._diagnoses += 1
             self._diagnosis = self._searching(decision)
 
-    def _open_case(self, decision: Decision) -> Case | None:
-        case = Case.of(decision, self._probes, {}, self._step_seconds)
-        return case and replace(case, gentle=True)
-
     def _searching(self, decision: Decision) -> Generator[None, None, None]:
-        examination, meter, state = self._examination, self._meter, self._state
+        investigation, meter, state = self._investigation, self._meter, self._state
         self._probes.begin_diagnosis(meter.steps, decision.shapes.gross_rates)
-        limits = self._scout.limits if self._scout else ()
+        limits = self._predictor.limits if self._predictor else ()
         try:
-            yield from examination.search(decision, self._calls, limits, self._step_seconds)
+            yield from investigation.search(decision, self._calls, limits, self._step_seconds)
         finally:
             if self._owned:
-                case, examination.case = examination.case, None
+                case, investigation.case = investigation.case, None
                 state.findings = wording.findings(case, self._root, 0) if case else ()
                 state.remarks = wording.remarks(case) if case else ()
                 state.diagnosed = bool(case and not case.paused)
                 del case
                 self._probes.end_diagnosis(meter.steps)
-                meter.amend(excuses=tuple(examination.excuses))
-        claimed = any(excuse.claim for excuse in examination.excuses)
-        if examination.reach.start and (claimed or not self._measuring):
-            meter.resume(self._calls - 1, examination.reach)
-            examination.goes_on()
+                meter.amend(exemptions=tuple(investigation.exemptions))
+        claimed = any(exemption.claim for exemption in investigation.exemptions)
+        if investigation.extension.start and (claimed or not self._measuring):
+            meter.resume(self._calls - 1, investigation.extension)
+            investigation.start_over()
             self._measuring = True
 
     @property
@@ -203,7 +206,10 @@ class Tracker:
         self._used_group |= collectives.started() > self._collectives
         totals = self._probes.totals(self._meter.steps)
         totals = replace(totals, used_group=self._used_group, batches=LINK.batches)
-        pace, notes = self._step_seconds, totals.notes + (self._scout.notes if self._scout else ())
+        pace, notes = (
+            self._step_seconds,
+            totals.notes + (self._predictor.notes if self._predictor else ()),
+        )
         return replace(
             self._meter.recording(),
             totals=replace(totals, step_seconds=pace, pace=pace, notes=notes),
@@ -213,7 +219,7 @@ class Tracker:
         state = self._state
         if self._measuring or state.recording.ending is Ending.NONE:
             state.recording = self._recording()
-        state.recording = self._examination.amended(state.recording)
+        state.recording = self._investigation.amended(state.recording)
         state.diagnosing = self._diagnosis is not None
         state.decided = not (self._measuring or self._diagnosis or self._tentative)
         self._journal.save(state)

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .. import text
-from ..errors import MemleakError
 from ..probes import limits
 from ..result import Result
 from ..settings import Settings
-from ..unpatched import json, read_bytes, temporary_folder, time
+from ..support import text
+from ..support.debug import suppressed
+from ..support.errors import MemleakError
+from ..support.unpatched import json, read_bytes, temporary_folder, time
 from . import faults, instrument
 from .assemble import STILL_RUNNING, Outcome, assemble
 from .deaths import Deaths
@@ -177,7 +178,7 @@ class Watch:
 
     def _no_steps(self) -> str:
         names: list[str] = []
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             names = read_bytes(f"{self._folder.path}/started").decode(errors="replace").splitlines()
         if not names:
             return (
@@ -202,7 +203,7 @@ def _checked_step(command: Command) -> str:
     home, spot = instrument.Target.parse(command.step)
     file = os.path.realpath(os.path.join(command.cwd or "", home))
     if home.endswith(".py") and os.path.isfile(file):
-        with contextlib.suppress(SyntaxError):  # perhaps of a newer Python, as the job's may be
+        with suppressed(SyntaxError):  # perhaps of a newer Python, as the job's may be
             instrument.counting(read_bytes(file), home, spot)
         home = file
     return f"{home}:{spot}"

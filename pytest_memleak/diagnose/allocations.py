@@ -11,7 +11,7 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .tracing import has_other_threads
+from ..tracing.threads import has_other_threads
 
 _is_tracing, _start, _stop = tracemalloc.is_tracing, tracemalloc.start, tracemalloc.stop
 _ENDS_OURS = (

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..torch_private import node_number
-from . import objects, slots, source, tracing
-from .case import Case, OutOfBudget, Place, Search
+from ..compat.torch_private import node_number
+from ..tracing import threads, tracer
+from ..tracing.ownership import Place
+from . import objects, slots, source
+from .diagnosis import Diagnosis, OutOfBudget, Search
 from .holder import Holder
 from .routes import Finder
 from .snapshot import WIDE
@@ -20,9 +22,9 @@ _MOST_SLOTS = 100_000  # that are counted after each line; for more, the source 
 Votes = collections.Counter[Place]
 
 
-def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
+def lines(case: Diagnosis, holders: Sequence[Holder], gap: int) -> Search:
     """Give each holder the line after which it most often has changed."""
-    marks, others = _marks(holders), tracing.time_of_other_threads()
+    marks, others = _marks(holders), threads.time_of_other_threads()
     # While another thread runs, the line that happens to be running here is poor evidence.
     votes: list[tuple[Votes, Votes]] = [(Votes(), Votes()) for _ in holders]
     ran: set[Place] = set()
@@ -30,9 +32,9 @@ def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
     def observe(place: Place | None, frame: FrameType, returned: object) -> None:
         nonlocal others
         case.check_time()
-        before, others = others, tracing.time_of_other_threads()
+        before, others = others, threads.time_of_other_threads()
         now = _marks(holders)
-        after = tracing.time_of_other_threads()
+        after = threads.time_of_other_threads()
         for vote, old, new in zip(votes, marks, now, strict=True):
             if not (place and old and new):
                 continue
@@ -44,7 +46,7 @@ def lines(case: Case, holders: Sequence[Holder], gap: int) -> Search:
         ran.update(filter(None, [place]))
 
     try:
-        with tracing.lines(observe):
+        with tracer.lines(observe):
             for step in range(
                 case.fitting(max(gap, 4), 1) if holders and case.steps_left >= 1 else 0
             ):

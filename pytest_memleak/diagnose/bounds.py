@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..ahead.scout import Limit
-from ..torch_private import owners_in_cpp
-from . import objects, rehearsal, slots, source
-from .case import Bound, Case, Place, Search
+from ..compat.torch_private import owners_in_cpp
+from ..lookahead.predictor import Limit
+from ..tracing.ownership import Place
+from . import objects, sandbox, slots, source
+from .diagnosis import Bound, Diagnosis, Search
 from .holder import Holder
 from .routes import Finder
 
@@ -26,7 +27,7 @@ def capacity(value: Any) -> int | None:
     return value.cache_info().maxsize if type(value) is _LRU_CACHE else None
 
 
-def comes_last(case: Case, value: Any) -> bool:
+def comes_last(case: Diagnosis, value: Any) -> bool:
     """A walk charges these only with what nothing else keeps, which is what evicting frees."""
     if capacity(value) is not None or slots.has_room(value):
         return True
@@ -35,13 +36,13 @@ def comes_last(case: Case, value: Any) -> bool:
     )
 
 
-def may_have_one(case: Case, holder: Holder) -> bool:
+def may_have_one(case: Diagnosis, holder: Holder) -> bool:
     if capacity(holder.route.find()) is not None or holder.by_index:
         return not holder.swells
     return bool(_limits(case, holder, holder.place))
 
 
-def find(case: Case, holders: Sequence[Holder], gap: int) -> Search:
+def find(case: Diagnosis, holders: Sequence[Holder], gap: int) -> Search:
     """Sets the `bound` of each holder that has one."""
     holders = [h for h in holders if h.cause in ("", "opaque") and may_have_one(case, h)]
     before = [_count(holder) for holder in holders]
@@ -66,7 +67,7 @@ def _count(holder: Holder) -> int:
     )
 
 
-def _limits(case: Case, holder: Holder, place: Place | None) -> list[Limit]:
+def _limits(case: Diagnosis, holder: Holder, place: Place | None) -> list[Limit]:
     """Those that read the holder, or that steer it from its owner or the function that feeds it."""
     name, identity = source.last_name(holder.variable), id(holder.route.find())
     near = holder.near | {identity}
@@ -80,7 +81,7 @@ def _limits(case: Case, holder: Holder, place: Place | None) -> list[Limit]:
     return sorted(limits, key=lambda limit: (identity not in limit.touched, limit.event.first))
 
 
-def _bound(case: Case, holder: Holder, items_a_step: float) -> Bound | None:
+def _bound(case: Diagnosis, holder: Holder, items_a_step: float) -> Bound | None:
     terms, value, count = case.terms, holder.route.find(), _count(holder)
     limits = _limits(case, holder, holder.place)
     capacities = [
@@ -118,7 +119,7 @@ def _held_in_cpp(container: Any) -> bool:
     return any(owners_in_cpp(part) > 1 for part in parts if objects.is_tensor(part))
 
 
-def _rehearsed(case: Case, holder: Holder, bound: Bound, length: int | None) -> Bound:
+def _rehearsed(case: Diagnosis, holder: Holder, bound: Bound, length: int | None) -> Bound:
     """Also where the run means to go on to the limit, since the clock may stop it short."""
     terms, value = case.terms, holder.route.find()
     if terms.step is None or not length or len(holder.slots) > 1:
@@ -127,7 +128,7 @@ def _rehearsed(case: Case, holder: Holder, bound: Bound, length: int | None) -> 
         return bound
     if holder.bend:  # full of today's items, it says nothing of tomorrow's
         return bound
-    saved = rehearsal.saved_when_full(case, terms.step, value, length)
+    saved = sandbox.saved_when_full(case, terms.step, value, length)
     if saved is not None and saved >= 0.9 * holder.rate:
         return replace(bound, shown=True, rehearsed=True)
     # The copy has no other thread, and one that is idle now may be what evicts.

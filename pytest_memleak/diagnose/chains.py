@@ -1,6 +1,5 @@
 """Recognise a holder whose objects each refer to the one before, and find what links them."""
 
-import contextlib
 import itertools
 import linecache
 import traceback
@@ -8,8 +7,10 @@ import types
 from collections.abc import Collection
 from dataclasses import replace
 
-from . import objects, source, tracing
-from .case import Place
+from ..support.debug import suppressed
+from ..tracing import ownership
+from ..tracing.ownership import Place
+from . import objects, source
 from .holder import Holder
 from .naming import Names
 from .snapshot import Snapshot
@@ -50,7 +51,7 @@ def recognise(
 
 def _branch_of(snapshot: Snapshot, value: object) -> int:
     """Returns 0, which stands for no branch, for an object that refers to no other."""
-    with contextlib.suppress(ValueError):
+    with suppressed(ValueError):
         return snapshot.ids.index(id(value))
     return 0
 
@@ -58,5 +59,5 @@ def _branch_of(snapshot: Snapshot, value: object) -> int:
 def _raised_at(error: BaseException) -> Place | None:
     entries = itertools.islice(traceback.walk_tb(error.__traceback__), _DEPTH)
     places = ((frame.f_code.co_filename, line) for frame, line in entries)
-    users = (place for place in places if tracing.is_user_file(place[0]))
+    users = (place for place in places if ownership.is_user_file(place[0]))
     return next((place for place in users if "raise " in linecache.getline(*place)), None)

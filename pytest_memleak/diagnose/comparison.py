@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..torch_private import is_torch
-from . import chains, objects, rehearsal
-from .case import EXPLAINS, LEAST_SHARE, Case
+from ..compat.torch_private import is_torch
+from . import chains, objects, sandbox
+from .diagnosis import EXPLAINS, LEAST_SHARE, Diagnosis
 from .holder import Holder, specimen
 from .libraries import Addresses
 from .naming import Names
@@ -34,7 +34,7 @@ class _Group:
     has_namesake: bool = False  # in another function or module, which grows too
 
 
-def grown(case: Case, snapshots: Sequence[Snapshot], gap: int, late: set[int]) -> list[Holder]:
+def grown(case: Diagnosis, snapshots: Sequence[Snapshot], gap: int, late: set[int]) -> list[Holder]:
     """Returns the largest holders first. Only the last snapshot need still have its objects.
 
     The containers whose ids are `late` are libraries', which joined the walk once they had grown.
@@ -46,7 +46,7 @@ def grown(case: Case, snapshots: Sequence[Snapshot], gap: int, late: set[int]) -
 class _Comparison:
     def __init__(
         self,
-        case: Case,
+        case: Diagnosis,
         snapshots: Sequence[Snapshot],
         gap: int,
         late: set[int],
@@ -83,8 +83,8 @@ class _Comparison:
                 self._weigh_by_release(holder)
             holders += (h for h in unweighed if h.cause or h.rate >= LEAST_SHARE * case.leak.rate)
         holders.sort(key=lambda holder: -holder.rate)
-        excused = {growth.path for growth in case.excused}
-        return [holder for holder in holders if holder.name not in excused][:_TRACED_HOLDERS]
+        exempted = {growth.path for growth in case.exempted}
+        return [holder for holder in holders if holder.name not in exempted][:_TRACED_HOLDERS]
 
     def _groups(self) -> list[_Group]:
         groups: dict[tuple[str, str], _Group] = {}
@@ -188,7 +188,7 @@ class _Comparison:
         if (before := self._first.lengths.get(id(value))) is None or len(holder.slots) > 1:
             return
         count = objects.length(value)
-        if count > before and (freed := rehearsal.freed_by_emptying(case, value)):
+        if count > before and (freed := sandbox.freed_by_emptying(case, value)):
             rate = freed * (count - before) / (2 * self._gap)
             if rate >= LEAST_SHARE * case.leak.rate:  # with less, something else may keep them too
                 holder.rate, holder.cause, holder.nested = max(rate, holder.rate), "", False
@@ -201,7 +201,7 @@ def _common_name(paths: Sequence[str]) -> str:
     return "".join(column[0] if len({*column}) == 1 else "#" for column in columns)
 
 
-def _is_emptied(case: Case, weight: float, age: float) -> bool:
+def _is_emptied(case: Diagnosis, weight: float, age: float) -> bool:
     """What has grown all along is heavy by now, and has the items of more steps than a cycle's."""
     leak = case.leak
     young = age <= 1.1 * leak.cycle and 2 * age * leak.rate < leak.grown

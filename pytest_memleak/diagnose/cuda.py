@@ -6,17 +6,17 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from .. import torch_private
+from ..compat import torch_private
+from ..tracing.ownership import Place, is_user_file
 from . import native
-from .case import LEAST_SHARE, Case, Place, Search
-from .tracing import is_user_file
+from .diagnosis import LEAST_SHARE, Diagnosis, Search
 
 _GRAIN = 2 * 2**20
 _EVENTS = 50_000  # each costs a few KB of host memory
 
 
 @contextlib.contextmanager
-def recorded(case: Case) -> Iterator[None]:
+def recorded(case: Diagnosis) -> Iterator[None]:
     if not case.leak.device.startswith("cuda") or case.leak.within_epoch:
         yield
         return
@@ -42,7 +42,7 @@ def recorded(case: Case) -> Iterator[None]:
             case.remark("snapshot", file=case.artifact)
 
 
-def outside(case: Case, rate: float) -> Search:
+def outside(case: Diagnosis, rate: float) -> Search:
     """The line at which the driver hands out memory that torch's allocator does not get."""
     cuda, device = torch_private.loaded().cuda, case.leak.device
 
@@ -55,7 +55,7 @@ def outside(case: Case, rate: float) -> Search:
             case.found("cuda-outside", place, rate)
 
 
-def _blame_blocks(case: Case, snapshot: dict[str, Any], steps: int) -> None:
+def _blame_blocks(case: Diagnosis, snapshot: dict[str, Any], steps: int) -> None:
     """Only blocks allocated since the recording began have frames."""
     sizes: dict[Place, list[int]] = collections.defaultdict(list)
     for segment in snapshot["segments"]:

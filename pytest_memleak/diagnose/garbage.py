@@ -1,7 +1,6 @@
 """Reference cycles that stay, because the collector is off or because we have frozen it."""
 
 import collections
-import contextlib
 import gc
 import graphlib
 from types import FrameType
@@ -9,12 +8,15 @@ from typing import Any
 
 from ..probes import heap
 from ..probes.collector import collector_on
-from . import objects, tracing
-from .case import LEAST_SHARE, Case, Place, Search
+from ..support.debug import suppressed
+from ..tracing import tracer
+from ..tracing.ownership import Place
+from . import objects
+from .diagnosis import LEAST_SHARE, Diagnosis, Search
 from .tensors import Weigher
 
 
-def find(case: Case) -> Search:
+def find(case: Diagnosis) -> Search:
     steps = case.fitting(4, 3)
     closed_at: dict[int, Place] = {}
     # Nothing is collected meanwhile, so the youngest generation holds all that is new.
@@ -24,7 +26,7 @@ def find(case: Case) -> Search:
         for member in _in_cycles(gc.get_objects(0)) if place else ():
             closed_at.setdefault(member, place)  # type: ignore[arg-type]
 
-    with tracing.lines(observe):
+    with tracer.lines(observe):
         yield from case.advance(steps)
     garbage = _collect()
     dead = {id(item) for item in garbage}
@@ -40,7 +42,7 @@ def find(case: Case) -> Search:
             case.found("garbage", place, weight / steps, type=kinds[place])
 
 
-def was_frozen(case: Case, live_before: int) -> bool:
+def was_frozen(case: Diagnosis, live_before: int) -> bool:
     """Whether the growth was old objects that died, which a diagnosis has thawed since."""
     if case.gentle or case.leak.device != "cpu" or not collector_on():
         return False
@@ -65,7 +67,7 @@ def _in_cycles(young: list[Any]) -> set[int]:
     ids = set(map(id, young))
     graph = {id(item): ids.intersection(map(id, gc.get_referents(item))) for item in young}
     order = graphlib.TopologicalSorter(graph)
-    with contextlib.suppress(graphlib.CycleError):
+    with suppressed(graphlib.CycleError):
         order.prepare()
     while leaves := order.get_ready():
         order.done(*leaves)

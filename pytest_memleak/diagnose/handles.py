@@ -6,13 +6,14 @@ import math
 from types import FrameType
 
 from .. import signals as s
-from .. import torch_private
+from ..compat import torch_private
 from ..probes import heap
 from ..probes.children import Children
 from ..probes.process import Process
-from ..unpatched import os
+from ..support.unpatched import os
+from ..tracing.ownership import Place
 from . import native
-from .case import LEAST_SHARE, Case, Place, Search
+from .diagnosis import LEAST_SHARE, Diagnosis, Search
 
 _HANDLE_BYTES = 20_000  # about the most that a thread or an open file keeps by itself
 _THREAD_BYTES = 4096  # that a thread allocates on other lines than the one that starts it
@@ -21,7 +22,7 @@ _THREAD_BYTES = 4096  # that a thread allocates on other lines than the one that
 class _Births:
     """Knows for each handle that is open now the line and the step at which it was opened."""
 
-    def __init__(self, case: Case, specs: list[s.SignalSpec]) -> None:
+    def __init__(self, case: Diagnosis, specs: list[s.SignalSpec]) -> None:
         self._case, self._process, self._children = case, Process(os.getpid()), Children()
         self._open: dict[s.SignalSpec, dict[int, tuple[Place | None, int]]] = {
             spec: dict.fromkeys(self._identities(spec), (None, 0)) for spec in specs
@@ -50,17 +51,17 @@ class _Births:
         return self._process.thread_ids() if spec == s.THREADS else self._process.open_descriptors()
 
 
-def find(case: Case) -> Search:
+def find(case: Diagnosis) -> Search:
     leak = case.leak
     growing = {spec: rate for spec in s.HANDLES if (rate := leak.rate_of(spec)) > 0}
     steps = case.fitting(math.ceil(max(3 / min(growing.values()), leak.cycle + 1, 16)), 2)
     groups, births = len(torch_private.process_groups()), _Births(case, [*growing])
     moved = yield from native.by_line(case, steps, births.note)
-    excused = {growth.place for growth in case.excused if "handles" in growth.facts}
+    exempted = {growth.place for growth in case.exempted if "handles" in growth.facts}
     blamed: dict[Place, dict[str, float]] = collections.defaultdict(dict)
     for spec, total in growing.items():
         lines = {
-            place: born for place, born in births.by_line(spec).items() if place not in excused
+            place: born for place, born in births.by_line(spec).items() if place not in exempted
         }
         for place, rate in _rates(lines, total).items():
             blamed[place][spec.kind] = rate

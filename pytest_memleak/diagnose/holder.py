@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..trend.shape import Bend
-from . import objects, slots, source, tensors, tracing
-from .case import Bound, Case, Place
+from ..tracing import ownership
+from ..tracing.ownership import Place
+from ..verdict.shape import Bend
+from . import objects, slots, source, tensors
+from .diagnosis import Bound, Diagnosis
 from .objects import Edge
 from .routes import Route
 from .snapshot import Snapshot
@@ -92,7 +94,7 @@ class Holder:
         self.keeps_opaque = any(map(objects.is_opaque, kinds))
 
 
-def report(case: Case, holder: Holder, place: Place | None) -> None:
+def report(case: Diagnosis, holder: Holder, place: Place | None) -> None:
     value, example = holder.route.find(), holder.example or {}
     contents = holder.contents if value is None else Contents.of(value, holder.by_index)
     is_a_number = example.get("type") == "tensor" and not example["shape"]
@@ -136,7 +138,7 @@ def _cause(holder: Holder, contents: Contents, added: str | None) -> str:
 def _library_class(kind: type) -> str | None:
     """The user cannot clear or bound a private part of an object of such a class."""
     plain = kind.__module__ in ("builtins", "functools")
-    if plain or tracing.is_user_module_name(kind.__module__):
+    if plain or ownership.is_user_module_name(kind.__module__):
         return None
     return f"{kind.__module__}.{kind.__name__}"
 

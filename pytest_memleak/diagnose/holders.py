@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 from . import allowed, blame, bounds, comparison, objects
-from .case import Case, Search
+from .diagnosis import Diagnosis, Search
 from .holder import Contents, Holder, report
-from .libraries import Census
+from .libraries import ContainerLengths
 from .looking import undisturbed
 from .objects import Edge
 from .slots import Slots
@@ -16,7 +16,7 @@ from .tensors import Weigher
 _WEIGHING_GAP = 128
 
 
-def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search:
+def find(case: Diagnosis, gap: int, thorough: bool, libraries: bool = True) -> Search:
     """`thorough` also looks inside the old items of long containers, which takes longer."""
     with undisturbed():
         survey = _Survey(case, thorough, libraries)
@@ -48,7 +48,7 @@ def find(case: Case, gap: int, thorough: bool, libraries: bool = True) -> Search
             report(case, holder, holder.place)
 
 
-def _excusable(case: Case, holder: Holder) -> bool:
+def _excusable(case: Diagnosis, holder: Holder) -> bool:
     if case.leak.within_epoch:
         return False
     limited = holder.by_index or bounds.capacity(holder.route.find())
@@ -58,9 +58,9 @@ def _excusable(case: Case, holder: Holder) -> bool:
 class _Survey:
     """Takes the three snapshots. Between them it knows objects by their ids alone."""
 
-    def __init__(self, case: Case, thorough: bool, libraries: bool) -> None:
+    def __init__(self, case: Diagnosis, thorough: bool, libraries: bool) -> None:
         self._case, self._thorough = case, thorough
-        self._census = Census(case if libraries else None)
+        self._census = ContainerLengths(case if libraries else None)
         self._lengths: dict[object, int] = {**self._census.lengths}  # type: ignore[dict-item]
         self._graphs: dict[Any, list[int]] = {}
         self._slots = Slots()

@@ -10,13 +10,13 @@ from collections.abc import Collection, Generator, Iterator
 from typing import Any, NamedTuple
 
 from ..probes.collector import objects_but_tuples
+from ..tracing.ownership import is_user_file, is_user_module_name
 from . import objects
-from .case import Case
+from .diagnosis import Diagnosis
 from .naming import Link
 from .objects import Edge
 from .routes import Route
 from .snapshot import WIDE, Root
-from .tracing import is_user_file, is_user_module_name
 
 # After hundreds of steps a leaking container is at least this long.
 _LEAST_LENGTH = 8
@@ -35,7 +35,7 @@ _CODE = {
 }
 
 
-def everything(case: Case) -> Iterator[list[Any]]:
+def everything(case: Diagnosis) -> Iterator[list[Any]]:
     """The objects that the collector knows, in parts between which time may run out."""
     case.check_time()
     found = objects_but_tuples()
@@ -45,10 +45,10 @@ def everything(case: Case) -> Iterator[list[Any]]:
         del found[-_PART:]
 
 
-class Census:
+class ContainerLengths:
     """The length of every container that could be a leak, to see later which have grown."""
 
-    def __init__(self, case: Case | None) -> None:
+    def __init__(self, case: Diagnosis | None) -> None:
         """Without a case it is empty."""
         self.lengths: dict[int, int] = {}  # by id
         self.grown: set[int] = set()
@@ -122,7 +122,7 @@ class Addresses:
     The same program gives the same address on every run, so `allow` can name it.
     """
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Diagnosis) -> None:
         self._case = case
         self._modules = {
             id(module): name

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ..torch_private import without_overrides
-from ..unpatched import time
+from ..compat.torch_private import without_overrides
+from ..support.unpatched import time
 
 T = TypeVar("T")
 

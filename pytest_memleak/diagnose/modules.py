@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import frames
+from ..compat import frames
+from ..compat.torch_private import MODULE_CALL
 from ..probes import heap
 from ..probes.collector import collector_on
-from ..torch_private import MODULE_CALL
-from . import rehearsal, tracing
-from .case import Case, Place
+from ..tracing import ownership, tracer
+from ..tracing.ownership import Place
+from . import sandbox
+from .diagnosis import Diagnosis
 from .naming import Names
 
 _CALLS = 6
@@ -41,7 +43,7 @@ class _Call(NamedTuple):
     place: Place | None
 
 
-def find(case: Case) -> Generator[None, None, list[Leaker]]:
+def find(case: Diagnosis) -> Generator[None, None, list[Leaker]]:
     counts: collections.Counter[int] = collections.Counter()  # of each model's calls in a step
     tried: dict[int, list[Leaker]] = {}
 
@@ -54,21 +56,21 @@ def find(case: Case) -> Generator[None, None, list[Leaker]]:
         if model is None or id(model) in tried or len(tried) == _MOST_MODELS:
             return
         given, calls = frames.variables(frame), max(counts[id(model)], 1)
-        call = _Call(given["args"], given["kwargs"], tracing.user_place(frame))
-        found = rehearsal.result_in_a_copy(
+        call = _Call(given["args"], given["kwargs"], ownership.user_place(frame))
+        found = sandbox.result_in_a_copy(
             case, list[Leaker], lambda: _leakers(case, model, call, calls)
         )
         tried[id(model)] = [one._replace(name=_shown(model, one.name)) for one in found or ()]
 
     for observe in (count, replay):
-        with tracing.lines(observe, also=MODULE_CALL, overrides=True):
+        with tracer.lines(observe, also=MODULE_CALL, overrides=True):
             yield from case.advance(1)
     return [leaker for leakers in tried.values() for leaker in leakers]
 
 
 def _model_entered(frame: FrameType) -> nn.Module | None:
     """Returns the module whose call begins here, if it is the outermost that can run alone."""
-    if frame.f_code.co_name != MODULE_CALL or not tracing.is_entering(frame):
+    if frame.f_code.co_name != MODULE_CALL or not tracer.is_entering(frame):
         return None
     calls = (outer for outer in frames.stack(frame) if outer.f_code is frame.f_code)
     module, *around = (frames.variables(call)["self"] for call in calls)
@@ -83,12 +85,12 @@ def _communicates(module: nn.Module) -> bool:
     return any(isinstance(part, kinds) for part in module.modules())
 
 
-def _leakers(case: Case, model: nn.Module, call: _Call, calls_a_step: int) -> list[Leaker]:
+def _leakers(case: Diagnosis, model: nn.Module, call: _Call, calls_a_step: int) -> list[Leaker]:
     """Runs in the copy. It returns the deepest modules that leak, by their paths in `model`."""
     calls, counts = {model: call}, collections.Counter({model: calls_a_step})
 
     def record(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        calls[module] = _Call(arguments, dict(keywords), tracing.user_place(sys._getframe()))
+        calls[module] = _Call(arguments, dict(keywords), ownership.user_place(sys._getframe()))
         counts[module] += calls_a_step
 
     parts = (m for m in [*model.modules()][1:] if not isinstance(m, torch.jit.ScriptModule))

@@ -14,9 +14,9 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..tracing.ownership import is_user_module, is_user_module_name, running_user_frames
 from . import objects, source
 from .objects import Edge
-from .tracing import is_user_module, is_user_module_name, running_user_frames
 
 HIDDEN = "[...]"
 Link = tuple[Any, Edge]  # an object, and the edge that leads on from it

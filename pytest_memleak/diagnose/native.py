@@ -12,19 +12,21 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .. import signals as s
-from .. import torch_private
+from ..compat import torch_private
 from ..probes import heap
 from ..probes.objects import python_objects
 from ..probes.process import Process
 from ..probes.ram_files import RamFiles
-from ..unpatched import temporary_folder
-from . import allocations, source, tracing
-from .case import Case, Place, Search
+from ..support.unpatched import temporary_folder
+from ..tracing import ownership, tracer
+from ..tracing.ownership import Place
+from . import allocations, source
+from .diagnosis import Diagnosis, Search
 from .survivors import Storages, local_tensors
 
 
 def by_line(
-    case: Case, steps: int, read: Callable[[Place | None, FrameType, object], list[float]]
+    case: Diagnosis, steps: int, read: Callable[[Place | None, FrameType, object], list[float]]
 ) -> Generator[None, None, dict[Place, list[float]]]:
     """How far each line moves some counters, per step."""
     totals: dict[Place, list[float]] = {}
@@ -37,14 +39,14 @@ def by_line(
             totals[place] = [t + (a - b) / steps for t, a, b in zip(sums, now, last, strict=True)]
         last[:] = now
 
-    with tracing.lines(observe):
+    with tracer.lines(observe):
         yield from case.advance(case.steps_left > steps + 1)  # tracing itself allocates at first
         totals.clear()
         yield from case.advance(steps)
     return totals
 
 
-def ram_files(case: Case) -> Search:
+def ram_files(case: Diagnosis) -> Search:
     rate, process = case.leak.rate_of(s.RAM_FILES), Process(os.getpid())
     steps = case.fitting(max(math.ceil(case.leak.cycle) * case.leak.stairs, 16), 2)
     with contextlib.closing(RamFiles(lambda: {process.pid})) as files:
@@ -53,7 +55,7 @@ def ram_files(case: Case) -> Search:
         case.found("ram-file", place, size)
 
 
-def profiler(case: Case) -> Search:
+def profiler(case: Diagnosis) -> Search:
     """torch's profiler keeps every event for as long as it records."""
     for _ in range(case.fitting(32, 4)):
         if not torch_private.profiler_records():
@@ -62,7 +64,7 @@ def profiler(case: Case) -> Search:
     case.found("profiler", source.line_that_starts_a_profiler(), None, whole=True)
 
 
-def python_allocations(case: Case, gap: int) -> Search:
+def python_allocations(case: Diagnosis, gap: int) -> Search:
     """What Python's and numpy's allocators handed out and never got back."""
     with allocations.traced(32) as is_traced:
         yield from case.advance(case.fitting(4, 8) * is_traced())
@@ -86,7 +88,7 @@ def _traced_by_line() -> collections.Counter[Place]:
         for frame in reversed(statistic.traceback):
             if frame.filename.startswith(os.path.dirname(os.path.dirname(__file__))):
                 break  # our own
-            if tracing.is_user_file(frame.filename):
+            if ownership.is_user_file(frame.filename):
                 sizes[frame.filename, frame.lineno] += statistic.size
                 break
     return sizes
@@ -97,7 +99,7 @@ class Lines(NamedTuple):
     native: bool  # Python's own allocations are known not to be among them
 
 
-def malloc_lines(case: Case, gap: int) -> Generator[None, None, Lines]:
+def malloc_lines(case: Diagnosis, gap: int) -> Generator[None, None, Lines]:
     """Lines whose net allocation, less the tensors and arrays they make, matches the leak."""
     storages = Storages("cpu")
     process, found = Process(os.getpid()), heap.find_heap()
@@ -145,7 +147,7 @@ class Site(NamedTuple):
     rate: float
 
 
-def memray_sites(case: Case, gap: int) -> Generator[None, None, list[Site]]:
+def memray_sites(case: Diagnosis, gap: int) -> Generator[None, None, list[Site]]:
     """Where most of the leak is allocated, on any thread, if memray is installed."""
     if case.gentle or not importlib.util.find_spec("memray"):
         return []
@@ -175,6 +177,6 @@ def memray_sites(case: Case, gap: int) -> Generator[None, None, list[Site]]:
 
 
 def _site(stack: list[tuple[str, str, int]], rate: float) -> Site:
-    users = ((f, n) for _, f, n in stack if f.endswith(".py") and tracing.is_user_file(f))
+    users = ((f, n) for _, f, n in stack if f.endswith(".py") and ownership.is_user_file(f))
     function = stack[0][0].partition("(")[0][:120] if stack else ""
     return Site(next(users, None), "" if function.startswith("<") else function, rate)

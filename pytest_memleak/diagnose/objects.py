@@ -3,7 +3,6 @@
 import array
 import builtins
 import collections
-import contextlib
 import contextvars
 import functools
 import gc
@@ -14,10 +13,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .. import frames
-from ..torch_private import MODULE_TABLES, is_torch
+from ..compat import frames
+from ..compat.torch_private import MODULE_TABLES, is_torch
+from ..support.debug import suppressed
+from ..tracing.ownership import is_user_file, is_user_module, is_user_module_name
 from .looking import per_type
-from .tracing import is_user_file, is_user_module, is_user_module_name
 
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 # These grow by rare large reallocations, so they are weighed by what has been written to them.
@@ -186,7 +186,7 @@ def attributes(value: Any) -> dict[Any, Any]:
 def _function_members(function: types.FunctionType) -> Iterator[tuple[Edge, Any]]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
-        with contextlib.suppress(ValueError):  # not assigned yet
+        with suppressed(ValueError):  # not assigned yet
             yield Edge("name", name), cell.cell_contents
     names = reversed(code.co_varnames[: code.co_argcount])
     defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
@@ -201,7 +201,7 @@ def _instance_members(value: Any) -> Iterator[tuple[Edge, Any]]:
     for name in MODULE_TABLES if _is_module(kind) else ():
         found.update(found.pop(name, {}))  # as the user writes them
     for name, slot in _slots(kind):
-        with contextlib.suppress(AttributeError):
+        with suppressed(AttributeError):
             found[name] = slot.__get__(value)
     yield from _named("attribute", found)
     if is_user_module_name(kind.__module__):
@@ -229,7 +229,7 @@ def follow(parent: Any, edge: Edge) -> Any:
     """What `edge` leads to now."""
     if edge.kind == "item":
         base = container_base(type(parent)) or type(parent)  # or numpy's array of objects
-        with contextlib.suppress(LookupError, TypeError, AttributeError):
+        with suppressed(LookupError, TypeError, AttributeError):
             return (
                 dict.get(parent, edge.key) if base is dict else base.__getitem__(parent, edge.key)
             )

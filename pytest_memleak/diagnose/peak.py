@@ -11,17 +11,17 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .. import frames
-from ..probes.summit import CudaSummit, HostSummit
+from ..compat import frames
+from ..compat.torch_private import is_torch
+from ..probes.peak_readers import CudaPeakReader, HostPeakReader
 from ..result import PeakPart, StepPeak
 from ..settings import MB
-from ..torch_private import is_torch
-from . import tracing
-from .case import Place
+from ..tracing import ownership, tracer
+from ..tracing.ownership import Place
 from .naming import HIDDEN, Names
 from .wording import file_name
 
-Summit = HostSummit | CudaSummit
+PeakReader = HostPeakReader | CudaPeakReader
 Spot = tuple[Place | None, str]  # and the innermost module
 
 
@@ -52,29 +52,29 @@ def most_steps(period: int, may_rise: bool) -> int:
 
 
 def measure(
-    summit: Summit, roots: Mapping[str, object], suspect_mb: float, period: int
+    reader: PeakReader, roots: Mapping[str, object], suspect_mb: float, period: int
 ) -> Generator[None, None, StepPeak]:
     """It yields for each step, and takes more of them if each rises by over `suspect_mb`.
 
     If one step of each `period` stands out, only the highest of a period counts.
     """
-    ledger, held = _Ledger(summit, roots), collections.Counter[Spot]()
+    ledger, held = _Ledger(reader, roots), collections.Counter[Spot]()
 
     def steps(count: int, traced: int = -1) -> Generator[None, None, list[int]]:
         nonlocal held
         rises = []
         for step in range(count):
-            summit.before_a_step()
+            reader.before_a_step()
             ledger.begin()
-            tracer = tracing.lines(ledger.observe, "forward") if step == traced else None
-            with tracer or contextlib.nullcontext():
+            tracing = tracer.lines(ledger.observe, "forward") if step == traced else None
+            with tracing or contextlib.nullcontext():
                 yield
             ledger.close(None)
             rises.append(ledger.rise)
-            held = ledger.at_peak if tracer else held
+            held = ledger.at_peak if tracing else held
         return rises
 
-    with summit.at_work():
+    with reader.at_work():
         yield from steps(1)  # to settle
         rises = yield from steps(period, traced=0)
         if max(rises) - min(rises) < _STANDS_OUT:
@@ -89,14 +89,14 @@ def measure(
         for (place, module), size in held.most_common(_PARTS)
         if size > _LEAST_BYTES
     )
-    return StepPeak(summit.side, _mb(min(rises)), _mb(max(rises)), tuple(parts))
+    return StepPeak(reader.side, _mb(min(rises)), _mb(max(rises)), tuple(parts))
 
 
 class _Ledger:
     """What each stretch of a step has added, less what later ones have freed."""
 
-    def __init__(self, summit: Summit, roots: Mapping[str, object]) -> None:
-        self._summit = summit
+    def __init__(self, reader: PeakReader, roots: Mapping[str, object]) -> None:
+        self._reader = reader
         self._names: dict[int, str] = {}
         self._module = ""
         for name, root in roots.items():
@@ -107,17 +107,17 @@ class _Ledger:
         self.rise, self._events = 0, 0
         self.at_peak: collections.Counter[Spot] = collections.Counter()
         self._added: list[tuple[Spot, int]] = []
-        self._start = self._level = self._summit.read()[0]
+        self._start = self._level = self._reader.read()[0]
 
     def observe(self, place: Place | None, frame: FrameType, returned: object) -> None:
         self._events += 1
         if self._events < _MOST_EVENTS:
             self.close((place, self._module))
-            self._module = self._innermost(frame.f_back if tracing.is_leaving(frame) else frame)
+            self._module = self._innermost(frame.f_back if tracer.is_leaving(frame) else frame)
 
     def close(self, spot: Spot | None) -> None:
-        spot = spot or (tracing.user_place(sys._getframe()), "")
-        before, (self._level, highest) = self._level, self._summit.read()
+        spot = spot or (ownership.user_place(sys._getframe()), "")
+        before, (self._level, highest) = self._level, self._reader.read()
         if highest - self._start > self.rise:
             self.rise, self.at_peak = highest - self._start, collections.Counter()
             for earlier, size in (*self._added, (spot, highest - before)):

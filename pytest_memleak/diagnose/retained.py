@@ -13,10 +13,12 @@ from collections.abc import Generator
 from types import FrameType
 from typing import Any
 
-from .. import frames
+from ..compat import frames
 from ..probes.collector import collector_on, objects_but_tuples
-from . import objects, tracing
-from .case import LEAST_SHARE, Case, Place, Search
+from ..tracing import ownership, tracer
+from ..tracing.ownership import Place
+from . import objects
+from .diagnosis import LEAST_SHARE, Diagnosis, Search
 from .libraries import everything
 from .looking import undisturbed
 from .objects import Edge
@@ -33,7 +35,7 @@ _LEFT_ALONE = (types.FrameType, types.GeneratorType, types.CoroutineType)
 History = tuple[tuple[Place, int], ...]
 
 
-def find(case: Case, gap: int) -> Search:
+def find(case: Diagnosis, gap: int) -> Search:
     kinds = yield from _growing_kinds(case, case.fitting(gap, 8))
     if not kinds:
         return
@@ -44,7 +46,7 @@ def find(case: Case, gap: int) -> Search:
         follower.note(place, frame)
 
     steps = case.fitting(gap if case.leak.stairs else 8, 4)
-    with tracing.lines(observe):
+    with tracer.lines(observe):
         yield from case.advance(steps)
     yield from case.advance(case.fitting(2 * steps, 2))  # what later steps let go of is no leak
     with undisturbed():
@@ -73,7 +75,7 @@ class _Follower:
         self._present, self._promotions = present, promotions
         variables = collections.Counter(
             id(value)
-            for outer in tracing.user_frames(frame)
+            for outer in ownership.user_frames(frame)
             for value in frames.variables(outer).values()
         )
         for key in present & self._followed.keys() if place else ():
@@ -81,7 +83,7 @@ class _Follower:
             if place and not (history and history[-1][1] == count):
                 self._followed[key] = kind, (*history, (place, count))
 
-    def still_kept(self, case: Case) -> dict[tuple[Place, type], list[Any]]:
+    def still_kept(self, case: Diagnosis) -> dict[tuple[Place, type], list[Any]]:
         """Returns the followed objects that are alive, by their line and their class."""
         alive = {
             id(value): value
@@ -117,7 +119,7 @@ def _taken_at(history: History, holds: int) -> Place | None:
     return place
 
 
-def _growing_kinds(case: Case, gap: int) -> Generator[None, None, set[int]]:
+def _growing_kinds(case: Diagnosis, gap: int) -> Generator[None, None, set[int]]:
     """Returns the ids of the classes whose objects became more in both of two intervals."""
     counts: list[collections.Counter[int]] = []
     for round_ in range(3):
@@ -131,7 +133,7 @@ def _growing_kinds(case: Case, gap: int) -> Generator[None, None, set[int]]:
     return {k for k in third if min(second[k] - first[k], third[k] - second[k]) >= least}
 
 
-def _count_by_kind(case: Case) -> collections.Counter[int]:
+def _count_by_kind(case: Diagnosis) -> collections.Counter[int]:
     counts: collections.Counter[type] = collections.Counter()
     for part in everything(case):
         counts.update(map(type, part))
@@ -156,7 +158,7 @@ def _inner_references(values: list[Any]) -> collections.Counter[int]:
     return collections.Counter(map(id, parts + gc.get_referents(*tuples.values())))
 
 
-def _report(case: Case, groups: dict[tuple[Place, type], list[Any]], steps: int) -> None:
+def _report(case: Diagnosis, groups: dict[tuple[Place, type], list[Any]], steps: int) -> None:
     def sampler(container: Any, *_: object) -> Pick:
         count = objects.length(container)
         return Pick(count if count <= WIDE else SAMPLE)

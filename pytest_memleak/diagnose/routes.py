@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import inspect
@@ -13,9 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..probes.collector import objects_but_tuples
+from ..support.debug import suppressed
+from ..tracing.ownership import running_user_frames
 from . import objects
 from .objects import Edge
-from .tracing import running_user_frames
 
 _FRAME_OF = {
     types.GeneratorType: "gi_frame",
@@ -84,7 +84,7 @@ def _parts_of(parent: Any) -> list[Any]:
 
 def _shortcut(value: Any) -> Callable[[], Any] | None:
     if type(value) is not types.FrameType:
-        with contextlib.suppress(TypeError):
+        with suppressed(TypeError):
             return weakref.ref(value)
         return None
     # A frame that waits for its next turn is on no stack, but its generator still has it.

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from errno import EMFILE, ENOSYS
 from typing import Any
 
-from ..unpatched import os, read_bytes
+from ..support.unpatched import os, read_bytes
 
 # Each machine's mark in <linux/audit.h>. The tables below have a number for each, in this order.
 _MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..probes.collector import objects_but_tuples
+from ..tracing.ownership import is_user_module, is_user_module_name, running_user_frames
 from . import objects, slots
-from .case import Case
+from .diagnosis import Diagnosis
 from .naming import Link
 from .objects import Edge
 from .routes import Route
 from .tensors import Weigher, in_malloc
-from .tracing import is_user_module, is_user_module_name, running_user_frames
 
 SAMPLE = 32
 WIDE = 256
@@ -63,7 +63,7 @@ class Snapshot:
 
     def __init__(
         self,
-        case: Case,
+        case: Diagnosis,
         roots: Iterable[Root],
         sampler: Sampler,
         weigher: Weigher,
@@ -149,7 +149,7 @@ class Snapshot:
             depths[parent] = max(depths[parent], depths[index] + 1)
         return weights, depths
 
-    def _walk(self, case: Case, start: Pending, sampler: Sampler, most: int) -> None:
+    def _walk(self, case: Diagnosis, start: Pending, sampler: Sampler, most: int) -> None:
         pending = deque([start])
         limit = len(self.loads) + most
         while pending and len(self.loads) < limit:
@@ -227,7 +227,7 @@ class Snapshot:
         self.loads.append(Load(parent, edge, weight, nodes, branch, id(value)))
 
 
-def user_roots(case: Case) -> list[Root]:
+def user_roots(case: Diagnosis) -> list[Root]:
     """What the caller named, the user's frames on every thread, and the user's modules."""
     named = [(Edge("name", name), root) for name, root in case.roots.items()]
     frames = [(Edge(""), frame) for frame in running_user_frames()]

@@ -1,7 +1,6 @@
 """Find a line by reading the user's source, where no step can be traced."""
 
 import ast
-import contextlib
 import functools
 import linecache
 import re
@@ -9,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .case import Place
-from .tracing import is_user_module, user_frames
+from ..support.debug import suppressed
+from ..tracing.ownership import Place, is_user_module, user_frames
 
 _GROWERS = {
     *("append", "appendleft", "extend", "insert", "add", "update"),
@@ -105,7 +104,7 @@ def name_of(node: ast.AST) -> str:
 
 
 def nodes(file: str) -> Iterator[Any]:
-    with contextlib.suppress(SyntaxError, ValueError):  # edited since it was imported
+    with suppressed(SyntaxError, ValueError):  # edited since it was imported
         yield from ast.walk(ast.parse("".join(linecache.getlines(file))))
 
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from .. import frames, torch_private
-from . import objects, tensors, tracing
-from .case import LEAST_SHARE, Case, Growth, Place, Search
+from ..compat import frames, torch_private
+from ..tracing import tracer
+from ..tracing.ownership import Place
+from . import objects, tensors
+from .diagnosis import LEAST_SHARE, Diagnosis, Growth, Search
 
 # The evidence against a line, strongest first.
 _RETURNED, _HOOKED, _CAST, _KEPT, _PASSED, _MADE = range(6)
@@ -67,7 +69,7 @@ def _tensors_among(values: list[Any]) -> Iterator[Any]:
         yield from filter(objects.is_tensor, parts)
 
 
-def find(case: Case, gap: int, weak: list[Growth]) -> Search:
+def find(case: Diagnosis, gap: int, weak: list[Growth]) -> Search:
     """Findings that a better one should replace go into `weak`."""
     storages = Storages(case.leak.device)
 
@@ -93,7 +95,7 @@ def find(case: Case, gap: int, weak: list[Growth]) -> Search:
                 seen.suspects[_RETURNED] = place
 
     steps = case.fitting(gap // 2, 6)
-    with tracing.lines(observe):
+    with tracer.lines(observe):
         for storages.step in range(steps + 1):
             yield from case.advance(1)
     yield from case.advance(case.fitting(2 * steps, 3))  # what later steps replace is no leak

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import frames
-from ..torch_private import BACKWARD_CALL, local_part, node_number, saved_for_backward
+from ..compat import frames
+from ..compat.torch_private import BACKWARD_CALL, local_part, node_number, saved_for_backward
 from .objects import is_tensor
 
 # Measured on torch 2.13: what a tensor and a graph node cost beyond their data.

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import text
 from ..result import Finding
-from .case import Bound, Case, Growth
+from ..support import text
+from .diagnosis import Bound, Diagnosis, Growth
 
 _AT_MOST = 3  # times the measured rate, for a weight to be believed
 _GAINS = ", and gains {rate} a step"
@@ -179,7 +179,7 @@ _REMARKS = {
 }
 
 
-def remarks(case: Case) -> tuple[str, ...]:
+def remarks(case: Diagnosis) -> tuple[str, ...]:
     limits = {
         "time": f"its time ran out (diagnose_seconds={case.seconds:g})",
         "memory": "further steps would take too much memory",
@@ -193,7 +193,7 @@ def remarks(case: Case) -> tuple[str, ...]:
     return tuple(said)
 
 
-def findings(case: Case, root: Path, rank: int) -> tuple[Finding, ...]:
+def findings(case: Diagnosis, root: Path, rank: int) -> tuple[Finding, ...]:
     """Files under `root` are named relative to it."""
     made, doubt = [], ""
     for growth in case.growths:
@@ -228,7 +228,7 @@ def file_name(file: str, root: Path) -> str:
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
-def _beyond_its_bound(bound: Bound, case: Case) -> str | None:
+def _beyond_its_bound(bound: Bound, case: Diagnosis) -> str | None:
     if bound.shown is False:
         return (
             f"Filled up to its limit, {bound.limit}, it went on growing: let go of old items there."

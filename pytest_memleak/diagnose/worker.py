@@ -2,15 +2,15 @@
 
 import math
 
-from ..codec import decode
 from ..probes.workers import Request, SharedPage
-from ..unpatched import json, time
-from .case import Case, Growth, Search
+from ..support.codec import decode
+from ..support.unpatched import json, time
+from .diagnosis import Diagnosis, Growth, Search
 
 _SHARE = 0.75  # of the time left, so that what it has found by then still arrives
 
 
-def find(case: Case, rate: float) -> Search:
+def find(case: Diagnosis, rate: float) -> Search:
     """Keep stepping, so that the workers keep fetching, until one answers."""
     page = SharedPage.current
     if page is None or not page.workers():

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..keywords import KEYWORDS, REPORT_FOLDER
-from ..unpatched import os  # at once, before a conftest can patch anything
+from ..support.keywords import KEYWORDS, REPORT_FOLDER
+from ..support.unpatched import os  # at once, before a conftest can patch anything
 from . import options
 from .options import COLLECTED, is_memory_test
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import pytest
 
-from .. import text
-from ..ranks.peers import Peers
+from ..distributed.peers import Peers
+from ..support import text
 from . import records
 
 _BROKEN_CONNECTION = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")

@@ -16,8 +16,8 @@ from typing import Any
 
 import pytest
 
-from .. import pytest_private
-from ..unpatched import io, temporary_folder
+from ..compat import pytest_private
+from ..support.unpatched import io, temporary_folder
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
 

@@ -1,16 +1,16 @@
 """Show health checks as warnings, and make the one that concerns markers."""
 
-import contextlib
 import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 
 import pytest
 
-from .. import text
-from ..errors import MemleakError, MemleakWarning
 from ..result import Check, Result
 from ..settings import Settings
+from ..support import text
+from ..support.debug import suppressed
+from ..support.errors import MemleakError, MemleakWarning
 from ..verdict.gate import gated
 from . import options, outcome, records
 from .options import COLLECTED, is_memory_test
@@ -30,7 +30,7 @@ def warn_of_unused_markers(items: Sequence[pytest.Item]) -> None:
         if not marked or not isinstance(node, pytest.Collector) or _may_measure(node):
             continue
         settings = Settings()
-        with contextlib.suppress(MemleakError):  # a bad marker is unused all the same
+        with suppressed(MemleakError):  # a bad marker is unused all the same
             settings = options.resolve(node)
         if "marker-unused" in settings.ignore:
             continue

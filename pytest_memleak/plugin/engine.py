@@ -13,20 +13,22 @@ from typing import Any
 
 import pytest
 
-from .. import batches, pytest_private, text
-from ..diagnose.inquiry import in_worker
-from ..errors import MemleakError
+from ..compat import pytest_private
+from ..diagnose.plan import in_worker
+from ..distributed.devices import check_cuda
+from ..distributed.peers import Peers
+from ..measurement.measurement import Context
 from ..probes import workers
 from ..probes.collector import collector_on, stay_frozen
-from ..ranks.devices import check_cuda
-from ..ranks.peers import Peers
-from ..report import baseline
 from ..result import RankResult, Result
-from ..run.run import Run, Surroundings
 from ..settings import Settings
+from ..steps import batches
+from ..steps.torch_hooks import StopWatching
+from ..support import text
+from ..support.errors import MemleakError
+from ..verdict import baseline
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
-from ..watch import StopWatching
 from . import agreement, capture, options, outcome, records
 from .fixture import Memleak
 from .groups import Groups
@@ -53,7 +55,7 @@ class Attempt:
         earlier = (
             rank.job.baseline if rank else config.stash.get(options.BASELINE, {}).get(item.nodeid)
         )
-        around = Surroundings(
+        around = Context(
             self._nodeid,
             self._link,
             fresh=bool(rank),
@@ -216,14 +218,14 @@ class Attempt:
         )
 
     @contextlib.contextmanager
-    def _harness(self) -> Iterator[Callable[[Run], None]]:
+    def _harness(self) -> Iterator[Callable[[int, float, bool], None]]:
         tell = self._rank.status.stepped if self._rank else self._progress.show
         self._progress.start()
         with capture.set_aside(self._item.config, self._spool) as drain:
 
-            def after_step(run: Run) -> None:
+            def after_step(steps: int, rate: float, diagnosing: bool) -> None:
                 drain()
-                tell(run.calls, run.meter.rate, run.judged)
+                tell(steps, rate, diagnosing)
 
             try:
                 yield after_step

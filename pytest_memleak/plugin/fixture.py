@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import lazy, workloads
 from ..command.watching import Command, Watch
-from ..errors import MemleakError
-from ..ranks.devices import choose_device
+from ..distributed.devices import choose_device
+from ..measurement.measurement import A_CALL, Context, Run, Workload
 from ..recording import Loop
 from ..result import Result
-from ..run.run import A_CALL, Run, Surroundings, Work
 from ..settings import Settings
-from ..watch import StopWatching, Watcher
+from ..steps import refusals, workloads
+from ..steps.torch_hooks import StopWatching, Watcher
+from ..support.errors import MemleakError
 from . import checks, records
 
 
 class Memleak:
     """Measures one step, once per test. Each call returns a `Result` or fails the test."""
 
-    def __init__(self, settings: Settings, around: Surroundings, location: tuple[str, int]) -> None:
+    def __init__(self, settings: Settings, around: Context, location: tuple[str, int]) -> None:
         link = around.link
         self.rank = link.rank if settings.ranks else 0
         self.world_size = link.world_size if settings.ranks else 1
@@ -45,7 +45,7 @@ class Memleak:
     def __call__(self, step: Callable[[], object]) -> Result:
         """One step is a call of `step()`."""
         __tracebackhide__ = True
-        return self._drive(lazy.as_step(step), Work(A_CALL, {"step": step}))
+        return self._drive(refusals.as_step(step), Workload(A_CALL, {"step": step}))
 
     def forward(self, model: nn.Module, batch: Any = None, *, data: Any = None) -> Result:
         """One step is a forward pass in eval mode without grad. The mode is restored."""
@@ -76,11 +76,11 @@ class Memleak:
         others = (p.device for p in parameters if p.device.type not in ("cpu", "cuda", "meta"))
         return next(others, self.device) if self._settings.device == "auto" else self.device
 
-    def steps(self) -> lazy.Steps:
+    def steps(self) -> refusals.Steps:
         """One step is a pass of your own loop: `for i in memleak.steps()`, or `async for`."""
-        return self._loop(Work("a pass of the loop over memleak.steps()"))
+        return self._loop(Workload("a pass of the loop over memleak.steps()"))
 
-    def _loop(self, work: Work) -> lazy.Steps:
+    def _loop(self, work: Workload) -> refusals.Steps:
         run = self._begin(work)
 
         def loop() -> Iterator[int]:
@@ -88,7 +88,7 @@ class Memleak:
             yield from run.steps
             self._conclude(None)
 
-        return lazy.Steps(loop())
+        return refusals.Steps(loop())
 
     @contextlib.contextmanager
     def watch(
@@ -149,7 +149,7 @@ class Memleak:
         roots = weakref.WeakValueDictionary(
             {"model": target} if isinstance(target, nn.Module) else {}
         )
-        work = Work(roots=roots, loop=Loop.SHARED if stop else Loop.USERS)
+        work = Workload(roots=roots, loop=Loop.SHARED if stop else Loop.USERS)
 
         def begin() -> Run:
             self._run = Run(self._settings, self._around, work)
@@ -170,12 +170,12 @@ class Memleak:
             raise MemleakError(self._refusal)
         self._used = True
 
-    def _begin(self, work: Work) -> Run:
+    def _begin(self, work: Workload) -> Run:
         self._claim()
         self._run = Run(self._settings, self._around, work)
         return self._run
 
-    def _drive(self, step: Callable[[], object], work: Work) -> Result:
+    def _drive(self, step: Callable[[], object], work: Workload) -> Result:
         __tracebackhide__ = True
         run = self._begin(work)
         try:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .. import pytest_private
-from ..errors import MemleakError
+from ..compat import pytest_private
 from ..settings import Settings
+from ..support.errors import MemleakError
 from . import options, records, unmarked
 from .isolation import Isolation
 from .options import is_memory_test

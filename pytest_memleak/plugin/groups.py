@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import pytest_private, text
-from ..errors import MemleakError
-from ..ranks.devices import choose_backend
-from ..ranks.link import Link
-from ..ranks.peers import Peers, Seat
+from ..compat import pytest_private
+from ..distributed.devices import choose_backend
+from ..distributed.link import Link
+from ..distributed.peers import Peers, Seat
 from ..settings import Settings
-from ..unpatched import os
+from ..support import text
+from ..support.errors import MemleakError
+from ..support.unpatched import os
 from . import options
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import pytest
 
-from .. import pytest_private
-from ..ranks.launcher import Launcher, ServerDied, heavy_imports
+from ..compat import pytest_private
+from ..isolation.launcher import Launcher, ServerDied, heavy_imports
 from ..settings import Settings
-from ..unpatched import os, time
+from ..support.unpatched import os, time
 from . import options, records, replay
 from .job import Job, events, names_of, parameters_of
 from .progress import ProgressLine

@@ -15,7 +15,7 @@ import pytest
 
 from ..result import Result
 from ..settings import Settings
-from ..unpatched import io, json
+from ..support.unpatched import io, json
 
 # Makes a rank write the stacks of all its threads.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", getattr(signal, "SIGUSR2", None))

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..errors import MemleakError
-from ..keywords import KEYWORDS, pairs
-from ..pytest_private import ini_as_written
-from ..unpatched import os
+from ..compat.pytest_private import ini_as_written
+from ..support.errors import MemleakError
+from ..support.keywords import KEYWORDS, pairs
+from ..support.unpatched import os
 
 if TYPE_CHECKING:
     from ..result import Result

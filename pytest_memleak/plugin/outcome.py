@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from .. import text
 from ..result import Result
+from ..support import text
 from . import records
 
 UNUSED = (

@@ -5,8 +5,9 @@ import math
 
 import pytest
 
-from .. import text
-from ..unpatched import os, time
+from ..support import text
+from ..support.debug import suppressed
+from ..support.unpatched import os, time
 
 _QUIET_SECONDS = 2.0
 _EVERY_SECONDS = 0.5
@@ -51,5 +52,5 @@ class ProgressLine:
 
     def _write(self, codes: str) -> None:
         assert self._terminal is not None
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             os.write(self._terminal, codes.encode())

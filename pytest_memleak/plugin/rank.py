@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import io
 import multiprocessing
@@ -15,10 +14,12 @@ from typing import Any
 import pytest
 import torch
 
-from .. import pytest_private, unpatched
+from ..compat import pytest_private
+from ..isolation.status import Status
 from ..probes import heap, process
-from ..ranks.status import Status
-from ..unpatched import os
+from ..support import unpatched
+from ..support.debug import suppressed
+from ..support.unpatched import os
 from . import options, records
 from .job import OUTPUT_MARK, STACK_SIGNAL, Job, Outbox, events, names_of, parameters_of
 
@@ -73,7 +74,7 @@ class Rank:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.folder = job, folder
         self.status = Status(folder / "status")
-        self.start_bytes, self.start_live = process.glance()[1], heap.live_bytes()
+        self.start_bytes, self.start_live = process.quick_sample()[1], heap.live_bytes()
         self.alone = False  # it gave up waiting for the other ranks
         self.superseded = False  # pytest-rerunfailures wants another attempt
         self._rerun = self._torn_down = False
@@ -150,7 +151,7 @@ class Rank:
             self._mark_output()
 
     def _mark_output(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with suppressed(OSError, ValueError):
             sys.stdout.flush()
         for name in ("stdout", "stderr"):
             with unpatched.io.open(self.folder / name, "ab") as file:

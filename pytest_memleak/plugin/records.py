@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 import pytest
 
-from .. import text
-from ..codec import decode, encode
 from ..result import Result
-from ..unpatched import json
+from ..support import text
+from ..support.codec import decode, encode
+from ..support.unpatched import json
 
 _ATTRIBUTE = "memleak"
 

@@ -12,13 +12,14 @@ from typing import Any
 
 import pytest
 
-from .. import pytest_private, text
-from ..errors import MemleakError
+from ..compat import pytest_private
+from ..measurement.measurement import Workload
 from ..recording import Setup
-from ..run.run import Work
 from ..settings import Settings
-from ..unpatched import time
-from ..verdict.plan import Plan
+from ..support import text
+from ..support.errors import MemleakError
+from ..support.unpatched import time
+from ..verdict.schedule import Schedule
 from . import options
 from .fixture import Memleak
 
@@ -52,12 +53,12 @@ def _repeating(body: Any, fixture: Memleak) -> Any:
     def repeat(*arguments: Any, **fixtures: Any) -> None:
         __tracebackhide__ = True
         step = functools.partial(body, *arguments, **fixtures)
-        fixture._drive(step, Work(_STEP_IS, {"step": step}))
+        fixture._drive(step, Workload(_STEP_IS, {"step": step}))
 
     @functools.wraps(body)
     async def repeat_async(*arguments: Any, **fixtures: Any) -> None:
         __tracebackhide__ = True
-        for _ in fixture._loop(Work(_STEP_IS, dict(fixtures))):
+        for _ in fixture._loop(Workload(_STEP_IS, dict(fixtures))):
             await body(*arguments, **fixtures)
 
     return repeat_async if inspect.iscoroutinefunction(body) else repeat
@@ -77,7 +78,7 @@ def _repeat_test(item: pytest.Function, fixture: Memleak, settings: Settings) ->
                 _set_up_again(item)
             pytest_private.run_test(item)
 
-    fixture._drive(step, Work(_STEP_IS, pytest_private.lasting_fixtures(item)))
+    fixture._drive(step, Workload(_STEP_IS, pytest_private.lasting_fixtures(item)))
 
 
 def _set_up_again(item: pytest.Function) -> None:
@@ -94,8 +95,11 @@ class _Pace:
     """Times the runs of a test, without our own work in and between them."""
 
     def __init__(self, settings: Settings) -> None:
-        plan = Plan.of(settings, Setup())
-        self._needed, self._most_seconds = plan.warmup + plan.least, settings.max_seconds
+        schedule = Schedule.of(settings, Setup())
+        self._needed, self._most_seconds = (
+            schedule.warmup + schedule.min_steps,
+            settings.max_seconds,
+        )
         self._users_tracer = sys.gettrace()
         self._runs = self._timed_runs = 0
         self._seconds = 0.0

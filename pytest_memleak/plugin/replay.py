@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from ..result import Result
-from ..unpatched import time
+from ..support.unpatched import time
 from . import records
 from .job import events, stored_output
 from .supervisor import Ending, tail

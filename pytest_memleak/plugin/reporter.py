@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pytest
 
-from .. import text
-from ..errors import MemleakError
 from ..report import files, github, repository, table
 from ..report.model import Report
 from ..result import Result
+from ..support import text
+from ..support.errors import MemleakError
 from . import options, records
 from .termination import Termination
 

@@ -1,6 +1,5 @@
 """Wait for a test's ranks, and say what happened if one of them dies or hangs."""
 
-import contextlib
 import re
 import signal
 import sys
@@ -8,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import text
+from ..isolation.launcher import Launcher
+from ..isolation.status import Progress, Status
 from ..probes import limits
-from ..ranks.launcher import Launcher
-from ..ranks.status import Progress, Status
 from ..settings import Settings
-from ..unpatched import io, os, time
+from ..support import text
+from ..support.debug import suppressed
+from ..support.unpatched import io, os, time
 from .job import OUTPUT_MARK, STACK_SIGNAL, events
 from .progress import ProgressLine
 
@@ -119,7 +119,7 @@ class Supervisor:
 
     def _hang(self, pids: Sequence[int], progress: Sequence[Progress], seconds: float) -> Ending:
         for pid in pids if STACK_SIGNAL else ():
-            with contextlib.suppress(OSError):
+            with suppressed(OSError):
                 os.kill(pid, STACK_SIGNAL or 0)
         deadline = time.monotonic() + 2 * bool(STACK_SIGNAL)
         while time.monotonic() < deadline and not all(map(_stack, self._folders)):
@@ -159,7 +159,7 @@ class Supervisor:
 
 
 def tail(path: Path, size: int = sys.maxsize) -> str:
-    with contextlib.suppress(FileNotFoundError), io.open(path, "rb") as file:
+    with suppressed(FileNotFoundError), io.open(path, "rb") as file:
         file.seek(max(file.seek(0, io.SEEK_END) - size, 0))
         return file.read().decode(errors="replace")
     return ""
@@ -178,6 +178,6 @@ def _stack(folder: Path) -> str:
             for line in block.strip().splitlines()
             if not any(part in line.replace("\\", "/") for part in _OUR_FRAMES)
         ]
-        if "ranks/peers.py" not in block or "_watch" not in block:
+        if "distributed/peers.py" not in block or "_watch" not in block:
             threads.append("\n".join(lines))
     return "\n".join(reversed([thread for thread in threads if thread]))

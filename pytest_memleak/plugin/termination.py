@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 
-from ..unpatched import os
+from ..support.unpatched import os
 
 
 class Termination:

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from .. import pytest_private, text
+from ..compat import pytest_private
 from ..result import Result
+from ..support import text
 from . import options, records
 
 

@@ -1,12 +1,12 @@
 """Devices other than CUDA's, such as XPU and MPS. A build of torch has one kind at most."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import torch_private
+from ..compat import torch_private
+from ..support.debug import suppressed
 from .collector import objects_but_tuples
 
 _BACKENDS = {"torch_xla", torch_private.LAZY_BACKEND, "torch_directml"}
@@ -30,7 +30,7 @@ def in_use(torch: Any) -> Iterator[tuple[str, int, bool]]:
 def stats(torch: Any, index: int) -> dict[str, Any]:
     """Nested, as CUDA's are."""
     nested: dict[str, Any] = {}
-    with contextlib.suppress(*_LACKING):
+    with suppressed(*_LACKING):
         for key, value in torch.accelerator.memory_stats(index).items():
             name, _, which = key.partition(".all.")
             nested.setdefault(name, {"all": {}})["all"][which] = value
@@ -38,7 +38,7 @@ def stats(torch: Any, index: int) -> dict[str, Any]:
 
 
 def total(torch: Any, index: int) -> int | None:
-    with contextlib.suppress(*_LACKING):
+    with suppressed(*_LACKING):
         return int(torch.accelerator.get_memory_info(index)[1])
     return None
 
@@ -47,7 +47,7 @@ def total(torch: Any, index: int) -> int | None:
 def _family(torch: Any) -> str | None:
     if torch.version.cuda or torch.version.hip:
         return None
-    with contextlib.suppress(*_LACKING):  # torch.accelerator is from 2.6
+    with suppressed(*_LACKING):  # torch.accelerator is from 2.6
         if torch.accelerator.is_available():
             return str(torch.accelerator.current_accelerator().type)
     return next((name for name in ("xpu", "mps") if getattr(torch, name).is_available()), None)

@@ -4,14 +4,14 @@ A child counts by what it has gained since it was first seen. What it shares wit
 from the fork is so never counted twice, and a worker that restarts begins again from nothing.
 """
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..compat.torch_private import COMPILE_POOL
 from ..recording import Copying
-from ..torch_private import COMPILE_POOL
-from ..unpatched import os, read_bytes, time
+from ..support.debug import suppressed
+from ..support.unpatched import os, read_bytes, time
 from .process import GONE, PROC, TELLS_PRIVATE, Process, Status, command, lineage, pids
 from .workers import SharedPage
 
@@ -117,7 +117,7 @@ class Children:
         return {os.getpid(), *self._children, *self._unreaped}
 
     def _is_ours(self, pid: int) -> bool:
-        with contextlib.suppress(*GONE):
+        with suppressed(*GONE):
             parent = lineage(pid)[0]
             return parent == os.getpid() or parent in self._children
         return False
@@ -138,7 +138,7 @@ class Children:
             return
         present, new = pids(), {}
         for pid in present - self._seen_pids:
-            with contextlib.suppress(*GONE):
+            with suppressed(*GONE):
                 new[pid] = lineage(pid)
         self._seen_pids = present
         self._of_other_ranks &= present
@@ -174,7 +174,7 @@ class Children:
         child = min(self._children.values(), key=lambda c: (c.worker is None, c.seen_at))
         if step < child.seen_at + _START_UP_STEPS:
             return
-        with contextlib.suppress(*GONE):
+        with suppressed(*GONE):
             total = child.process.faulted_bytes()
             child.faulted_at_start = child.faulted_at_start or total
             faulted = total - child.faulted_at_start

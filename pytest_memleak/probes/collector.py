@@ -1,12 +1,12 @@
 """Python's collector. Freezing what exists cuts a collection from 0.1 s to microseconds."""
 
-import contextlib
 import gc
 import itertools
 import operator
 from typing import Any
 
-from ..torch_private import never_compile
+from ..compat.torch_private import never_compile
+from ..support.debug import suppressed
 
 # Python 3.12 starts with a few hundred objects frozen; a user's freeze takes in far more.
 _FROZEN_BY_PYTHON = 2000
@@ -51,7 +51,7 @@ def thaw() -> None:
 
 def stay_frozen() -> None:
     """For when no more code of the job will run, since a process ends sooner frozen."""
-    with contextlib.suppress(ValueError):
+    with suppressed(ValueError):
         gc.callbacks.remove(_on_collection)
 
 
@@ -79,6 +79,6 @@ def objects_but_tuples(*generation: int) -> list[Any]:
     kept = itertools.compress(everything, wanted)
     found = list(itertools.chain(filter(None, fill), kept, filter(None, drop)))
     # It may hold itself, and would then keep everything until the next collection.
-    with contextlib.suppress(ValueError):
+    with suppressed(ValueError):
         del found[operator.indexOf(map(operator.is_, found, itertools.repeat(found)), True)]
     return found

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import signals as s
-from .. import torch_private
+from ..compat import torch_private
+from ..compat.torch_private import loaded
 from ..recording import UNLIMITED, Gpu
-from ..torch_private import loaded
+from ..support.debug import suppressed
 from . import accelerators
 from .driver import Driver, Unavailable
 
@@ -24,7 +25,7 @@ class Device:
     uuid: str
     total: int
     counters: bool  # torch's allocator counts what is allocated
-    blind: str = ""  # why the driver does not report this process, if it doesn't
+    unread_because: str = ""  # why the driver does not report this process, if it doesn't
     model: str = ""
     peak: int = 0  # of this run, whatever resets torch's own record
     earlier_peak: int = 0  # that record before the run, until something resets it
@@ -113,8 +114,8 @@ class CudaProbe:
         for d in self.devices.values():
             made = _figure(self._noted(d), "allocation", "allocated") - d.allocations
             current = d.family == "cuda" and loaded().cuda.current_device() == d.index
-            peak = d.peak if d.counters or not d.blind else None
-            gpu = Gpu(d.index, d.uuid or d.name, d.total, peak, d.family, d.blind)
+            peak = d.peak if d.counters or not d.unread_because else None
+            gpu = Gpu(d.index, d.uuid or d.name, d.total, peak, d.family, d.unread_because)
             if gloo and not (d.index or peak or current):
                 continue
             found.append(((made, bool(peak), current, peak or 0), gpu))
@@ -145,8 +146,8 @@ class CudaProbe:
 
     def processes(self, device: Device) -> tuple[int, dict[int, int]]:
         """The bytes of this process, and those of the others by id."""
-        with contextlib.suppress(Unavailable):
-            if self._driver and not device.blind:
+        with suppressed(Unavailable):
+            if self._driver and not device.unread_because:
                 held = self._driver.bytes_by_process(device.uuid)
                 return held.pop(self._driver.own_ids[device.uuid], 0), held
         return 0, {}
@@ -189,16 +190,16 @@ class CudaProbe:
             self._driver = self._driver or Driver()
             device.uuid = uuid or self._driver.uuid_of(torch_private.nvml_index(index))  # torch 2.4
         except Unavailable as reason:
-            device.blind = str(reason)
+            device.unread_because = str(reason)
         return device
 
     def _own_bytes(self, device: Device, reserved: int) -> int:
-        if not self._driver or device.blind:
+        if not self._driver or device.unread_because:
             return 0
         try:
             return self._driver.own_bytes(device.uuid, reserved)
         except Unavailable as reason:
-            device.blind = str(reason)
+            device.unread_because = str(reason)
             return 0
 
 

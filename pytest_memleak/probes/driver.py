@@ -1,9 +1,9 @@
 """A process's GPU memory as the NVIDIA driver sees it, through NVML."""
 
-import contextlib
 from typing import Any
 
-from ..unpatched import os
+from ..support.debug import suppressed
+from ..support.unpatched import os
 
 _MUST_SHOW_BYTES = 8 * 2**20  # the driver hands out 2 MiB at a time
 
@@ -30,7 +30,7 @@ class Driver:
             raise Unavailable(f"NVML did not start ({error})") from None
 
     def close(self) -> None:
-        with contextlib.suppress(*self._errors):
+        with suppressed(*self._errors):
             self._nvml.nvmlShutdown()
 
     def uuid_of(self, number: int) -> str:
@@ -68,7 +68,7 @@ class Driver:
                 processes = older(handle)
         except self._errors as error:
             raise Unavailable(f"NVML cannot list processes ({error})") from None
-        with contextlib.suppress(*self._errors):  # the clients of MPS are listed apart
+        with suppressed(*self._errors):  # the clients of MPS are listed apart
             processes = [*processes, *self._nvml.nvmlDeviceGetMPSComputeRunningProcesses(handle)]
         return {process.pid: process.usedGpuMemory or 0 for process in processes}
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import signals as s
-from .. import torch_private
-from ..unpatched import os
+from ..compat import torch_private
+from ..support.unpatched import os
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _USUAL_SIZE = 2000

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from ..torch_private import loaded
+from ..compat.torch_private import loaded
 from .objects import Usage, libc, python_objects
 
 # Freeing a block of over 128 KiB would make glibc keep all blocks up to that size from then on.

@@ -1,14 +1,14 @@
 """Read all host memory of a rank at once."""
 
 from .. import signals as s
-from .. import text
-from ..torch_private import loaded
-from ..unpatched import os
+from ..compat.torch_private import loaded
+from ..support import text
+from ..support.unpatched import os
 from . import heap, process
-from .children import Children, may_have_children
+from .children import Children
 from .collector import objects_but_tuples
 from .objects import GUESSED_BLOCK_BYTES, Usage, python_objects
-from .process import PROC, Pages, Process
+from .process import PROC, Process
 from .ram_files import FOLDER, RamFiles
 
 _UNCLAIMED_BYTES = 1_000_000
@@ -20,14 +20,11 @@ class HostProbe:
         self.children = Children()
         self._objects = python_objects()
         self._small = Usage(0, 0)
-        self._whole: s.Sample = {}
-        self._pages: Pages | None = None
-        self.spared = False  # the last reading
         self._sees_tensors = bool(self.heap and self.heap.sees_tensors)
         # Some live bytes are out of sight, so resident memory has to stand in.
-        self.blind = not self._sees_tensors or self._objects.mimalloc
+        self.misses_live_bytes = not self._sees_tensors or self._objects.mimalloc
         self._process = Process(os.getpid())
-        self.status, self.descriptors = self._process.status(), 0  # at the last reading
+        self.status = self._process.status()  # at the last reading
         self._files = RamFiles(self.children.family) if PROC else None
 
     def close(self) -> None:
@@ -58,15 +55,9 @@ class HostProbe:
         }
         return [note for note, holds in notes.items() if holds]
 
-    def own_descriptors(self) -> int:
-        return self._process.descriptors()
-
-    def read(self, step: int, whole: bool) -> s.Sample:
-        """Unless the sample is to be `whole`, the `SPARED` signals stay as they were last read."""
-        self.spared = not whole and self._follow()
-        if not self.spared:
-            self._whole, self._pages = self._read(step), self._process.pages() if PROC else None
-        sample, status = dict(self._whole), self.status
+    def read(self, step: int) -> s.Sample:
+        sample = self._read(step)
+        status = self.status
         sample[s.RESIDENT], sample[s.ADDRESS] = status.resident, status.address
         if self.heap:
             usage = self.heap.read()
@@ -76,28 +67,10 @@ class HostProbe:
                 sample[s.MAPPED] = status.address - usage.reserved - self._small.reserved
         return sample
 
-    def _follow(self) -> bool:
-        """Move the status on by one cheap reading, unless there is more to be read."""
-        then, old = self._pages, self.status
-        if not then or self.blind or s.CHILDREN in self._whole or may_have_children():
-            return False
-        if self.own_descriptors() != self.descriptors:  # they can run out within a few samples
-            return False
-        now = self._pages = self._process.pages()
-        self.status = process.Status(
-            old.resident + now.anonymous - then.anonymous,
-            old.address + now.data - then.data,
-            old.other_mappings,
-            old.threads,
-            (now.total, now.resident),
-            old.peak,
-        )
-        return now.total - now.data == then.total - then.data
-
     def _read(self, step: int) -> s.Sample:
         self._small = self._objects.read()
         status = self.status = self._process.status()
-        descriptors = self.descriptors = self.own_descriptors()
+        descriptors = self._process.descriptors()
         sample: s.Sample = {s.OBJECTS: self._small.used}
         children = self.children.read(step)
         if self._files:

@@ -1,6 +1,5 @@
 """How much memory and how many handles the process may still take."""
 
-import contextlib
 import re
 import sys
 from collections.abc import Iterator
@@ -8,7 +7,8 @@ from collections.abc import Iterator
 import psutil
 
 from ..recording import UNLIMITED, Room
-from ..unpatched import os, read_bytes
+from ..support.debug import suppressed
+from ..support.unpatched import os, read_bytes
 from .process import PROC, kilobytes
 
 # The limit, the usage, and the page cache in it, all of which the kernel can take back.
@@ -30,7 +30,7 @@ def oom_kills(root: str = "/") -> int | None:
     nearest = _cgroups(root, "memory")[::-1]
     files = [f"{f}/{name}" for f in nearest for name in ("memory.events", "memory.oom_control")]
     for file in (*files, f"{root}/proc/vmstat"):
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             if counts := _figures(file, b"oom_kill"):
                 return counts[0]
     return None
@@ -58,7 +58,7 @@ def task_room(root: str = "/") -> int:
     """How many more threads and processes the cgroups allow."""
     room = UNLIMITED
     for folder in _cgroups(root, "pids"):
-        with contextlib.suppress(OSError, ValueError):
+        with suppressed(OSError, ValueError):
             room = min(room, _integer(f"{folder}/pids.max") - _integer(f"{folder}/pids.current"))
     return room
 
@@ -66,7 +66,7 @@ def task_room(root: str = "/") -> int:
 def cgroup_rooms(root: str = "/") -> Iterator[Room]:
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, cache_key in (_CGROUP_V2, _CGROUP_V1):
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            with suppressed(OSError, ValueError):  # absent, or "max"
                 limit = _integer(f"{folder}/{limit_file}")
                 if limit < UNLIMITED:
                     cache = sum(_figures(f"{folder}/memory.stat", cache_key))

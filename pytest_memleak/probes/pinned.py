@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from .. import signals as s
-from ..torch_private import loaded
-from ..unpatched import os, read_bytes
+from ..compat.torch_private import loaded
+from ..support.unpatched import os, read_bytes
 from .process import PROC
 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) ...(.)", re.MULTILINE)

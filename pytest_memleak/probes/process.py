@@ -3,7 +3,6 @@
 On Linux psutil is not asked, since it reads /proc through an `open` that tests may have mocked.
 """
 
-import contextlib
 import mmap
 import re
 import sys
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..unpatched import io, os, read_bytes
+from ..support.debug import suppressed
+from ..support.unpatched import io, os, read_bytes
 
 PROC = os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error)
@@ -31,17 +31,8 @@ class Status(NamedTuple):
     address: int  # private writable address space
     other_mappings: int  # the rest of the address space
     threads: int
-    glance: tuple[int, int]  # as `glance` reads it
+    quick_sample: tuple[int, int]  # as `glance` reads it
     peak: int = 0  # resident, where the kernel tells it here
-
-
-class Pages(NamedTuple):
-    """In bytes."""
-
-    total: int
-    resident: int
-    anonymous: int
-    data: int
 
 
 def kilobytes(path: str, name: bytes) -> int:
@@ -76,14 +67,6 @@ class Process:
             (1024 * total, 1024 * int(fields[b"VmRSS"])),
             1024 * int(fields.get(b"VmHWM", 0)),
         )
-
-    def pages(self) -> Pages:
-        """A fifth of what `status` costs. Linux only."""
-        total, resident, files, _, _, data, _ = map(
-            int, read_bytes(f"/proc/{self.pid}/statm").split()
-        )
-        size = mmap.PAGESIZE
-        return Pages(total * size, resident * size, (resident - files) * size, data * size)
 
     def shared_segments(self, status: Status) -> dict[tuple[bytes, bytes], int]:
         """Sizes of mapped shared memory, keyed so that two processes' views of one agree.
@@ -163,12 +146,12 @@ def peak_resident() -> int:
 
 
 def reset_peak_resident() -> bool:
-    with contextlib.suppress(OSError), io.FileIO("/proc/self/clear_refs", "w") as file:
+    with suppressed(OSError), io.FileIO("/proc/self/clear_refs", "w") as file:
         return bool(file.write(b"5"))
     return False
 
 
-def glance() -> tuple[int, int]:
+def quick_sample() -> tuple[int, int]:
     """Address space and resident memory, in microseconds."""
     if not PROC:
         info = psutil.Process().memory_info()

@@ -3,14 +3,14 @@
 All processes share those places, so a file counts only if this rank is shown to have written it.
 """
 
-import contextlib
 import itertools
 import mmap
 import stat
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from ..unpatched import os, read_bytes
+from ..support.debug import suppressed
+from ..support.unpatched import os, read_bytes
 from . import writers
 from .process import GONE, lineage
 
@@ -29,7 +29,7 @@ class RamFiles:
         found = list(_walk(FOLDER))
         self._named_at_start = _bytes_in(found)
         self._witness: writers.Kernel | writers.Interpreter | None = None
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             self._witness = kernel = writers.Kernel()
             if not kernel.watch(FOLDER):
                 self.close()
@@ -51,7 +51,7 @@ class RamFiles:
             self._open = dict(_writable_files())
         gains = {}
         for key, descriptor in self._open.items():
-            with contextlib.suppress(OSError):
+            with suppressed(OSError):
                 if _key(info := os.fstat(descriptor)) == key:
                     gains[key] = _size(info) * self._is_private(info)
                     continue
@@ -79,12 +79,12 @@ class RamFiles:
         def is_ours(pid: int) -> bool:
             if pid not in known:
                 known[pid] = False
-                with contextlib.suppress(*GONE):
+                with suppressed(*GONE):
                     known[pid] = pid in (family := self._family()) or lineage(pid)[0] in family
             return known[pid]
 
         for path, created, ours in self._witness.writes(is_ours) if self._witness else ():
-            with contextlib.suppress(OSError):
+            with suppressed(OSError):
                 if not ours:
                     if created or self._paths.get(path):  # not a file of ours that it fills for us
                         self._paths.pop(path, None)
@@ -118,7 +118,7 @@ def _writable_files() -> Iterator[tuple[tuple[int, int], int]]:
     """The files in RAM that this process has open for writing, and a descriptor of each."""
     for name in os.listdir("/proc/self/fd"):
         link = f"/proc/self/fd/{name}"
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             in_ram = os.readlink(link).startswith(("/memfd:", f"{FOLDER}/"))
             if in_ram and os.lstat(link).st_mode & stat.S_IWUSR:
                 yield _key(os.stat(link)), int(name)
@@ -126,9 +126,9 @@ def _writable_files() -> Iterator[tuple[tuple[int, int], int]]:
 
 def _walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
     def entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             for name in os.listdir(folder):
-                with contextlib.suppress(OSError):
+                with suppressed(OSError):
                     yield (path := f"{folder}/{name}"), (info := os.lstat(path))
                     if stat.S_ISDIR(info.st_mode):
                         yield from entries(path)
@@ -150,7 +150,7 @@ def _size(info: os.stat_result) -> int:
 
 
 def _used() -> int:
-    with contextlib.suppress(OSError):
+    with suppressed(OSError):
         space = os.statvfs(FOLDER)
         return space.f_blocks - space.f_bfree + space.f_files - space.f_ffree
     return 0

@@ -17,8 +17,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..torch_private import loaded, loader_parts, never_compile, patched_loader, without_compiler
-from ..unpatched import io, os, temporary_folder
+from ..compat.torch_private import (
+    loaded,
+    loader_parts,
+    never_compile,
+    patched_loader,
+    without_compiler,
+)
+from ..support.debug import suppressed
+from ..support.unpatched import io, os, temporary_folder
 from . import collector, heap
 from .objects import python_objects
 
@@ -113,13 +120,13 @@ class SharedPage:
 
 
 @contextlib.contextmanager
-def hooked(inquiry: Inquiry, gentle: bool = False) -> Iterator[None]:
+def hooked(inquiry: Inquiry, may_collect: bool = True) -> Iterator[None]:
     """Workers that start inside this block carry the hook. Spawned ones do on Linux only."""
     found = heap.find_heap()
     if SharedPage.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
         yield
         return
-    token = os.urandom(16)
+    token, gentle = os.urandom(16), not may_collect
     # It has no name, so nothing is ever left behind.
     with tempfile.TemporaryFile(dir=temporary_folder()) as file:
         os.pwrite(file.fileno(), token, _TOKEN_AT)
@@ -147,7 +154,7 @@ class _Loop:
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         with contextlib.ExitStack() as stack:
             if _Loop._own_token != self._token:
-                with contextlib.suppress(OSError), io.open(self._path, "r+b") as file:
+                with suppressed(OSError), io.open(self._path, "r+b") as file:
                     # By now the descriptor's number may stand for another file.
                     if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
                         stack.enter_context(

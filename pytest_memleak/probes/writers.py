@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import select
 import struct
@@ -10,7 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..unpatched import os
+from ..support.debug import suppressed
+from ..support.unpatched import os
 from .objects import libc
 
 # From <sys/fanotify.h>. With these flags Linux 5.13 and later ask for no privilege.
@@ -54,7 +54,7 @@ class Kernel:
         )
 
     def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:
-        with contextlib.suppress(BlockingIOError):
+        with suppressed(BlockingIOError):
             while (
                 self._poll.poll(0)
                 and self._is_open()
@@ -75,7 +75,7 @@ class Kernel:
 
     def _is_open(self) -> bool:
         """A program may close descriptors that it does not know, and reuse their numbers."""
-        with contextlib.suppress(OSError):
+        with suppressed(OSError):
             return "[fanotify]" in os.readlink(f"/proc/self/fd/{self._descriptor}")
         return False
 
@@ -97,7 +97,7 @@ class Interpreter:
         if not Interpreter._hooked:
             Interpreter._hooked = True
             sys.addaudithook(_audit)
-            with contextlib.suppress(ImportError):
+            with suppressed(ImportError):
                 _audit_shm_open(__import__("_posixshmem"))
 
     def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:

@@ -1,6 +1,5 @@
 """Read reports from disk and write them to it."""
 
-import contextlib
 import json
 import os
 import tempfile
@@ -9,9 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..codec import decode, encode
-from ..errors import MemleakError
 from ..result import VERDICTS
+from ..support.codec import decode, encode
+from ..support.debug import suppressed
+from ..support.errors import MemleakError
 from .model import SCHEMA, Report
 
 FOLDER = ("report.json", "summary.md", "samples.csv", "index.html")
@@ -124,7 +124,7 @@ def write(contents: Mapping[Path, str]) -> None:
         raise MemleakError(f"cannot write {path}: {error.strerror}{kept}") from None
     finally:
         for partial in partials.values():
-            with contextlib.suppress(OSError):
+            with suppressed(OSError):
                 partial.unlink()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import result
-from ..errors import MemleakError
+from ..support.errors import MemleakError
 from . import files, history
 
 if TYPE_CHECKING:

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import text
-from ..errors import MemleakError
 from ..result import RankResult, Result
-from . import baseline, files
+from ..support import text
+from ..support.errors import MemleakError
+from ..verdict import baseline
+from . import files
 
 _UNDATED = datetime.datetime.min.replace(tzinfo=datetime.timezone.utc)
 

@@ -10,8 +10,7 @@ from typing import Any
 import jinja2
 
 from ..result import RankResult, Result, Signal
-from .baseline import changes
-from .model import Report, budget, fails
+from .model import Report, budget, changes, fails
 from .rows import cell, rows
 
 _OPEN_AT_FIRST = 3
@@ -105,7 +104,7 @@ def _points(signal: Signal, most: int) -> tuple[list[int], list[int]]:
     if len(signal.steps) > most:
         import numpy as np
 
-        from ..trend.line import thin
+        from ..verdict.fit import thin
 
         kept = thin(np.array(signal.values, dtype=float), most)
     scale = 1 if signal.unit == "count" else 1000

@@ -2,8 +2,7 @@
 
 import re
 
-from .baseline import changes
-from .model import Report, fails
+from .model import Report, changes, fails
 from .rows import rows
 
 # GitHub refuses a comment of over 65,536 characters.

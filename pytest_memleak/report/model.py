@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from ..result import VERDICTS, Result
+from ..verdict.baseline import is_compared
 
 SCHEMA = 1
 
@@ -70,3 +71,13 @@ def budget(test: Result, side: str) -> float | None:
         if type(value) in (int, float) or value == "inf":
             return float(str(value))  # which makes infinity of a number too large
     return None
+
+
+def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
+    now, then = ({test.nodeid for test in r.tests} for r in (report, earlier or report))
+    uncompared = {test.nodeid for test in report.tests if earlier and not is_compared(test)}
+    return {
+        "New": sorted(now - then),
+        "Removed or not run": sorted(then - now),
+        "Not compared (compare=False)": sorted(uncompared & then),
+    }

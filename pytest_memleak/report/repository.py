@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..unpatched import os, subprocess
+from ..support.unpatched import os, subprocess
 
 
 def commit(root: Path) -> str | None:

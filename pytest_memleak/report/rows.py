@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from .. import text
 from ..result import Result, main_signal
-from .baseline import is_compared
+from ..support import text
+from ..verdict.baseline import is_compared
 from .model import Report, budget
 
 

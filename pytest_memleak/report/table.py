@@ -4,9 +4,9 @@ import collections
 import re
 import textwrap
 
-from .. import text
-from .baseline import changes, is_compared
-from .model import Report
+from ..support import text
+from ..verdict.baseline import is_compared
+from .model import Report, changes
 from .rows import rows
 
 _HEADER = ("test", "verdict", "host", "CUDA", "budget", "peak", "steps", "trend")

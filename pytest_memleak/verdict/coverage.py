@@ -3,23 +3,23 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from .. import text
-from ..recording import Event, Loop, Reach, Setup
+from ..recording import Event, Loop, RunExtension, Setup
 from ..settings import PERIODS_COVERED, Settings
-from ..trend.line import WINDOW_OPENS
+from ..support import text
 from .decide import Shapes
-from .plan import Plan
+from .fit import WINDOW_OPENS
+from .schedule import Schedule
 
 _NAMED = 3
 _TIMES_BY_CHANCE = 2  # its mean wait, so that all but 1 run in 50 have it in their window
 
 
-def reach(
+def extension(
     events: Iterable[Event], settings: Settings, setup: Setup, done: int, most: float
-) -> Reach:
+) -> RunExtension:
     """For as many events as fit into `most` steps in all, the cheapest first."""
-    base = Plan.of(settings, setup)
-    most = min(most, base.warmup + base.most)
+    base = Schedule.of(settings, setup)
+    most = min(most, base.warmup + base.max_steps)
     taken: list[Event] = []
     for event in sorted(events, key=lambda event: _layout([event], base)[1]):
         # If it cannot be seen three times but has come once, the window opens after that.
@@ -38,23 +38,23 @@ def _begins(event: Event) -> int:
     return event.first - (event.period or 0)
 
 
-def _layout(events: list[Event], base: Plan) -> tuple[Reach, int]:
+def _layout(events: list[Event], base: Schedule) -> tuple[RunExtension, int]:
     """With the steps that it takes in all."""
     period = max(map(_cycle, events), default=0)
-    if 2 * period <= (1 - WINDOW_OPENS) * base.least or period <= (base.period or 0):
+    if 2 * period <= (1 - WINDOW_OPENS) * base.min_steps or period <= (base.period or 0):
         period = 0  # the window holds two of them as it is
-    least = max(base.least, PERIODS_COVERED * period)
+    least = max(base.min_steps, PERIODS_COVERED * period)
     opens = min(WINDOW_OPENS * least, least - 2 * max(period, base.period or 0))
     begins = max(map(_begins, events), default=0)
     start = begins - period if begins > base.warmup + opens else 0
-    return Reach(period, start), max(start, base.warmup) + least
+    return RunExtension(period, start), max(start, base.warmup) + least
 
 
 def _covered(event: Event, shapes: Shapes) -> bool:
     steps, opens = shapes.recording.steps, shapes.start
     if event.period:
         begins, cycle = _begins(event), _cycle(event)
-        thrice = steps - max(begins, shapes.plan.warmup) >= PERIODS_COVERED * cycle
+        thrice = steps - max(begins, shapes.schedule.warmup) >= PERIODS_COVERED * cycle
         return thrice or steps - max(opens, begins) >= 2 * cycle
     return event.first <= opens + 1
 
@@ -62,7 +62,7 @@ def _covered(event: Event, shapes: Shapes) -> bool:
 def missed(shapes: Shapes) -> list[Event]:
     """A limit that was shown to end some growth is no loose end, and neither is a job's end."""
     recording = shapes.recording
-    bounds = [excuse.full_at for excuse in recording.excuses if excuse.full_at]
+    bounds = [exemption.full_at for exemption in recording.exemptions if exemption.full_at]
     return [
         event
         for event in sorted(recording.events, key=lambda event: event.first)
@@ -90,12 +90,14 @@ def advice(shapes: Shapes) -> Iterator[str]:
     if not (events := missed(shapes)):
         return
     recording, settings = shapes.recording, shapes.settings
-    base = Plan.of(settings, recording.setup)
+    base = Schedule.of(settings, recording.setup)
     covered = [event for event in recording.events if event.period and _covered(event, shapes)]
     steps = _layout([*events[:_NAMED], *covered], base)[1] - base.warmup
     remedies = [f"Run the loop for {steps:,} steps"] * (recording.setup.loop is not Loop.OURS)
     if base.adaptive or settings.steps:
-        wanted = [f"`{'steps' if settings.steps else 'max_steps'}={steps}`"] * (steps > base.most)
+        wanted = [f"`{'steps' if settings.steps else 'max_steps'}={steps}`"] * (
+            steps > base.max_steps
+        )
         seconds = math.ceil(1.5 * steps * (recording.totals.pace or 0))
         wanted += [f"`max_seconds={seconds}`"] * (base.adaptive and seconds > settings.max_seconds)
         remedies += [f"Set {' and '.join(wanted)}"] * bool(wanted)

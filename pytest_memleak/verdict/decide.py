@@ -12,19 +12,19 @@ from .. import signals as s
 from ..recording import UNLIMITED, Ending, Recording, Room, Setup
 from ..settings import MB, Settings
 from ..signals import SignalSpec
-from ..trend.line import WINDOW_OPENS, window_start
-from ..trend.shape import Shape, Teeth
-from .excuses import subtracted
-from .plan import Plan
+from .exemptions import subtracted
+from .fit import WINDOW_OPENS, window_start
 from .rules import (
     NOISY_SUSPECT_BYTES,
-    Call,
+    Judgement,
     judge_ceiling,
     judge_exact,
     judge_handles,
     judge_noisy,
     reaches_new_high,
 )
+from .schedule import Schedule
+from .shape import Sawtooth, Shape
 
 FEWEST_SAMPLES = 3  # for a line with an interval
 _COARSE_STEPS = 1024  # the least length where the best signal is coarse
@@ -43,11 +43,11 @@ class Shapes(dict[SignalSpec, Shape]):
 
     def __init__(self, recording: Recording, settings: Settings, start: float | None = None):
         self.recording, self.settings = recording, settings
-        self.plan = plan = Plan.of(settings, recording.setup, recording.reach)
-        self.measured = recording.steps - plan.warmup
-        self.x, series = recording.series(plan.warmup if self.measured >= FEWEST_SAMPLES else 0)
+        self.schedule = schedule = Schedule.of(settings, recording.setup, recording.extension)
+        self.measured = recording.steps - schedule.warmup
+        self.x, series = recording.series(schedule.warmup if self.measured >= FEWEST_SAMPLES else 0)
         start = recording.runaway_from if start is None else start
-        self.period = plan.period if start is None else None
+        self.period = schedule.period if start is None else None
         self.start = self._window_start() if start is None else start
         self.gross = {spec: Shape(self.x, y, self.start, self.period) for spec, y in series.items()}
         for device in s.devices(self.gross):
@@ -55,7 +55,7 @@ class Shapes(dict[SignalSpec, Shape]):
             outside = self.gross.get(s.OUTSIDE.on(device))
             if outside and len(self.x) >= FEWEST_SAMPLES and outside.drift.rate < 0:
                 self.gross[s.LIVE.on(device)] = self.gross[s.ALLOCATED.on(device)]
-        self.update(subtracted(self.gross, recording.excuses))
+        self.update(subtracted(self.gross, recording.exemptions))
 
     @property
     def family(self) -> str:
@@ -91,11 +91,13 @@ class Shapes(dict[SignalSpec, Shape]):
             totals.host_room if limit is None else Room(int(limit - self.gross[spec].y[-1]), limit)
         )
 
-    def teeth(self, spec: SignalSpec) -> Teeth | None:
+    def sawtooth(self, spec: SignalSpec) -> Sawtooth | None:
         """Short ones show only at the start of a run, where samples lie closest."""
-        period, last = self.plan.period or 0, self.x[-1]
+        period, last = self.schedule.period or 0, self.x[-1]
         for until in sorted({last, last * _A_QUARTER, min(2 * period + 1, last)}, reverse=True):
-            if (found := self[spec].teeth(_LEAST_TOOTH, until)) and found.rate > self.budget(spec):
+            if (found := self[spec].sawtooth(_LEAST_TOOTH, until)) and found.rate > self.budget(
+                spec
+            ):
                 return found._replace(cycle=period) if round(period / found.cycle) == 1 else found
         return None
 
@@ -109,39 +111,41 @@ class Shapes(dict[SignalSpec, Shape]):
 
     def _window_start(self) -> float:
         x = self.x
-        start = float(x[0]) if self.plan.fit_all else window_start(x, self.plan.period)
+        start = float(x[0]) if self.schedule.fit_all else window_start(x, self.schedule.period)
         # Where samples were left out it opens before them, or a stair in there would be lost.
         before, after = x[x <= start][-1], x[x >= start][0]
-        return float(before) if self.plan.sample_after(int(before)) < after else start
+        return float(before) if self.schedule.sample_after(int(before)) < after else start
 
 
 class Decision(NamedTuple):
-    call: Call
+    judgement: Judgement
     signal: SignalSpec  # the one that decided it
     shapes: Shapes
 
     @property
     def leaks(self) -> bool:
-        return self.call in (Call.OVER, Call.LIKELY)
+        return self.judgement in (Judgement.OVER, Judgement.LIKELY)
 
 
 def decide(recording: Recording, settings: Settings) -> Decision:
     """For a run that could go on, OPEN says that it should."""
     shapes = Shapes(recording, settings)
     ending = recording.ending
-    needed = {Ending.NONE: _least(shapes), Ending.CAP: -math.inf}.get(ending, shapes.plan.fewest)
+    needed = {Ending.NONE: _least(shapes), Ending.CAP: -math.inf}.get(
+        ending, shapes.schedule.min_steps_for_verdict
+    )
     if shapes.measured < needed or len(shapes.x) < FEWEST_SAMPLES:
-        return Decision(Call.TOO_FEW, s.LIVE, shapes)
+        return Decision(Judgement.TOO_FEW, s.LIVE, shapes)
     worst = _worst(shapes, ending)
     if ending is Ending.LENGTH and not worst.leaks:
         worst = late_growth(shapes) or worst
     if recording.passed and not worst.leaks:
-        return Decision(Call.UNDER, s.LIVE, shapes)
-    excused = recording.excuses and shapes.measured >= _least(shapes)
-    if excused and _worst(shapes, Ending.NONE).call is Call.UNDER:
-        return Decision(Call.UNDER, s.LIVE, shapes)  # only what is excused had kept it going
-    if ending is Ending.CLOCK and worst.call is Call.UNDER:
-        return Decision(Call.OPEN, s.LIVE, shapes)  # the clock never yields a pass
+        return Decision(Judgement.UNDER, s.LIVE, shapes)
+    exempted = recording.exemptions and shapes.measured >= _least(shapes)
+    if exempted and _worst(shapes, Ending.NONE).judgement is Judgement.UNDER:
+        return Decision(Judgement.UNDER, s.LIVE, shapes)  # only what is excused had kept it going
+    if ending is Ending.CLOCK and worst.judgement is Judgement.UNDER:
+        return Decision(Judgement.OPEN, s.LIVE, shapes)  # the clock never yields a pass
     return worst
 
 
@@ -183,30 +187,34 @@ def rehearse() -> None:
     x = np.arange(0.0, 512, 8)
     for y, period in ((x * x, None), (x % 100, None), (x // 64, 64)):
         specs = s.HEAP, s.RESIDENT, s.THREADS
-        recording = Recording(Setup(fresh=False, blind=True), specs, np.array([x, y, y, y]), 504)
+        recording = Recording(
+            Setup(fresh=False, misses_live_bytes=True), specs, np.array([x, y, y, y]), 504
+        )
         for ending in (Ending.NONE, Ending.LENGTH):
             decide(replace(recording, ending=ending), Settings(0, period=period, min_steps=4))
 
 
 def _least(shapes: Shapes) -> int:
     """A coarse signal needs a longer run to show a leak of the budget's size."""
-    needed = _COARSE_STEPS * float(shapes.recording.setup.blind)
+    needed = _COARSE_STEPS * float(shapes.recording.setup.misses_live_bytes)
     for device in s.devices(shapes):
         if (driver := s.DRIVER.on(device)) in shapes or s.UNCLAIMED.on(device) in shapes:
             needed = max(needed, _DRIVER_GRAIN / max(shapes.budget(driver), 1) / (1 - WINDOW_OPENS))
     chosen = shapes.settings.min_steps is not None
-    return max(shapes.plan.least, 0 if chosen else int(min(needed, _COARSE_STEPS)))
+    return max(shapes.schedule.min_steps, 0 if chosen else int(min(needed, _COARSE_STEPS)))
 
 
 def _worst(shapes: Shapes, ending: Ending) -> Decision:
     """Of equal calls the first wins, so live bytes come first."""
-    order = [Call.OVER, Call.LIKELY, Call.OPEN, Call.UNDER]
+    order = [Judgement.OVER, Judgement.LIKELY, Judgement.OPEN, Judgement.UNDER]
     calls = _calls(shapes, ending)
-    spec, call = min(calls, key=lambda pair: order.index(pair[1]), default=(s.LIVE, Call.UNDER))
+    spec, call = min(
+        calls, key=lambda pair: order.index(pair[1]), default=(s.LIVE, Judgement.UNDER)
+    )
     return Decision(call, spec, shapes)
 
 
-def _calls(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Call]]:
+def _calls(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Judgement]]:
     host, *cuda = shapes.lives
     ceilings = [kind.on(live.device) for live in cuda for kind in s.CEILINGS]
     for spec in (*cuda, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *ceilings):
@@ -225,18 +233,18 @@ def _calls(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Call]]:
         # New mappings fail nothing until they are resident, but they are exact where resident
         # memory is noisy, so they keep the run going until that can tell.
         elif ending in (Ending.NONE, Ending.CLOCK) and reaches_new_high(shapes[spec], budget):
-            yield spec, Call.OPEN
+            yield spec, Judgement.OPEN
 
 
-def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Call:
-    resident, blind = shapes[s.RESIDENT], shapes.recording.setup.blind
+def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Judgement:
+    resident, blind = shapes[s.RESIDENT], shapes.recording.setup.misses_live_bytes
     call = judge_noisy(resident, budget, ending)
-    if call is not Call.UNDER:
-        return Call.UNDER if not blind and _old_memory(shapes, budget, ending) else call
+    if call is not Judgement.UNDER:
+        return Judgement.UNDER if not blind and _old_memory(shapes, budget, ending) else call
     if blind and ending in (Ending.NONE, Ending.CLOCK):
         # It stands in for the exact signal, so it has to be shown to be under.
         return judge_exact(resident, max(budget, NOISY_SUSPECT_BYTES / resident.span), Ending.NONE)
-    return Call.UNDER
+    return Judgement.UNDER
 
 
 def _old_memory(shapes: Shapes, budget: float, ending: Ending) -> bool:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from .. import signals, text
+from .. import signals
 from ..recording import Totals
 from ..result import Check, Finding, RankResult
 from ..settings import MB, PERIODS_COVERED
+from ..support import text
 from . import coverage
 from .decide import Shapes
 from .messages import subject
@@ -30,14 +31,16 @@ class RankReport:
 
 def of_rank(shapes: Shapes) -> Iterator[Check]:
     recording = shapes.recording
-    if (epoch := recording.setup.epoch or 0) > 1 and not shapes.plan.period:
+    if (epoch := recording.setup.epoch or 0) > 1 and not shapes.schedule.period:
         yield Check(
             "epoch-not-covered",
             f"An epoch is {epoch:,} steps and the run took {recording.steps:,}, so a leak that "
             f"comes once per epoch would be missed. Use less data, or allow "
             f"{PERIODS_COVERED * epoch:,} steps with `max_steps` or `steps`.",
         )
-    if not epoch > 1 or shapes.plan.period:  # that one says the same of a loader that we were given
+    if (
+        not epoch > 1 or shapes.schedule.period
+    ):  # that one says the same of a loader that we were given
         yield from (Check("event-not-covered", said) for said in coverage.advice(shapes))
     yield from (Check("device-not-measured", said) for said in [*_unmeasured(shapes)][:1])
     if recording.unused:
@@ -62,13 +65,13 @@ def of_rank(shapes: Shapes) -> Iterator[Check]:
 
 def _unmeasured(shapes: Shapes) -> Iterator[str]:
     """Where the whole device's memory stood still, nothing leaked, whoever else is on it."""
-    for gpu in (gpu for gpu in shapes.recording.totals.gpus if gpu.blind):
+    for gpu in (gpu for gpu in shapes.recording.totals.gpus if gpu.unread_because):
         name, rest = f"{gpu.family}:{gpu.number}", shapes.get(signals.UNCLAIMED.on(gpu.number))
         if gpu.peak is None:
-            yield f"The memory of {name} was not measured: {gpu.blind}."
+            yield f"The memory of {name} was not measured: {gpu.unread_because}."
         elif rest and len(set(rest.y[rest.x >= rest.start])) > 1:
             yield (
-                f"Memory outside torch's allocator was not measured on {name}: {gpu.blind}. The "
+                f"Memory outside torch's allocator was not measured on {name}: {gpu.unread_because}. The "
                 f"rest of the device's memory moved by {text.rate(rest.drift.rate)}, which may be "
                 "a leak or another process. Use a GPU of its own, with NVML, or run the container "
                 "with --pid=host."
@@ -77,21 +80,21 @@ def _unmeasured(shapes: Shapes) -> Iterator[str]:
 
 def within_epoch(shapes: Shapes, step_is: str, findings: Sequence[Finding]) -> Iterator[Check]:
     """For a run that passed. `findings` are those of a search for what its teeth hold."""
-    for spec, teeth in [(spec, teeth) for spec in shapes.lives if (teeth := shapes.teeth(spec))][
-        :1
-    ]:
+    for spec, sawtooth in [
+        (spec, sawtooth) for spec in shapes.lives if (sawtooth := shapes.sawtooth(spec))
+    ][:1]:
         free = shapes.room(spec).free / (
-            shapes.recording.setup.sharers if spec == signals.LIVE else 1
+            shapes.recording.setup.local_ranks if spec == signals.LIVE else 1
         )
         cause = "What holds it is not known: look for what each step adds to a list or a cache."
         for found in findings[:1]:
             place = f"{found.file}:{found.line} ({found.source}): " * bool(found.file)
             cause = f"{place}{found.holds}. Keep a running figure instead, or bound it."
         message = (
-            f"{subject(shapes, spec)} climbs {text.rate(teeth.rate)}, and is freed about every "
-            f"{teeth.cycle:,.0f} steps, so it fails no test. If that is the end of an epoch, a "
+            f"{subject(shapes, spec)} climbs {text.rate(sawtooth.rate)}, and is freed about every "
+            f"{sawtooth.cycle:,.0f} steps, so it fails no test. If that is the end of an epoch, a "
             f"real dataset takes more: the longest epoch that fits into the {text.size(free)} free "
-            f"is about {text.about(free / teeth.rate)} steps. {text.step_sentence(step_is)} {cause}"
+            f"is about {text.about(free / sawtooth.rate)} steps. {text.step_sentence(step_is)} {cause}"
         )
         yield Check("grows-within-epoch", text.printable(message))
 
@@ -136,11 +139,13 @@ def _placement(reports: Sequence[RankReport]) -> Iterator[Check]:
     for report in reports:
         if any(gpu.peak for gpu in report.totals.gpus):  # torch makes a context for CPU steps too
             homes[report.totals.host, report.totals.gpus[0].uuid].append(report)
-    for (host, _), sharers in homes.items():
-        totals = sharers[0].totals
-        idle = len(sharers) > 1 and totals.visible_gpus - sum(other == host for other, _ in homes)
+    for (host, _), local_ranks in homes.items():
+        totals = local_ranks[0].totals
+        idle = len(local_ranks) > 1 and totals.visible_gpus - sum(
+            other == host for other, _ in homes
+        )
         if idle > 0:
-            ranks = text.rank_list([report.result.rank for report in sharers]).capitalize()
+            ranks = text.rank_list([report.result.rank for report in local_ranks]).capitalize()
             yield Check(
                 "shared-gpu",
                 f"{ranks} share cuda:{totals.gpus[0].number} while "

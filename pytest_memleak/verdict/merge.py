@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from .. import text
 from ..result import Finding, RankResult, Result, severity
+from ..support import text
 from . import health
 from .health import RankReport
 

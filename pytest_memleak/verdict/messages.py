@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 
 from .. import signals as s
-from .. import text
-from ..recording import Ending, Excuse, Gpu, Totals
+from ..recording import Ending, Exemption, Gpu, Totals
 from ..result import RankResult
 from ..settings import MB, Settings
 from ..signals import SignalSpec
+from ..support import text
 from .decide import Decision, Shapes
-from .rules import HANDLES_PROOF, Call
+from .rules import HANDLES_PROOF, Judgement
 
 _CALLED = {
     s.HEAP: "the heap (tensors, graphs, native allocations)",
@@ -59,7 +59,7 @@ def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
         if other != spec and other in shapes
         if shapes[other].steady and shapes[other].growth >= HANDLES_PROOF / 2
     )
-    lines += [f"Not confirmed: {_how_to_settle(shapes)}"] * (call is not Call.OVER)
+    lines += [f"Not confirmed: {_how_to_settle(shapes)}"] * (call is not Judgement.OVER)
     if shapes.recording.ending is Ending.CLOCK:
         lines.append(_how_to_wait_less(shapes))
     return "\n  ".join(lines)
@@ -81,34 +81,34 @@ def inconclusive(decision: Decision) -> str:
     )
 
 
-def unproven(shapes: Shapes, excuse: Excuse) -> str:
-    recording, settings, full_at = shapes.recording, shapes.settings, excuse.full_at or 0
+def unproven(shapes: Shapes, exemption: Exemption) -> str:
+    recording, settings, full_at = shapes.recording, shapes.settings, exemption.full_at or 0
     steps, seconds = 2 * full_at, math.ceil(1.5 * full_at * (recording.totals.pace or 0))
-    if shapes.plan.open_ended:
+    if shapes.schedule.open_ended:
         remedy = f"Let the loop run for {3 * full_at:,} steps"
     else:
         wanted = [f"`steps={3 * full_at}`"] * bool(settings.steps)
         wanted += [f"`max_steps={steps}`"] * ((settings.max_steps or steps) < steps)
         wanted += [f"`max_seconds={seconds}`"] * (
-            shapes.plan.adaptive and seconds > settings.max_seconds
+            shapes.schedule.adaptive and seconds > settings.max_seconds
         )
         remedy = (
             f"Set {' and '.join(wanted)}" if wanted else f"Let the loop run for {steps:,} steps"
         )
     return text.printable(
         f"Inconclusive after {recording.steps:,} steps. On rank {recording.setup.rank}, "
-        f"`{excuse.holder}` grows {text.rate(excuse.rate)}. {excuse.claim} may end that at about "
-        f"step {text.about(full_at)}, with {text.size(excuse.size or 0)}, but the run could not "
+        f"`{exemption.holder}` grows {text.rate(exemption.rate)}. {exemption.claim} may end that at about "
+        f"step {text.about(full_at)}, with {text.size(exemption.size or 0)}, but the run could not "
         f"get there to show it. {remedy}, or make the limit smaller in the test."
     )
 
 
 def too_few(shapes: Shapes) -> str:
-    plan = shapes.plan
-    reason = f"three periods of {plan.period:,} take" if plan.period else "a trend takes"
+    schedule = shapes.schedule
+    reason = f"three periods of {schedule.period:,} take" if schedule.period else "a trend takes"
     return (
         f"Too few steps on rank {shapes.recording.setup.rank}: the loop ended after "
-        f"{max(shapes.measured, 0):,} measured, and {reason} {plan.fewest:,}. Nothing was "
+        f"{max(shapes.measured, 0):,} measured, and {reason} {schedule.min_steps_for_verdict:,}. Nothing was "
         "measured. Let the loop run longer, or set `steps`."
     )
 
@@ -139,7 +139,7 @@ def unreadable_device(shapes: Shapes) -> str | None:
 def _not_read(gpu: Gpu, rank: int) -> str:
     said = f"the memory of {gpu.family}:{gpu.number} on rank {rank} could not be read"
     if gpu.family != "cuda":
-        return f"{said}, as {gpu.blind}."
+        return f"{said}, as {gpu.unread_because}."
     return (
         f"{said}, as neither torch's counters nor NVML see it. Turn CUDA caching back on, or make "
         "NVML work."
@@ -191,16 +191,16 @@ def _headline(decision: Decision) -> str:
 
 
 def _how_to_settle(shapes: Shapes) -> str:
-    plan, ending = shapes.plan, shapes.recording.ending
+    schedule, ending = shapes.schedule, shapes.recording.ending
     if ending is Ending.CLOCK:
         return (
-            f"max_seconds ran out. Raise it to let the run go on, up to {plan.most:,} steps: "
+            f"max_seconds ran out. Raise it to let the run go on, up to {schedule.max_steps:,} steps: "
             "a cache that fills looks like a leak until it is full."
         )
     if ending is Ending.CAP:
         return "the run was stopped before memory ran out."
-    keyword = "max_steps" if plan.adaptive else "steps"
-    more = "Run the loop for" if plan.open_ended else f"Set `{keyword}` to"
+    keyword = "max_steps" if schedule.adaptive else "steps"
+    more = "Run the loop for" if schedule.open_ended else f"Set `{keyword}` to"
     return (
         f"the run was too short for this much noise. {more} about {4 * shapes.measured:,}, and "
         "set `period` if memory follows a cycle."
@@ -209,7 +209,7 @@ def _how_to_settle(shapes: Shapes) -> str:
 
 def _how_to_wait_less(shapes: Shapes) -> str:
     return (
-        f"The run took its least {shapes.plan.least:,} steps, and then "
+        f"The run took its least {shapes.schedule.min_steps:,} steps, and then "
         f"{shapes.settings.max_seconds:g} seconds more. For a sooner verdict, lower `min_steps` "
         "and `max_seconds`."
     )
@@ -234,7 +234,7 @@ def _where(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
         yield f"The growth is in {'; '.join(shares) if parts[1:] else names[parts[0]]}."
     elif spec == s.CHILDREN_RESIDENT:
         yield f"The growth is in the resident memory of {workers}."
-    elif spec == s.RESIDENT and shapes.recording.setup.blind:
+    elif spec == s.RESIDENT and shapes.recording.setup.misses_live_bytes:
         yield "The growth is in resident memory."
     elif spec == s.RESIDENT and shapes.fragmented:
         yield (

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Callable, Hashable, Sequence
 
-from .. import text
 from ..result import Finding, PeakPart, RankResult
 from ..settings import MB
+from ..support import text
 
 _LEAST_SHARE = 0.1
 _SHOWN = 3

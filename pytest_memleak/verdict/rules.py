@@ -5,8 +5,8 @@ import enum
 import numpy as np
 
 from ..recording import Ending
-from ..trend.line import BINS, Line
-from ..trend.shape import TAIL, Shape
+from .fit import BINS, Line
+from .shape import TAIL, Shape
 
 # Growth too small to be worth a run's time or a failure, whatever the budget: interpreter
 # free lists and malloc's caches move by this much in a process that keeps nothing.
@@ -23,7 +23,7 @@ _PARTS = 4  # of a window, in each of which a ceiling must rise
 _REACHED = 0.99  # of a rise, for it to be over
 
 
-class Call(enum.Enum):
+class Judgement(enum.Enum):
     UNDER = enum.auto()
     OPEN = enum.auto()  # not decided
     LIKELY = enum.auto()  # over the budget, unconfirmed
@@ -31,55 +31,61 @@ class Call(enum.Enum):
     TOO_FEW = enum.auto()  # steps, to say anything
 
 
-def judge_exact(shape: Shape, budget: float, ending: Ending) -> Call:
+def judge_exact(shape: Shape, budget: float, ending: Ending) -> Judgement:
     """For counters that read what is really kept: nothing passes until it is shown to be under."""
     if _settled(shape, budget) or (ending is Ending.LENGTH and _ended(shape, budget)):
-        return Call.UNDER
+        return Judgement.UNDER
     line = shape.drift
     if line.low > budget and (ending is not Ending.CAP or shape.steady):
         return _over(ending)
     if ending is not Ending.LENGTH:
-        return Call.OPEN
+        return Judgement.OPEN
     if line.margin < budget / 2:  # a close call that no more steps will settle
-        return Call.UNDER if line.rate <= budget else Call.LIKELY
-    return Call.UNDER if line.high <= budget and line.high < 0 else Call.OPEN
+        return Judgement.UNDER if line.rate <= budget else Judgement.LIKELY
+    return Judgement.UNDER if line.high <= budget and line.high < 0 else Judgement.OPEN
 
 
-def judge_noisy(shape: Shape, budget: float, ending: Ending) -> Call:
+def judge_noisy(shape: Shape, budget: float, ending: Ending) -> Judgement:
     """For resident memory: it counts only when clearly over, and by tens of MB."""
     if shape.drift.low <= budget or shape.growth < NOISY_SUSPECT_BYTES:
-        return Call.OPEN if ending is Ending.NONE and _taking_off(shape, budget) else Call.UNDER
+        return (
+            Judgement.OPEN
+            if ending is Ending.NONE and _taking_off(shape, budget)
+            else Judgement.UNDER
+        )
     proven = shape.growth >= _NOISY_PROOF_BYTES
     if ending is Ending.LENGTH:
-        return Call.OVER if proven and not _ended(shape, budget) else Call.UNDER
-    return _over(ending) if proven and (ending is not Ending.CAP or shape.steady) else Call.OPEN
+        return Judgement.OVER if proven and not _ended(shape, budget) else Judgement.UNDER
+    return (
+        _over(ending) if proven and (ending is not Ending.CAP or shape.steady) else Judgement.OPEN
+    )
 
 
-def judge_ceiling(shape: Shape, budget: float, ending: Ending) -> Call:
+def judge_ceiling(shape: Shape, budget: float, ending: Ending) -> Judgement:
     """For reserved memory and peaks. Shapes that vary set new records too, but ever more seldom."""
     highs = np.maximum.accumulate(shape.y)
     inside = shape.x >= shape.start
     gained = highs[-1] - highs[~inside | (shape.x == shape.x[0])].max()
     if gained <= max(budget * shape.span, NOISY_SUSPECT_BYTES):
-        return Call.UNDER
+        return Judgement.UNDER
     edges = np.linspace(shape.start, shape.x[-1], _PARTS + 1)
     gains = np.diff(highs[np.searchsorted(shape.x, edges, side="right") - 1])
     steady = gains.min() > max(budget * shape.span / _PARTS, gains.mean() / 4)
     if steady and gained >= _NOISY_PROOF_BYTES:
         return _over(ending)
-    return Call.UNDER if ending is Ending.LENGTH else Call.OPEN
+    return Judgement.UNDER if ending is Ending.LENGTH else Judgement.OPEN
 
 
-def judge_handles(shape: Shape, ending: Ending) -> Call:
+def judge_handles(shape: Shape, ending: Ending) -> Judgement:
     """For descriptors, threads and processes: they have no budget, so lasting growth fails."""
     first, middle, last = np.array_split(shape.y[shape.x >= shape.start], 3)
     before = min(shape.y[shape.x <= shape.start].max(), first.max())
     if not len(last) or (last[-1] if ending is Ending.NONE else last.min()) <= before:
-        return Call.UNDER
+        return Judgement.UNDER
     steady = first.min() < middle.min() < last.min() and last[-1] - first.min() >= HANDLES_PROOF
     if ending is Ending.LENGTH:
-        return Call.OVER if steady and not _levelled(shape, 0, 0) else Call.UNDER
-    return _over(ending) if steady else Call.OPEN
+        return Judgement.OVER if steady and not _levelled(shape, 0, 0) else Judgement.UNDER
+    return _over(ending) if steady else Judgement.OPEN
 
 
 def reaches_new_high(shape: Shape, budget: float) -> bool:
@@ -99,9 +105,9 @@ def bounded_growth(shape: Shape, budget: float) -> tuple[float, int] | None:
     return (grown, int(until)) if over and broke else None
 
 
-def _over(ending: Ending) -> Call:
+def _over(ending: Ending) -> Judgement:
     """Growth is confirmed only by a run that could have shown it to end."""
-    return {Ending.NONE: Call.OPEN, Ending.CLOCK: Call.LIKELY}.get(ending, Call.OVER)
+    return {Ending.NONE: Judgement.OPEN, Ending.CLOCK: Judgement.LIKELY}.get(ending, Judgement.OVER)
 
 
 def _taking_off(shape: Shape, budget: float) -> bool:

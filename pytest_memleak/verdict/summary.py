@@ -4,16 +4,16 @@ import math
 from dataclasses import replace
 
 from .. import signals as s
-from .. import text
 from ..recording import UNLIMITED, Array, Ending
 from ..result import RankResult, Signal
 from ..settings import MB
 from ..signals import SignalSpec
-from ..trend.line import BINS, thin
-from ..trend.shape import Shape
-from . import coverage, excuses, messages
+from ..support import text
+from . import coverage, exemptions, messages
 from .decide import FEWEST_SAMPLES, Decision, Shapes
-from .rules import Call, bounded_growth
+from .fit import BINS, thin
+from .rules import Judgement, bounded_growth
+from .shape import Shape
 
 STORED_SAMPLES = 120
 _LEVEL_RATE = 150  # bytes a step that the allocators' own caches gain, for a while, in any process
@@ -21,7 +21,7 @@ _LEVEL_RATE = 150  # bytes a step that the allocators' own caches gain, for a wh
 
 def conclude(decision: Decision) -> RankResult:
     shapes, result = decision.shapes, figures(decision.shapes)
-    if decision.call is Call.TOO_FEW:
+    if decision.judgement is Judgement.TOO_FEW:
         message = messages.too_few(shapes)
         return replace(result, host_mb_per_1k=None, cuda_mb_per_1k=None, message=message)
     if decision.leaks:
@@ -32,11 +32,13 @@ def conclude(decision: Decision) -> RankResult:
         return replace(result, verdict="over_peak", confirmed=True, message=over)
     if unreadable := messages.unreadable_device(shapes):
         return replace(result, verdict="inconclusive", message=unreadable)
-    if decision.call is Call.OPEN:
+    if decision.judgement is Judgement.OPEN:
         return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
-    if claims := excuses.unproven(shapes.recording.excuses, shapes.start):
-        shown = tuple(excuse for excuse in shapes.recording.excuses if excuse not in claims)
-        result = figures(Shapes(replace(shapes.recording, excuses=shown), shapes.settings))
+    if claims := exemptions.unproven(shapes.recording.exemptions, shapes.start):
+        shown = tuple(
+            exemption for exemption in shapes.recording.exemptions if exemption not in claims
+        )
+        result = figures(Shapes(replace(shapes.recording, exemptions=shown), shapes.settings))
         return replace(result, verdict="inconclusive", message=messages.unproven(shapes, claims[0]))
     return _pass(shapes, result)
 
@@ -79,7 +81,7 @@ def figures(shapes: Shapes) -> RankResult:
         peak_host_mb=_mb(peak_host),
         peak_cuda_mb=None if peak_cuda is None else _mb(peak_cuda),
         breakdown_mb={name: _mb(count) for name, count in parts.items()},
-        notes=(*totals.notes, *excuses.notes(recording.excuses, shapes.start)),
+        notes=(*totals.notes, *exemptions.notes(recording.exemptions, shapes.start)),
         signals=tuple(signals.values()),
     )
 
@@ -101,7 +103,7 @@ def _leak(decision: Decision, result: RankResult) -> RankResult:
     return replace(
         result,
         verdict="leak",
-        confirmed=decision.call is Call.OVER,
+        confirmed=decision.judgement is Judgement.OVER,
         limit_mb=None if spec in s.HANDLES else _mb(room.limit),
         steps_to_limit=steps_left,
         message=messages.leak(decision, room.limit, steps_left),
@@ -112,8 +114,8 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
     """Growth that came to an end is told apart, and the rates are those after it."""
     notes, level_from = list(result.notes), shapes.start
     budgeted = [spec for spec in shapes.lives if shapes.budget(spec) < math.inf]
-    for spec in budgeted if not shapes.recording.excuses else ():
-        if (bounded := bounded_growth(shapes[spec], shapes.budget(spec))) and not shapes.teeth(
+    for spec in budgeted if not shapes.recording.exemptions else ():
+        if (bounded := bounded_growth(shapes[spec], shapes.budget(spec))) and not shapes.sawtooth(
             spec
         ):
             grown, until = bounded

@@ -13,7 +13,7 @@ import torch
 from support import net
 from torch.utils.data import DataLoader
 
-from pytest_memleak.diagnose import rehearsal
+from pytest_memleak.diagnose import sandbox
 
 pytestmark = pytest.mark.memleak(device="cuda", max_steps=2000, diagnose_seconds=0)
 MB = 10**6
@@ -242,7 +242,7 @@ def test_a_bounded_buffer(memleak):
 
 @pytest.mark.memleak(diagnose_seconds=30)
 def test_a_limit_out_of_reach(memleak, monkeypatch):
-    monkeypatch.setattr(rehearsal.os, "fork", lambda: os._exit(1))
+    monkeypatch.setattr(sandbox.os, "fork", lambda: os._exit(1))
     items = []
 
     def step():

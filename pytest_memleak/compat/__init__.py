@@ -1,0 +1,1 @@
+"""Every private name and patch of torch, pytest and CPython. Each has a contract test."""

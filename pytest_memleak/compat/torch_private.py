@@ -1,0 +1,253 @@
+"""Every private name of torch that we use, and every patch of it. Each has a contract test.
+
+Importing this does not import torch, so that code which never uses torch can be measured without.
+"""
+
+import contextlib
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from operator import attrgetter, methodcaller
+from typing import Any, TypeVar
+
+from ..support.debug import suppressed
+
+T = TypeVar("T")
+
+COMPILER = "torch._dynamo"
+LAZY_BACKEND = "torch._lazy.ts_backend"
+MODULE_CALL = "_call_impl"  # the function that every call of a module passes through
+BACKWARD_CALL = "_engine_run_backward"  # and the one that every backward pass does
+COMPILE_POOL = os.path.join("torch", "_inductor", "compile_worker", "__main__.py")
+PEAK_RESETS = (
+    "_cuda_resetPeakMemoryStats",
+    "_accelerator_resetPeakStats",
+    "_xpu_resetPeakMemoryStats",
+)
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+
+storage_address = attrgetter("_cdata")
+backward_hooks = attrgetter("_backward_hooks")
+owners_in_cpp = methodcaller("_use_count")
+node_number = methodcaller("_sequence_nr")
+loader_dataset = attrgetter("_dataset")
+loader_batch_sampler = attrgetter("_index_sampler")
+loader_position = attrgetter("_num_yielded")
+
+_RECORDER_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_saved_names: dict[str, list[str]] = {}  # by the name of a node's class, which we must not keep
+
+
+def loaded() -> Any:
+    """torch, or None if nothing has imported it, or another thread is still at it."""
+    torch = sys.modules.get("torch")
+    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+
+
+def is_torch(kind: type, name: str) -> bool:
+    """Whether `kind` derives from a class such as "Tensor" or "nn.Module"."""
+    return bool(loaded()) and issubclass(kind, attrgetter(name)(loaded()))
+
+
+def is_loader_iterator(value: object) -> bool:
+    return is_torch(type(value), "utils.data.dataloader._BaseDataLoaderIter")
+
+
+def local_part(tensor: Any) -> Any:
+    """The dense tensor that holds this process's data of a sparse or a sharded one."""
+    return tensor._values() if tensor.is_sparse else getattr(tensor, "_local_tensor", tensor)
+
+
+def saved_for_backward(node: Any) -> Iterator[Any]:
+    # The raw form, since unpacking runs the user's hooks and recomputes checkpoints.
+    if (kind := type(node).__name__) not in _saved_names:
+        _saved_names[kind] = [name for name in dir(node) if name.startswith("_raw_saved_")]
+    for name in _saved_names[kind]:
+        with suppressed(RuntimeError):  # freed by backward
+            raw = getattr(node, name)
+            if isinstance(raw, tuple | list):
+                yield from (getattr(item, "data", None) for item in raw)
+            else:  # older torch has no raw access
+                yield raw.data if hasattr(raw, "data") else getattr(node, name.removeprefix("_raw"))
+
+
+def keep_operators_at_exit() -> None:
+    """torch would unregister those that it defined in Python, a third of a passing test's cost."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        if (held := finalizer.peek()) and getattr(held[1], "__module__", "") == "torch.library":
+            finalizer.atexit = False
+
+
+def graph_nodes_made() -> int:
+    return int(loaded().autograd._get_sequence_nr())
+
+
+@contextlib.contextmanager
+def without_overrides() -> Iterator[None]:
+    """Reading a tensor in this block runs no method of the user's subclasses or modes."""
+    if not (torch := loaded()):
+        yield
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def never_compile(function: Any) -> None:
+    """Keeps torch.compile from taking a call of `function` for a frame of the user's.
+
+    Compiled code that calls it may still trace through it. This does not import the compiler.
+    """
+    if torch := loaded():
+        frames = torch._C._dynamo.eval_frame
+        if hasattr(frames, "skip_code"):  # older torch
+            frames.skip_code(function.__code__)
+        else:
+            strategy = frames._FrameExecStrategy(
+                frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            )
+            frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def without_compiler(function: Callable[..., T]) -> Callable[..., T]:
+    """Returns `function` such that torch.compile sees neither it nor anything that it calls."""
+    if not loaded():
+        return function
+    set_callback = loaded()._C._dynamo.eval_frame.set_eval_frame
+
+    def call(*arguments: Any) -> T:
+        __tracebackhide__ = True
+        callback = set_callback(None)
+        try:
+            return function(*arguments)
+        finally:
+            set_callback(callback)
+
+    never_compile(call)
+    return call
+
+
+def jit_is_tracing() -> bool:
+    return bool(loaded() and loaded()._C._is_tracing())
+
+
+def profiler_records() -> bool:
+    return bool(loaded() and loaded()._C._autograd._profiler_enabled())
+
+
+def pack_hooks() -> tuple[object, ...] | None:
+    """The hook that autograd hands saved tensors to, if any. None where torch cannot say."""
+    top = getattr(loaded()._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top and (top(True) or ())[:1]
+
+
+def is_compiled_wrapper(candidate: Any, module: object) -> bool:
+    wrapper = sys.modules[COMPILER].OptimizedModule
+    return type(candidate) is wrapper and candidate._orig_mod is module
+
+
+def cuda_has_context(index: int) -> bool:
+    return bool(loaded()._C._cuda_hasPrimaryContext(index))
+
+
+def cuda_counts_bytes() -> bool:
+    """Not with caching turned off, nor with an allocator that the user has plugged in."""
+    enabled = getattr(loaded()._C, "_cuda_cudaCachingAllocator_is_enabled", None)
+    caches = enabled() if enabled else "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+    return bool(caches) and loaded().cuda.get_allocator_backend() != "pluggable"
+
+
+def nvml_index(index: int) -> int:
+    return int(loaded().cuda._get_nvml_device_index(index))
+
+
+@contextlib.contextmanager
+def before_peak_resets(notice: Callable[[], object]) -> Iterator[None]:
+    """Every public way to reset an allocator's peak ends in one of these."""
+
+    def wrapped(reset: Any) -> Any:
+        return lambda *given: (notice(), reset(*given))[1]
+
+    with contextlib.ExitStack() as patches:
+        for name in PEAK_RESETS:
+            if original := getattr(loaded()._C, name, None):
+                patches.callback(setattr, loaded()._C, name, original)
+                setattr(loaded()._C, name, wrapped(original))
+        yield
+
+
+def abort_nccl(group: Any) -> None:
+    with suppressed(RuntimeError):  # the group has no backend for GPUs
+        backend = group._get_backend(loaded().device("cuda"))
+        if type(backend).__name__ == "ProcessGroupNCCL":
+            (getattr(backend, "abort", None) or backend._shutdown)()
+
+
+def cuda_history_is_on() -> bool:
+    return bool(getattr(loaded()._C, "_cuda_isHistoryEnabled", bool)())
+
+
+def record_cuda_history(**options: object) -> None:
+    loaded().cuda.memory._record_memory_history(**options)
+
+
+def cuda_snapshot() -> Any:
+    return loaded().cuda.memory._snapshot()
+
+
+def process_groups() -> list[Any]:
+    available = loaded() and loaded().distributed.is_available()
+    return list(loaded().distributed.distributed_c10d._world.pg_map) if available else []
+
+
+def collectives_started(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):  # a backend that keeps none
+        return 0
+
+
+def recording_backends(group: Any) -> dict[str, Any]:
+    """Returns a group's backends that have a flight recorder, by the name "gloo" or "nccl"."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    named = {type(one).__name__.removeprefix("ProcessGroup").lower(): one for one in backends}
+    return {name: backend for name, backend in named.items() if name in _RECORDER_DUMPS}
+
+
+def records_unregistered_groups() -> bool:
+    """A newer torch records only the gloo groups that it has attached a hook to."""
+    hook = getattr(loaded().distributed.distributed_c10d, "FlightRecorderHook", None)
+    return not hasattr(hook, "attach")  # torchcomms has a class of that name without it
+
+
+def recorded_stack_depths(backend: str, with_stacks: bool) -> list[int]:
+    """Returns the number of frames in each entry of a flight recorder, or 0 for each."""
+    dump = getattr(loaded()._C._distributed_c10d, _RECORDER_DUMPS[backend], None)
+    record = pickle.loads(dump(includeStackTraces=with_stacks)) if dump else {}
+    return [len(entry.get("frames", ())) for entry in record.get("entries", ())]
+
+
+def has_a_private_backend() -> bool:
+    """Whether a vendor's package has added a kind of device to torch."""
+    return bool(loaded()._C._get_privateuse1_backend_name() != "privateuseone")
+
+
+def loader_parts() -> dict[str, list[tuple[Any, str]]]:
+    """Where a DataLoader can be hooked, each as owners and the name of their function."""
+    data = loaded().utils.data
+    fetch = data._utils.fetch
+    return {
+        "worker": [(data._utils.worker, "_worker_loop")],
+        "fetch": [(fetch._MapDatasetFetcher, "fetch"), (fetch._IterableDatasetFetcher, "fetch")],
+        "batch": [(data.dataloader._BaseDataLoaderIter, "__next__")],
+    }
+
+
+@contextlib.contextmanager
+def patched_loader(part: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        for owner, name in loader_parts()[part]:
+            patches.callback(setattr, owner, name, original := getattr(owner, name))
+            setattr(owner, name, wrap(original))
+        yield

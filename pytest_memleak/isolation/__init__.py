@@ -1,0 +1,1 @@
+"""Runs a test in fresh processes."""

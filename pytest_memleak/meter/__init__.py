@@ -1,1 +1,0 @@
-"""Count steps, and fill a recording with samples until it is decided."""

@@ -1,1 +1,0 @@
-"""Start ranks, and let them agree on when to stop and on their result."""

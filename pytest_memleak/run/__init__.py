@@ -1,1 +1,0 @@
-"""The phases of one measurement. Every way of stepping drives a `Run`."""

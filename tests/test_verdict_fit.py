@@ -1,0 +1,273 @@
+"""Seeded synthetic traces with known answers, through the real meter and the real `decide`."""
+
+import numpy as np
+import pytest
+from synthetic import BUDGET, judge, run, schedule
+
+from pytest_memleak import signals as s
+from pytest_memleak.measurement.table import CAPACITY, Table
+from pytest_memleak.recording import Ending, Loop, Setup
+from pytest_memleak.verdict.fit import thin, window_start
+from pytest_memleak.verdict.rules import Judgement, bounded_growth
+from pytest_memleak.verdict.shape import Shape
+
+SEEDS = range(25)
+MAPPED_IN = (s.RESIDENT, s.ADDRESS)
+
+
+def rate(decision):
+    return decision.shapes.rate(s.LIVE)
+
+
+def length(decision):
+    return decision.shapes.recording.steps
+
+
+def correlated(rng, count, correlation, scale):
+    noise = rng.normal(0, scale, count)
+    for index in range(1, count):
+        noise[index] = correlation * noise[index - 1] + (1 - correlation**2) ** 0.5 * noise[index]
+    return noise
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_lines(seed):
+    rng = np.random.default_rng(seed)
+    under, over, noise = rng.uniform(0, 4500), rng.uniform(5500, 9e4), 10 ** rng.uniform(1, 5.5)
+    assert run(lambda x: under * x + rng.exponential(noise, len(x))).call is Judgement.UNDER
+    leak = run(lambda x: over * x + rng.exponential(noise, len(x)))
+    assert (leak.call, length(leak)) == (Judgement.OVER, 10_000)
+    assert rate(leak) == pytest.approx(over, rel=0.02)
+
+
+def test_a_flat_trace_passes_at_the_least_length():
+    flat = run(lambda x: 5e7 * (x > 0))
+    assert (flat.call, length(flat)) == (Judgement.UNDER, 256)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_stairs(seed):
+    rng = np.random.default_rng(seed)
+    period, slope = rng.integers(10, 256), rng.uniform(6000, 1e5)
+    leak = run(lambda x: x // period * period * slope + rng.normal(0, 300, len(x)))
+    assert leak.call is Judgement.OVER
+    assert rate(leak) == pytest.approx(slope, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_stairs_longer_than_the_least_length_need_their_period(seed):
+    period = int(np.random.default_rng(seed).integers(300, 3000))
+    leak = run(lambda x: (x - 1) // period * period * 1e4 * (x > 0), period=period)
+    assert leak.call is Judgement.OVER
+    assert rate(leak) == pytest.approx(1e4, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("leak", "expected"), [(0, Judgement.UNDER), (10_000, Judgement.OVER)])
+def test_a_sawtooth_neither_fails_nor_hides_a_leak(seed, leak, expected):
+    rng = np.random.default_rng(seed)
+    period, slope = rng.integers(5, 3000), 10 ** rng.uniform(4, 5.3)
+    assert (
+        run(lambda x: x % period * slope + leak * x + rng.normal(0, 300, len(x))).call is expected
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_saturation(seed):
+    rng = np.random.default_rng(seed)
+    full, slope = rng.integers(200, 7500), rng.uniform(1e4, 1e5)
+    call, _, shapes = run(lambda x: np.minimum(x, full) * slope + rng.normal(0, 300, len(x)))
+    assert call is Judgement.UNDER
+    grown, until = bounded_growth(shapes[s.LIVE], BUDGET)
+    assert grown == pytest.approx(full * slope, rel=0.15)
+    assert until == pytest.approx(full, rel=0.15)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_one_jump_passes_even_in_a_run_of_fixed_length(seed):
+    rng = np.random.default_rng(seed)
+    at, height = rng.integers(1, 400), 10 ** rng.uniform(6, 9)
+
+    def memory(x):
+        return height * (x >= at) + rng.normal(0, 300, len(x))
+
+    assert run(memory).judgement is Judgement.UNDER
+    assert run(memory, steps=400).judgement is Judgement.UNDER
+
+
+@pytest.mark.parametrize("epochs", [3, 4, 5, 8])
+def test_a_watched_loop_of_a_few_epochs_shows_a_leak_in_each(epochs):
+    watched = Setup(loop=Loop.USERS)
+    leak = run(lambda x: np.maximum(x - 1, 0) // 100 * 2e6, setup=watched, steps=100 * epochs)
+    assert leak.call is Judgement.OVER
+    assert rate(leak) == pytest.approx(20_000, rel=0.1)
+
+
+@pytest.mark.parametrize("every", [110, 150, 180, 250])
+def test_one_more_handle_in_the_window_keeps_the_run_going(every):
+    x = np.arange(0.0, 257, 8)
+    assert judge(x, x // every, specs=[s.DESCRIPTORS])[:2] == (Judgement.OPEN, s.DESCRIPTORS)
+
+
+def test_resident_growth_that_has_just_begun_keeps_the_run_going():
+    x = np.arange(0.0, 257, 8)
+    assert (
+        judge(x, 7e4 * np.maximum(x - 210, 0), specs=[s.CHILDREN_RESIDENT]).call is Judgement.OPEN
+    )
+
+
+def test_the_clock_confirms_nothing():
+    x = np.arange(0.0, 1000, 8)
+    assert judge(x, 1e4 * x, Ending.CLOCK).judgement is Judgement.LIKELY
+    assert (
+        judge(x, np.random.default_rng(0).normal(0, 1e8, len(x)), Ending.CLOCK).judgement
+        is Judgement.OPEN
+    )
+    assert judge(x, 0 * x, Ending.CLOCK).judgement is Judgement.OPEN
+
+
+def test_resident_memory_fails_only_after_tens_of_megabytes():
+    x = np.arange(0.0, 1000, 8)
+    assert judge(x, 1e4 * x, Ending.LENGTH, MAPPED_IN).judgement is Judgement.UNDER
+    assert judge(x, 1e5 * x, Ending.LENGTH, MAPPED_IN).judgement is Judgement.OVER
+
+
+@pytest.mark.parametrize(("steps", "correlation"), [(256, 0), (256, 0.55), (4000, 0), (4000, 0.85)])
+def test_the_interval_covers_the_true_slope(steps, correlation):
+    rng, x = np.random.default_rng(0), schedule(steps=steps)
+    lines = [
+        Shape(x, 7000 * x + correlated(rng, len(x), correlation, 1e5), window_start(x)).drift
+        for _ in range(1000)
+    ]
+    # 99% of 1,000, less three standard deviations of that count.
+    assert sum(line.low <= 7000 <= line.high for line in lines) >= 980
+
+
+def test_the_longest_run_fits_the_table():
+    assert len(schedule(steps=10**8)) < CAPACITY
+
+
+def test_a_full_table_is_thinned_and_goes_on():
+    table, specs = Table(), [s.ALLOCATED.on(device) for device in range(40)]
+    for step in range(5 * CAPACITY):
+        table.add(step, dict.fromkeys(specs, 3 * step))
+    x, *rows = table.view()
+    assert (x[0], x[-1], len(rows)) == (0, 5 * CAPACITY - 1, 40)
+    assert np.array_equal(rows[-1], 3 * x)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_thinning_keeps_the_extremes(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(size=rng.integers(2, 2000))
+    kept = thin(y, 120)
+    assert len(kept) <= 120
+    assert {0, len(y) - 1, y.argmin(), y.argmax()} <= set(kept)
+
+
+def left_out(decision, **keywords):
+    planned = schedule(**keywords)
+    return np.setdiff1d(planned[planned <= length(decision)], decision.shapes.recording.table[0])
+
+
+def test_a_calm_run_leaves_samples_out_if_it_could_go_on():
+    assert not len(left_out(run(lambda x: 50 * x, max_seconds=0)))
+    assert not len(left_out(run(lambda x: 50 * x, may_skip=False)))
+    calm = run(lambda x: 50 * x)
+    taken = calm.shapes.x
+    assert len(taken) < len(left_out(calm))
+    assert np.diff(taken).max() == 32
+    assert taken[-1] == 256
+
+
+@pytest.mark.parametrize("onset", range(100, 232, 3))
+def test_resident_memory_that_takes_off_between_samples_is_caught(onset):
+    leak = run(lambda x: np.maximum(x - onset, 0) * 80_000, MAPPED_IN, max_steps=1280)
+    assert len(left_out(leak))
+    assert leak[:2] == (Judgement.OVER, s.RESIDENT)
+
+
+@pytest.mark.parametrize(
+    ("spec", "slope", "settings"),
+    [
+        (s.HEAP, BUDGET / 5, {}),
+        (s.HEAP, -BUDGET / 5, {}),
+        (s.ALLOCATED.on(0), 0, {}),
+        (s.RESIDENT, 40_000, {}),
+        (s.DESCRIPTORS, 0.01, {}),
+        (s.CHILDREN, 0, {}),
+        (s.HEAP, 0, {"period": 50}),
+        (s.HEAP, 0, {"steps": 256}),
+        (s.HEAP, 0, {"max_steps": 1000}),
+    ],
+)
+def test_no_later_sample_is_left_out_where_it_could_matter(spec, slope, settings):
+    assert (left_out(run(lambda x: slope * x, [spec], **settings), **settings) <= 16).all()
+
+
+@pytest.mark.parametrize(
+    ("period", "first"), [(100, 90), (100, 100), (128, 105), (140, 100), (150, 105), (160, 110)]
+)
+def test_a_staircase_that_every_sample_shows_is_not_lost_between_them(period, first):
+    def memory(x):
+        return np.maximum((x - first) // period + 1, 0) * 2e6
+
+    for may_skip in (False, True):
+        assert run(memory, may_skip=may_skip, max_steps=1280).judgement is Judgement.OVER
+
+
+def test_the_first_samples_are_all_taken_when_memory_runs_away():
+    assert not len(left_out(run(lambda x: 1e6 * x)))
+    assert left_out(run(lambda x: 1e8 * (x > 0))).min() <= 8
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_teeth_are_told_from_noise_and_from_a_buffer_that_fills(seed):
+    rng = np.random.default_rng(seed)
+    period, slope = int(rng.integers(8, 600)), 10 ** rng.uniform(5.3, 6)
+
+    def sawtooth(memory):
+        noisy = run(lambda x: memory(x) + rng.normal(0, 5000, len(x)), period=period)
+        return noisy.shapes.sawtooth(s.LIVE)
+
+    found = sawtooth(lambda x: (x - 1) % period * slope)
+    assert found.rate == pytest.approx(slope, rel=0.05)
+    assert found.cycle == pytest.approx(period, rel=0.3)
+    assert sawtooth(lambda x: rng.exponential(1e7, len(x))) is None
+    assert sawtooth(lambda x: np.minimum(x, 200) * slope) is None
+
+
+@pytest.mark.parametrize("start", [0, 100, 200])
+@pytest.mark.parametrize("spec", [s.OBJECTS, s.RAM_FILES])
+def test_a_signal_that_is_spared_while_still_is_caught_when_it_moves(spec, start):
+    decision = run(lambda x: 20_000 * np.maximum(x - start, 0), specs=(spec,), max_steps=2000)
+    assert decision.judgement is Judgement.OVER
+    assert decision.shapes.rate(s.LIVE) == pytest.approx(20_000, rel=0.01)
+
+
+def test_short_teeth_of_workers_that_are_slow_to_start():
+    """Recorded under Python 3.15, in units of 10 KB: epochs of 20 steps that keep 200 KB each."""
+    x = np.array([0, 1, 2, 3, *range(4, 31, 2), *range(31, 42)], float)
+    y = [204, 318, 240, 245, 423, 463, 504, 545, 564, 626, 666, 666, 666, 254, 427, 467, 508, 549]
+    y += [569, 589, 611, 632, 652, 672, 671, 672, 672, 672, 302]
+    sawtooth = Shape(x, 1e4 * np.array(y), 0).sawtooth(1e6, 41)
+    assert sawtooth == pytest.approx((200_000, 20), rel=0.1)
+
+
+def test_short_teeth_after_a_spike_at_the_start():
+    """Recorded likewise. Until a worker first answers, its resident memory stands in."""
+    x = np.array([0, 1, 2, 3, *range(4, 41, 2)], float)
+    y = [0, 167, 41, 110, 179, 219, 259, 300, 340, 381, 421, 422, 422, 48, 180, 220, 260, 301]
+    y += [341, 362, 402, 402, 402]
+    sawtooth = Shape(x, 1e4 * np.array(y), 0).sawtooth(1e6, 41)
+    assert sawtooth == pytest.approx((200_000, 20), rel=0.1)
+
+
+@pytest.mark.parametrize("specs", [(s.HEAP,), (s.HEAP, *MAPPED_IN)])
+@pytest.mark.parametrize(("until", "call"), [(700, Judgement.UNDER), (10**6, Judgement.OVER)])
+def test_growth_after_a_pass_is_followed_beyond_a_peers_end(specs, until, call):
+    decision = run(
+        lambda x: 200_000 * (x.clip(260, until) - 260), specs, may_skip=False, peer_until=600
+    )
+    assert decision.judgement is call
+    assert length(decision) > 700
