@@ -4,8 +4,12 @@ Importing this does not import torch, so that code which never uses torch can be
 """
 
 import contextlib
+import functools
+import importlib
+import importlib.util
 import os
 import pickle
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,8 +17,11 @@ from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
 from ..support.debug import suppressed
+from ..support.errors import MemleakError
 
 T = TypeVar("T")
+
+OLDEST_SUPPORTED = (2, 4)
 
 COMPILER = "torch._dynamo"
 LAZY_BACKEND = "torch._lazy.ts_backend"
@@ -41,9 +48,55 @@ _saved_names: dict[str, list[str]] = {}  # by the name of a node's class, which 
 
 
 def loaded() -> Any:
-    """torch, or None if nothing has imported it, or another thread is still at it."""
+    """Returns torch if it is ready for use, and otherwise None. It never imports it.
+
+    torch is not ready if nothing has imported it, or another thread is still importing it, or it
+    is too old to have the private names in this module.
+    """
     torch = sys.modules.get("torch")
-    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+    if torch is None or getattr(getattr(torch, "__spec__", None), "_initializing", False):
+        return None
+    return None if _is_too_old(_version(torch)) else torch
+
+
+def is_installed() -> bool:
+    """Returns True if a torch of any version can be found. It does not import it."""
+    if sys.modules.get("torch") is not None:
+        return True
+    spec = importlib.util.find_spec("torch")
+    return spec is not None and spec.origin is not None  # A mere folder of that name has no origin.
+
+
+def load_if_usable() -> Any:
+    """Imports and returns torch, or returns None if it is missing or too old."""
+    if is_installed():
+        importlib.import_module("torch")
+    return loaded()
+
+
+def require(feature: str) -> Any:
+    """Imports and returns torch, or raises MemleakError to say why `feature` cannot be used."""
+    if not is_installed():
+        raise MemleakError(
+            f"{feature} needs torch, which is not installed; install it, or pytest-memleak[torch]"
+        )
+    torch = importlib.import_module("torch")
+    if _is_too_old(_version(torch)):
+        oldest = ".".join(map(str, OLDEST_SUPPORTED))
+        raise MemleakError(
+            f"{feature} needs torch {oldest} or newer, but torch {_version(torch)} is installed"
+        )
+    return torch
+
+
+def _version(torch: object) -> str:
+    return str(getattr(torch, "__version__", ""))
+
+
+@functools.cache
+def _is_too_old(version: str) -> bool:
+    numbers = re.match(r"(\d+)\.(\d+)", version)
+    return numbers is not None and (int(numbers[1]), int(numbers[2])) < OLDEST_SUPPORTED
 
 
 def is_torch(kind: type, name: str) -> bool:

@@ -1,32 +1,40 @@
-"""Choose each rank's device and the group's backend."""
+"""Chooses each rank's device and the group's backend. Importing this does not import torch."""
 
-import torch
+from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from ..compat import torch_private
 from ..settings import Settings
 from ..support import text
 from ..support.errors import MemleakError
 
+if TYPE_CHECKING:
+    import torch
+
 
 def check_cuda(settings: Settings) -> None:
-    """Refuse settings that need CUDA where there is none."""
-    wanted = next((d for d in settings.devices if d.startswith("cuda")), None)
-    needs = (
-        (wanted and f"device={wanted!r}")
-        or settings.cuda_limit
-        or (settings.backend == "nccl" and "backend='nccl'")
-    )
-    if needs and not torch.cuda.is_available():
-        for_gpus = torch.version.cuda or torch.version.hip
-        cause = "no GPU or driver was found" if for_gpus else "torch is a CPU build"
-        raise MemleakError(f"{needs} needs CUDA, but {cause}, so nothing could be measured")
-    visible = torch.cuda.device_count() if wanted else 0
+    """Raises MemleakError if a keyword needs CUDA, or a GPU, that this machine lacks."""
+    keyword = _keyword_that_needs_cuda(settings)
+    if not keyword:
+        return
+    torch = torch_private.require(keyword)
+    if not torch.cuda.is_available():
+        is_gpu_build = torch.version.cuda or torch.version.hip
+        cause = "no GPU or driver was found" if is_gpu_build else "torch is a CPU build"
+        raise MemleakError(f"{keyword} needs CUDA, but {cause}, so nothing could be measured")
     for name in settings.devices:
-        if name.startswith("cuda:") and int(name[5:]) >= visible:
-            raise MemleakError(f"device names {name}, but {_visible(visible)}")
+        kind, _, index = name.partition(":")
+        if kind == "cuda" and index and int(index) >= torch.cuda.device_count():
+            raise MemleakError(f"device names {name}, but {_visible(torch.cuda.device_count())}")
 
 
 def choose_device(settings: Settings, rank: int, local_rank: int, local_size: int) -> torch.device:
+    """Returns the device of one rank. With "auto" that is a GPU if each local rank can have one."""
     check_cuda(settings)
+    torch_private.require("memleak.device")
+    import torch
+
     name = settings.device if isinstance(settings.device, str) else settings.device[rank]
     if name not in ("auto", "cuda"):
         return torch.device(name)
@@ -35,7 +43,7 @@ def choose_device(settings: Settings, rank: int, local_rank: int, local_size: in
         if not settings.ranks and torch.cuda.is_initialized():
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cuda", local_rank)
-    if name == "cuda" or settings.cuda_limit or settings.backend == "nccl":
+    if _keyword_that_needs_cuda(settings):
         raise MemleakError(
             f"{local_size} ranks need a GPU each, but {_visible(visible)}; to share one, "
             f"list it for each rank: device={['cuda:0'] * 2}"
@@ -44,9 +52,21 @@ def choose_device(settings: Settings, rank: int, local_rank: int, local_size: in
 
 
 def choose_backend(settings: Settings, device: torch.device) -> str:
-    named = [name for name in settings.devices if ":" in name]
-    shared = bool(named) and len(set(named)) < (settings.ranks or 1)  # which NCCL refuses
-    return settings.backend or ("nccl" if device.type == "cuda" and not shared else "gloo")
+    """Returns the backend that was asked for, or else nccl if each rank has a GPU of its own."""
+    if settings.backend:
+        return settings.backend
+    numbered = {name for name in settings.devices if ":" in name}
+    ranks_share_a_gpu = 0 < len(numbered) < (settings.ranks or 1)  # NCCL refuses that.
+    return "nccl" if device.type == "cuda" and not ranks_share_a_gpu else "gloo"
+
+
+def _keyword_that_needs_cuda(settings: Settings) -> str | None:
+    for name in settings.devices:
+        if name.startswith("cuda"):
+            return f"device={name!r}"
+    if settings.cuda_limit:
+        return settings.cuda_limit
+    return "backend='nccl'" if settings.backend == "nccl" else None
 
 
 def _visible(count: int) -> str:
