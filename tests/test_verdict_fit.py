@@ -1,4 +1,4 @@
-"""Seeded synthetic traces with known answers, through the real meter and the real `decide`."""
+"""Seeded synthetic traces with known answers, through a real measurement and the real `decide`."""
 
 import numpy as np
 import pytest
@@ -34,15 +34,15 @@ def correlated(rng, count, correlation, scale):
 def test_lines(seed):
     rng = np.random.default_rng(seed)
     under, over, noise = rng.uniform(0, 4500), rng.uniform(5500, 9e4), 10 ** rng.uniform(1, 5.5)
-    assert run(lambda x: under * x + rng.exponential(noise, len(x))).call is Judgement.UNDER
+    assert run(lambda x: under * x + rng.exponential(noise, len(x))).judgement is Judgement.UNDER
     leak = run(lambda x: over * x + rng.exponential(noise, len(x)))
-    assert (leak.call, length(leak)) == (Judgement.OVER, 10_000)
+    assert (leak.judgement, length(leak)) == (Judgement.OVER, 10_000)
     assert rate(leak) == pytest.approx(over, rel=0.02)
 
 
 def test_a_flat_trace_passes_at_the_least_length():
     flat = run(lambda x: 5e7 * (x > 0))
-    assert (flat.call, length(flat)) == (Judgement.UNDER, 256)
+    assert (flat.judgement, length(flat)) == (Judgement.UNDER, 256)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -50,7 +50,7 @@ def test_stairs(seed):
     rng = np.random.default_rng(seed)
     period, slope = rng.integers(10, 256), rng.uniform(6000, 1e5)
     leak = run(lambda x: x // period * period * slope + rng.normal(0, 300, len(x)))
-    assert leak.call is Judgement.OVER
+    assert leak.judgement is Judgement.OVER
     assert rate(leak) == pytest.approx(slope, rel=0.05)
 
 
@@ -58,7 +58,7 @@ def test_stairs(seed):
 def test_stairs_longer_than_the_least_length_need_their_period(seed):
     period = int(np.random.default_rng(seed).integers(300, 3000))
     leak = run(lambda x: (x - 1) // period * period * 1e4 * (x > 0), period=period)
-    assert leak.call is Judgement.OVER
+    assert leak.judgement is Judgement.OVER
     assert rate(leak) == pytest.approx(1e4, rel=0.05)
 
 
@@ -68,7 +68,8 @@ def test_a_sawtooth_neither_fails_nor_hides_a_leak(seed, leak, expected):
     rng = np.random.default_rng(seed)
     period, slope = rng.integers(5, 3000), 10 ** rng.uniform(4, 5.3)
     assert (
-        run(lambda x: x % period * slope + leak * x + rng.normal(0, 300, len(x))).call is expected
+        run(lambda x: x % period * slope + leak * x + rng.normal(0, 300, len(x))).judgement
+        is expected
     )
 
 
@@ -76,8 +77,8 @@ def test_a_sawtooth_neither_fails_nor_hides_a_leak(seed, leak, expected):
 def test_saturation(seed):
     rng = np.random.default_rng(seed)
     full, slope = rng.integers(200, 7500), rng.uniform(1e4, 1e5)
-    call, _, shapes = run(lambda x: np.minimum(x, full) * slope + rng.normal(0, 300, len(x)))
-    assert call is Judgement.UNDER
+    judgement, _, shapes = run(lambda x: np.minimum(x, full) * slope + rng.normal(0, 300, len(x)))
+    assert judgement is Judgement.UNDER
     grown, until = bounded_growth(shapes[s.LIVE], BUDGET)
     assert grown == pytest.approx(full * slope, rel=0.15)
     assert until == pytest.approx(full, rel=0.15)
@@ -99,7 +100,7 @@ def test_one_jump_passes_even_in_a_run_of_fixed_length(seed):
 def test_a_watched_loop_of_a_few_epochs_shows_a_leak_in_each(epochs):
     watched = Setup(loop=Loop.USERS)
     leak = run(lambda x: np.maximum(x - 1, 0) // 100 * 2e6, setup=watched, steps=100 * epochs)
-    assert leak.call is Judgement.OVER
+    assert leak.judgement is Judgement.OVER
     assert rate(leak) == pytest.approx(20_000, rel=0.1)
 
 
@@ -112,7 +113,8 @@ def test_one_more_handle_in_the_window_keeps_the_run_going(every):
 def test_resident_growth_that_has_just_begun_keeps_the_run_going():
     x = np.arange(0.0, 257, 8)
     assert (
-        judge(x, 7e4 * np.maximum(x - 210, 0), specs=[s.CHILDREN_RESIDENT]).call is Judgement.OPEN
+        judge(x, 7e4 * np.maximum(x - 210, 0), specs=[s.CHILDREN_RESIDENT]).judgement
+        is Judgement.OPEN
     )
 
 
@@ -165,60 +167,20 @@ def test_thinning_keeps_the_extremes(seed):
     assert {0, len(y) - 1, y.argmin(), y.argmax()} <= set(kept)
 
 
-def left_out(decision, **keywords):
-    planned = schedule(**keywords)
-    return np.setdiff1d(planned[planned <= length(decision)], decision.shapes.recording.table[0])
-
-
-def test_a_calm_run_leaves_samples_out_if_it_could_go_on():
-    assert not len(left_out(run(lambda x: 50 * x, max_seconds=0)))
-    assert not len(left_out(run(lambda x: 50 * x, may_skip=False)))
-    calm = run(lambda x: 50 * x)
-    taken = calm.shapes.x
-    assert len(taken) < len(left_out(calm))
-    assert np.diff(taken).max() == 32
-    assert taken[-1] == 256
-
-
 @pytest.mark.parametrize("onset", range(100, 232, 3))
-def test_resident_memory_that_takes_off_between_samples_is_caught(onset):
+def test_resident_memory_that_begins_to_grow_late_is_caught(onset):
     leak = run(lambda x: np.maximum(x - onset, 0) * 80_000, MAPPED_IN, max_steps=1280)
-    assert len(left_out(leak))
     assert leak[:2] == (Judgement.OVER, s.RESIDENT)
-
-
-@pytest.mark.parametrize(
-    ("spec", "slope", "settings"),
-    [
-        (s.HEAP, BUDGET / 5, {}),
-        (s.HEAP, -BUDGET / 5, {}),
-        (s.ALLOCATED.on(0), 0, {}),
-        (s.RESIDENT, 40_000, {}),
-        (s.DESCRIPTORS, 0.01, {}),
-        (s.CHILDREN, 0, {}),
-        (s.HEAP, 0, {"period": 50}),
-        (s.HEAP, 0, {"steps": 256}),
-        (s.HEAP, 0, {"max_steps": 1000}),
-    ],
-)
-def test_no_later_sample_is_left_out_where_it_could_matter(spec, slope, settings):
-    assert (left_out(run(lambda x: slope * x, [spec], **settings), **settings) <= 16).all()
 
 
 @pytest.mark.parametrize(
     ("period", "first"), [(100, 90), (100, 100), (128, 105), (140, 100), (150, 105), (160, 110)]
 )
-def test_a_staircase_that_every_sample_shows_is_not_lost_between_them(period, first):
+def test_a_staircase_with_one_stair_in_the_first_window_is_caught(period, first):
     def memory(x):
         return np.maximum((x - first) // period + 1, 0) * 2e6
 
-    for may_skip in (False, True):
-        assert run(memory, may_skip=may_skip, max_steps=1280).judgement is Judgement.OVER
-
-
-def test_the_first_samples_are_all_taken_when_memory_runs_away():
-    assert not len(left_out(run(lambda x: 1e6 * x)))
-    assert left_out(run(lambda x: 1e8 * (x > 0))).min() <= 8
+    assert run(memory, max_steps=1280).judgement is Judgement.OVER
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -239,7 +201,7 @@ def test_teeth_are_told_from_noise_and_from_a_buffer_that_fills(seed):
 
 @pytest.mark.parametrize("start", [0, 100, 200])
 @pytest.mark.parametrize("spec", [s.OBJECTS, s.RAM_FILES])
-def test_a_signal_that_is_spared_while_still_is_caught_when_it_moves(spec, start):
+def test_a_signal_that_is_still_at_first_is_caught_when_it_moves(spec, start):
     decision = run(lambda x: 20_000 * np.maximum(x - start, 0), specs=(spec,), max_steps=2000)
     assert decision.judgement is Judgement.OVER
     assert decision.shapes.rate(s.LIVE) == pytest.approx(20_000, rel=0.01)
@@ -264,10 +226,8 @@ def test_short_teeth_after_a_spike_at_the_start():
 
 
 @pytest.mark.parametrize("specs", [(s.HEAP,), (s.HEAP, *MAPPED_IN)])
-@pytest.mark.parametrize(("until", "call"), [(700, Judgement.UNDER), (10**6, Judgement.OVER)])
-def test_growth_after_a_pass_is_followed_beyond_a_peers_end(specs, until, call):
-    decision = run(
-        lambda x: 200_000 * (x.clip(260, until) - 260), specs, may_skip=False, peer_until=600
-    )
-    assert decision.judgement is call
+@pytest.mark.parametrize(("until", "judgement"), [(700, Judgement.UNDER), (10**6, Judgement.OVER)])
+def test_growth_after_a_pass_is_followed_beyond_a_peers_end(specs, until, judgement):
+    decision = run(lambda x: 200_000 * (x.clip(260, until) - 260), specs, peer_until=600)
+    assert decision.judgement is judgement
     assert length(decision) > 700

@@ -110,11 +110,9 @@ class Shapes(dict[SignalSpec, Shape]):
         )
 
     def _window_start(self) -> float:
-        x = self.x
-        start = float(x[0]) if self.schedule.fit_all else window_start(x, self.schedule.period)
-        # Where samples were left out it opens before them, or a stair in there would be lost.
-        before, after = x[x <= start][-1], x[x >= start][0]
-        return float(before) if self.schedule.sample_after(int(before)) < after else start
+        if self.schedule.fit_all:
+            return float(self.x[0])
+        return window_start(self.x, self.schedule.period)
 
 
 class Decision(NamedTuple):
