@@ -1,9 +1,12 @@
-"""Plain frozen results. Their fields are the JSON schema: see docs/reports.md before a change."""
+"""The result of a measurement, as plain frozen values.
+
+Their fields are the schema of a JSON report, so read docs/reports.md before you change one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -19,6 +22,7 @@ VERDICTS = (
     *("leak", "over_peak", "regression", "error", "inconclusive", "unhealthy"),
     *("pass", "skipped"),
 )
+SIDES = ("host", "cuda")
 SAMPLE_COLUMNS = ("nodeid", "rank", "signal", "unit", "step", "value")
 
 
@@ -44,8 +48,8 @@ class Finding:
     file: str | None = None
     line: Count | None = None
     source: str = ""
-    holder: str | None = None
-    holds: str = ""
+    holder: str | None = None  # the object that keeps the memory, as the code would name it
+    holds: str = ""  # what it keeps, in words
     fix: str = ""
     share: Figure | None = None  # of the measured growth, 0 to 1
     rank: Count = 0
@@ -57,6 +61,9 @@ class Check:
 
     name: str
     message: str
+
+    def __str__(self) -> str:
+        return f"[{self.name}] {self.message}"
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,19 @@ class RankResult:
     def signal(self, name: str | None) -> Signal | None:
         return next((signal for signal in self.signals if signal.name == name), None)
 
+    def rate_on(self, side: str) -> float | None:
+        """Returns the MB per 1,000 steps on one of `SIDES`."""
+        return self.host_mb_per_1k if side == "host" else self.cuda_mb_per_1k
+
+    def signal_on(self, side: str) -> Signal | None:
+        """Returns the signal that the rate on one of `SIDES` comes from."""
+        return self.signal(self.host_signal if side == "host" else self.cuda_signal)
+
+    def without_samples(self) -> RankResult:
+        """Returns a small copy, whose only signals are the fits behind its two rates."""
+        judged = (one for one in self.signals if one.name in (self.host_signal, self.cuda_signal))
+        return replace(self, signals=tuple(replace(one, steps=(), values=()) for one in judged))
+
 
 @dataclass(frozen=True)
 class Result:
@@ -136,37 +156,45 @@ class Result:
     step_is: str = ""  # completes "A step is ..."
     root: str | None = None  # the folder that findings are relative to, within the repository
     commit: str | None = None
-    world_size: Annotated[int, msgspec.Meta(ge=1, le=10**6)] | None = (
-        None  # set if `ranks` are only some of a job's
-    )
+    # This is set only if `ranks` are some of a job's, and the others are in other reports.
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=10**6)] | None = None
 
     @property
     def passed(self) -> bool:
         return self.verdict == "pass"
 
+    def failed_as(self, verdict: str, message: str) -> Result:
+        """Returns a copy that fails with this verdict, also in pytest's outcome if it has one."""
+        outcome = "failed" if self.outcome else None
+        return replace(self, verdict=verdict, message=message, outcome=outcome)
+
     def to_frame(self) -> pandas.DataFrame:
-        """The samples, one a row: nodeid, rank, signal, unit, step, value."""
+        """Returns the samples, one a row: nodeid, rank, signal, unit, step, value."""
         return samples_frame([self])
 
     def __str__(self) -> str:
-        """The failure's message, or a pass in words, and the health checks."""
-        lines = [self.message]
-        if not self.message:
-            rates = {"host": self.host_mb_per_1k, "CUDA": self.cuda_mb_per_1k}
-            said = [f"{k} memory {text.number(v)}" for k, v in rates.items() if v is not None]
-            lines = [self.verdict + f": {', '.join(said)} MB per 1,000 steps." * bool(said)]
-            lines += [f"  {text.step_sentence(self.step_is)}"] * bool(self.step_is)
-            lines += dict.fromkeys(f"  {note}" for rank in self.ranks for note in rank.notes)
-        checks = (f"  [{check.name}] {check.message}" for check in self.checks)
+        """Returns the failure's message, or a pass in words, and the health checks."""
+        lines = [self.message] if self.message else self._summary()
+        checks = (f"  {check}" for check in self.checks)
         return "\n".join([*lines, *(check for check in checks if check not in self.message)])
 
+    def _summary(self) -> list[str]:
+        sides = {"host": self.host_mb_per_1k, "CUDA": self.cuda_mb_per_1k}
+        rates = ", ".join(
+            f"{side} memory {text.number(rate)}" for side, rate in sides.items() if rate is not None
+        )
+        lines = [f"{self.verdict}: {rates} MB per 1,000 steps." if rates else self.verdict]
+        if self.step_is:
+            lines.append(f"  {text.step_sentence(self.step_is)}")
+        return [*lines, *dict.fromkeys(f"  {note}" for rank in self.ranks for note in rank.notes)]
+
     def _repr_html_(self) -> str:
+        """Returns what Jupyter shows."""
         from .support import notebook
 
-        signal, figures = main_signal(self), (self.nodeid, self.verdict, self.passed, str(self))
-        return notebook.render(
-            *figures, (signal.name, signal.steps, signal.values) if signal else None
-        )
+        signal = main_signal(self)
+        trace = notebook.Trace(signal.name, signal.steps, signal.values) if signal else None
+        return notebook.render(self.nodeid, self.verdict, self.passed, str(self), trace)
 
     def __repr__(self) -> str:
         return (
@@ -176,6 +204,7 @@ class Result:
 
 
 def samples(tests: Iterable[Result]) -> Iterator[tuple[str, int, str, str, int, int]]:
+    """Yields a row of `SAMPLE_COLUMNS` for each sample."""
     for test in tests:
         for rank in test.ranks:
             for signal in rank.signals:
@@ -190,7 +219,7 @@ def samples_frame(tests: Iterable[Result]) -> pandas.DataFrame:
 
 
 def severity(rank: RankResult) -> tuple[int, float]:
-    """A sort key that puts the worst rank first."""
+    """Returns a sort key that puts the worst rank first."""
     return VERDICTS.index(rank.verdict), -max(rank.host_mb_per_1k or 0, rank.cuda_mb_per_1k or 0)
 
 
@@ -199,9 +228,9 @@ def worst_rank(test: Result) -> RankResult | None:
 
 
 def main_signal(test: Result) -> Signal | None:
-    """The trace that tells the test's story."""
+    """Returns the signal to show for a test: that of the worst rank's faster side."""
     rank = worst_rank(test)
     if rank is None:
         return None
     on_cuda = rank.cuda_signal and (rank.cuda_mb_per_1k or 0) > (rank.host_mb_per_1k or 0)
-    return rank.signal(rank.cuda_signal if on_cuda else rank.host_signal)
+    return rank.signal_on("cuda" if on_cuda else "host")

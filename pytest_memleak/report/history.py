@@ -93,7 +93,7 @@ class History:
 
 def _worse(before: Point, now: Point, figure: str) -> str:
     found = (one for one in baseline.regressions(before.test, now.test) if one.figure == figure)
-    return next((one.said.replace(" than in the baseline", "") for one in found), "")
+    return next((one.sentence(compared="") for one in found), "")
 
 
 def read(

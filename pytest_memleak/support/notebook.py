@@ -1,14 +1,15 @@
-"""A result in Jupyter. It needs no script, so it shows in a saved notebook too."""
+"""Draws a result in Jupyter. The drawing needs no script, so it shows in a saved notebook too."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jinja2
 
 from . import text
 
-Trace = tuple[str, Sequence[int], Sequence[int]]
-
-_WIDTH, _HEIGHT, _LEAST_RANGE = 480, 110, 1_000_000
+_WIDTH, _HEIGHT = 480, 110
+# The chart spans at least this many bytes, or jitter would look like growth.
+_LEAST_RANGE = 1_000_000
 _TEMPLATE = """<div>
 <p><b style="color:#fff;background:{{ '#1a7f37' if passed else '#c4222e' }};padding:1px 8px;\
 border-radius:9px">{{ verdict }}</b> <code>{{ name }}</code></p>
@@ -21,16 +22,27 @@ font-size="11" fill="currentColor"><title>{{ signal }}</title>
 <pre style="white-space:pre-wrap">{{ message }}</pre></div>"""
 
 
+class Trace(NamedTuple):
+    """The samples of one signal."""
+
+    signal: str
+    steps: Sequence[int]
+    values: Sequence[int]
+
+
 def render(name: str, verdict: str, passed: bool, message: str, trace: Trace | None) -> str:
-    words = {"name": name, "verdict": verdict, "passed": passed, "message": message}
-    if trace and len(trace[1]) > 1:
-        signal, steps, values = trace
-        low, last = min(values), max(steps[-1], 1)
-        height = max(max(values) - low, _LEAST_RANGE)  # or jitter would look like growth
-        points = " ".join(
-            f"{_WIDTH * step / last:.1f},{_HEIGHT * (1 - (value - low) / height):.1f}"
-            for step, value in zip(steps, values, strict=True)
-        )
-        words |= {"signal": signal, "points": points, "last": f"{last:,}"}
-        words |= {"low": text.size(low), "height": text.size(height)}
-    return jinja2.Environment(autoescape=True).from_string(_TEMPLATE).render(words)
+    chart = _chart(trace) if trace and len(trace.steps) > 1 else {}
+    template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE)
+    return template.render(chart, name=name, verdict=verdict, passed=passed, message=message)
+
+
+def _chart(trace: Trace) -> dict[str, str]:
+    """Returns the template's variables for the chart."""
+    low, last = min(trace.values), max(trace.steps[-1], 1)
+    height = max(max(trace.values) - low, _LEAST_RANGE)
+    points = " ".join(
+        f"{_WIDTH * step / last:.1f},{_HEIGHT * (1 - (value - low) / height):.1f}"
+        for step, value in zip(trace.steps, trace.values, strict=True)
+    )
+    labels = {"last": f"{last:,}", "low": text.size(low), "height": text.size(height)}
+    return {"signal": trace.signal, "points": points, **labels}

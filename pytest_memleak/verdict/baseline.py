@@ -1,21 +1,29 @@
-"""Compare results with those of an earlier run."""
+"""Compares a result with the same test's result in an earlier run, its baseline."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..result import Check, RankResult, Result, StepPeak
+from ..result import SIDES, Check, RankResult, Result, StepPeak
 from ..support import text
 from . import peak_findings
 from .gate import gated
 from .merge import finding_lines
 
+# A figure is worse if it has risen by this share, and by this many MB, or MB per 1,000 steps.
+WORSE_SHARE = 0.10
 WORSE_RATE_MB = 1.0
 WORSE_PEAK_MB = 10.0
-WORSE_SHARE = 0.10
+# Between runs, a whole process's peak varies by this much, or by this many steps' peaks.
 _NOISY_PEAK_MB = 100.0
+_NOISY_PEAK_STEPS = 2
+# Steps that differ among themselves must be worse by this many times their difference as well.
 _SPREADS = 2
-_SIDES = {"host": "Host", "cuda": "CUDA"}
+# A part of the peak is named if it has risen by this much.
+_NAMED_RISE_MB = WORSE_PEAK_MB / 2
+_MOST_LISTED = 8  # regressions in one message
+
+_SIDE_NAMES = {"host": "Host", "cuda": "CUDA"}
 _NO_DIAGNOSIS = "No line was found. A `max_mb_per_1k` under the new rate gives a leak's diagnosis."
 _NO_LINE_ROSE = (
     "No line of the traced step was found to need more. Look at what the test builds or loads "
@@ -35,62 +43,36 @@ _SOMETIMES_LOADED = ("transformers", "lightning", "accelerate")
 
 
 class Regression(NamedTuple):
+    """One figure of one rank that is worse than before."""
+
     figure: str  # "rate" or "peak"
     rank: int
-    said: str
+    claim: str  # such as "Host memory on rank 0 peaks higher"
+    before: float
+    now: float
+
+    def sentence(self, compared: str = " than in the baseline") -> str:
+        unit = "MB per 1,000 steps" if self.figure == "rate" else "MB"
+        before, now = text.number(self.before), text.number(self.now)
+        return f"{self.claim}{compared}: {before} {unit} before, {now} now."
 
 
 def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> Result:
-    """`now`, failed if it passed its budget but is worse than `before`, or is unhealthy."""
-    return gated(_compared(before, now, ignore))
+    """Returns `now`, failed if it is within its budget but worse than `before`, or unhealthy."""
+    if before and before.ranks and now.ranks and is_compared(now):
+        now = _with_differences(before, now, ignore)
+        comparable = now.verdict in ("pass", "unhealthy") and before.verdict != "error"
+        if comparable and (worse := list(regressions(before, now))):
+            now = _as_regression(before, now, worse)
+    return gated(now)
 
 
 def is_compared(test: Result) -> bool:
     return test.settings.get("compare") is not False
 
 
-def _compared(before: Result | None, now: Result, ignore: Collection[str]) -> Result:
-    if not (before and before.ranks and now.ranks) or not is_compared(now):
-        return now
-    checks = [check for check in now.checks if check.name != "baseline-differs"]
-    if (differing := list(differences(before, now))) and "baseline-differs" not in ignore:
-        message = (
-            f"The baseline was measured differently ({'; '.join(differing)}), so a change may "
-            "not be the code's doing. Record a new baseline the way this run was made."
-        )
-        checks.append(Check("baseline-differs", message))
-    now = replace(now, checks=tuple(checks))
-    within = now.verdict in ("pass", "unhealthy")
-    worse = list(regressions(before, now)) if within and before.verdict != "error" else []
-    if not worse:
-        return now
-    findings, hints = now.findings, list[str]()
-    for _, rank, _ in [one for one in worse if one.figure == "peak"][:1]:
-        old, new = (next(r for r in test.ranks if r.rank == rank) for test in (before, now))
-        findings += peak_findings.of(new, old)
-        traced = old.step_peak and new.step_peak
-        hints += [_NO_LINE_ROSE] * bool(traced and findings == now.findings)
-        hints += _parts_that_rose(old, new)
-    lines = [one.said for one in worse[:8]] + hints
-    lines += [f"The baseline is of commit {before.commit!s:.12}."] * bool(before.commit)
-    lines += [text.step_sentence(now.step_is)] * bool(now.step_is)
-    lines += [_NO_DIAGNOSIS] * (worse[0].figure == "rate" and not now.findings)
-    details = [*(f"  {line}" for line in lines[1:]), *finding_lines(findings), "", _HOW_TO_ACCEPT]
-    message = "\n".join(map(text.printable, [lines[0], *details]))
-    outcome = now.outcome and "failed"
-    return replace(now, verdict="regression", message=message, outcome=outcome, findings=findings)
-
-
-def _parts_that_rose(old: RankResult, new: RankResult) -> list[str]:
-    risen = [
-        f"{part} {text.number(old.breakdown_mb[part])} MB before, {text.number(mb)} now"
-        for part, mb in new.breakdown_mb.items()
-        if mb - old.breakdown_mb.get(part, mb) > WORSE_PEAK_MB / 2
-    ]
-    return [f"Of the peak: {'; '.join(risen)}."] * bool(risen)
-
-
 def differences(before: Result, now: Result) -> Iterator[str]:
+    """Yields each way in which the two were measured differently."""
     then, here = before.environment, now.environment
     for name in sorted(then.keys() | here.keys()) if then else ():
         partly_known = name in _SOMETIMES_LOADED and not (name in then and name in here)
@@ -108,25 +90,20 @@ def regressions(before: Result, now: Result) -> Iterator[Regression]:
     for new in now.ranks:
         if not (old := earlier.get(new.rank)):
             continue
-        for side, (was, rate) in worse_rates(old, new).items():
-            said = (
-                f"{_SIDES[side]} memory on rank {new.rank} grows more than in the baseline: "
-                f"{text.number(was)} MB per 1,000 steps before, {text.number(rate)} now."
-            )
-            yield Regression("rate", new.rank, said)
-        # In fresh processes only: a shared one's peak includes what earlier tests left.
-        for subject, was, peak in _peaks(old, new) if before.isolated and now.isolated else ():
-            figures = f"{text.number(was)} MB before, {text.number(peak)} now"
-            said = f"{subject} than in the baseline: {figures}."
-            yield Regression("peak", new.rank, said)
+        for side, rates in worse_rates(old, new).items():
+            claim = f"{_SIDE_NAMES[side]} memory on rank {new.rank} grows more"
+            yield Regression("rate", new.rank, claim, *rates)
+        # The peak of a process that tests share includes what earlier ones left.
+        if before.isolated and now.isolated:
+            yield from filter(None, (_worse_host_peak(old, new), _worse_cuda_peak(old, new)))
 
 
 def worse_rates(old: RankResult, new: RankResult) -> dict[str, tuple[float, float]]:
-    """Live bytes only: resident memory depends on the heap that earlier work left behind."""
+    """Returns the old and the new rate of each side that is worse, by more than both intervals."""
     worse = {}
-    for side in _SIDES:
-        was, now = (getattr(rank, f"{side}_mb_per_1k") for rank in (old, new))
-        then, here = (rank.signal(getattr(rank, f"{side}_signal")) for rank in (old, new))
+    for side in SIDES:
+        was, now = old.rate_on(side), new.rate_on(side)
+        then, here = old.signal_on(side), new.signal_on(side)
         if was is None or now is None or here is None or here.low is None:
             continue
         high = then.high if then and then.high is not None else was
@@ -136,34 +113,90 @@ def worse_rates(old: RankResult, new: RankResult) -> dict[str, tuple[float, floa
 
 
 def highest_alike(peak: StepPeak) -> float:
-    """In MB, what a step may need without being worse than this one."""
-    return peak.high_mb + _margin(peak.high_mb)
+    """Returns the MB that a step may need without being worse than this one."""
+    return peak.high_mb + _peak_margin(peak.high_mb)
 
 
-def _margin(mb: float) -> float:
+def _peak_margin(mb: float) -> float:
     return max(WORSE_PEAK_MB, WORSE_SHARE * mb)
 
 
-def _peaks(old: RankResult, new: RankResult) -> Iterator[tuple[str, float, float]]:
-    then, here, who = old.step_peak, new.step_peak, f"memory on rank {new.rank} peaks higher"
-    was, now, margin = old.peak_host_mb, new.peak_host_mb, _margin(old.peak_host_mb or 0)
+def _worse_host_peak(old: RankResult, new: RankResult) -> Regression | None:
+    """Compares the step's own peak if both have one, and then the noisier one of the whole run."""
+    then, here = old.step_peak, new.step_peak
+    was, now, margin = old.peak_host_mb, new.peak_host_mb, _peak_margin(old.peak_host_mb or 0)
     if then and here and then.side == here.side == "host":
-        # Steps that differ among themselves must be worse by more than they differ.
-        spread = max(peak.high_mb - peak.low_mb for peak in (then, here))
-        if here.low_mb > highest_alike(then) + _SPREADS * spread:
-            yield f"A step on rank {new.rank} needs more host memory", then.high_mb, here.low_mb
-            return
-        # What the server had imported before the fork moves one of these, but never both.
-        kept = (then.kept_mb or 0, here.kept_mb or 0)
-        if min(kept[1] - kept[0], (here.live_mb or 0) - (then.live_mb or 0)) > _margin(kept[0]):
-            yield f"Rank {new.rank} keeps more host memory between steps", *kept
-            return
+        if worse := _worse_step(then, here, new.rank):
+            return worse
         # The whole run's peak is left with what comes seldom. It includes freed blocks that malloc
         # fails to use again, of which one run may have none and the next ten.
-        idle = max((here.idle_mb or 0) - (then.idle_mb or 0), 0)
-        margin = max(margin, _NOISY_PEAK_MB, 2 * then.high_mb) + idle
-    imported = max((new.start_host_mb or 0) - (old.start_host_mb or 0), 0)
-    if was and now and now - imported - was > margin:
-        yield f"Host {who}", was, now
-    if (was := old.peak_cuda_mb) and (now := new.peak_cuda_mb) and now - was > _margin(was):
-        yield f"CUDA {who}", was, now
+        more_idle = max((here.idle_mb or 0) - (then.idle_mb or 0), 0)
+        margin = max(margin, _NOISY_PEAK_MB, _NOISY_PEAK_STEPS * then.high_mb) + more_idle
+    more_imported = max((new.start_host_mb or 0) - (old.start_host_mb or 0), 0)
+    if was and now and now - more_imported - was > margin:
+        claim = f"Host memory on rank {new.rank} peaks higher"
+        return Regression("peak", new.rank, claim, was, now)
+    return None
+
+
+def _worse_step(then: StepPeak, here: StepPeak, rank: int) -> Regression | None:
+    spread = max(peak.high_mb - peak.low_mb for peak in (then, here))
+    if here.low_mb > highest_alike(then) + _SPREADS * spread:
+        claim = f"A step on rank {rank} needs more host memory"
+        return Regression("peak", rank, claim, then.high_mb, here.low_mb)
+    # What the server had imported before the fork moves kept or live bytes, but never both.
+    was, now = then.kept_mb or 0, here.kept_mb or 0
+    if min(now - was, (here.live_mb or 0) - (then.live_mb or 0)) > _peak_margin(was):
+        claim = f"Rank {rank} keeps more host memory between steps"
+        return Regression("peak", rank, claim, was, now)
+    return None
+
+
+def _worse_cuda_peak(old: RankResult, new: RankResult) -> Regression | None:
+    was, now = old.peak_cuda_mb, new.peak_cuda_mb
+    if was and now and now - was > _peak_margin(was):
+        claim = f"CUDA memory on rank {new.rank} peaks higher"
+        return Regression("peak", new.rank, claim, was, now)
+    return None
+
+
+def _with_differences(before: Result, now: Result, ignore: Collection[str]) -> Result:
+    """Sets the check `baseline-differs`, in place of one from an earlier comparison."""
+    checks = [check for check in now.checks if check.name != "baseline-differs"]
+    if (differing := list(differences(before, now))) and "baseline-differs" not in ignore:
+        message = (
+            f"The baseline was measured differently ({'; '.join(differing)}), so a change may "
+            "not be the code's doing. Record a new baseline the way this run was made."
+        )
+        checks.append(Check("baseline-differs", message))
+    return replace(now, checks=tuple(checks))
+
+
+def _as_regression(before: Result, now: Result, worse: list[Regression]) -> Result:
+    headline, *lines = (one.sentence() for one in worse[:_MOST_LISTED])
+    findings = now.findings
+    if peak := next((one for one in worse if one.figure == "peak"), None):
+        old, new = (next(r for r in test.ranks if r.rank == peak.rank) for test in (before, now))
+        risen_lines = peak_findings.of(new, old)
+        findings += risen_lines
+        if old.step_peak and new.step_peak and not risen_lines:
+            lines.append(_NO_LINE_ROSE)
+        if risen_parts := _parts_that_rose(old, new):
+            lines.append(f"Of the peak: {'; '.join(risen_parts)}.")
+    if before.commit:
+        lines.append(f"The baseline is of commit {text.short_commit(before.commit)}.")
+    if now.step_is:
+        lines.append(text.step_sentence(now.step_is))
+    if worse[0].figure == "rate" and not now.findings:
+        lines.append(_NO_DIAGNOSIS)
+    details = [*(f"  {line}" for line in lines), *finding_lines(findings), "", _HOW_TO_ACCEPT]
+    message = "\n".join(map(text.printable, [headline, *details]))
+    return replace(now.failed_as("regression", message), findings=findings)
+
+
+def _parts_that_rose(old: RankResult, new: RankResult) -> list[str]:
+    return [
+        f"{part} {text.number(old.breakdown_mb[part])} MB before, {text.number(mb)} now"
+        for part, mb in new.breakdown_mb.items()
+        if mb - old.breakdown_mb.get(part, mb) > _NAMED_RISE_MB
+    ]

@@ -1,4 +1,8 @@
-"""Combine the signals of one recording into a decision: go on, or a verdict with its reason."""
+"""Combines the signals of one recording into a decision: go on, pass, or leak.
+
+`decide` is the way in. It fits each signal (`Shapes`), judges each by the rule for its kind, and
+takes the worst judgement.
+"""
 
 import functools
 import math
@@ -12,8 +16,9 @@ from .. import signals as s
 from ..recording import UNLIMITED, Ending, Recording, Room, Setup
 from ..settings import MB, Settings
 from ..signals import SignalSpec
+from ..support import debug
 from .exemptions import subtracted
-from .fit import WINDOW_OPENS, window_start
+from .fit import FEWEST_SAMPLES, PERIODS_IN_WINDOW, WINDOW_OPENS, window_start
 from .rules import (
     NOISY_SUSPECT_BYTES,
     Judgement,
@@ -26,25 +31,49 @@ from .rules import (
 from .schedule import Schedule
 from .shape import Sawtooth, Shape
 
-FEWEST_SAMPLES = 3  # for a line with an interval
-_COARSE_STEPS = 1024  # the least length where the best signal is coarse
-_DRIVER_GRAIN = 1.1 * 2 * 2**20  # the driver hands out 2 MiB at a time; a window must hold more
-_KEEPS = 4  # bytes a step, from which something is kept that could pin holes in the heap
-_LEAST_TOOTH = 1_000_000  # lower ones would not matter even at a thousand times their length
-_LATE_BYTES = 50_000_000  # more than a job's last words take, or the first steps of one that died
-_A_QUARTER = 0.25  # of some growth: less does not account for it
+__all__ = [
+    "FEWEST_SAMPLES",
+    "Decision",
+    "Shapes",
+    "decide",
+    "late_growth",
+    "rehearse",
+    "runaway_from",
+]
+
+# A coarse signal takes this many steps to show a leak of the default budget's size.
+_COARSE_STEPS = 1024
+# The driver hands out 2 MiB at a time, so a leak shows only in a window that gains more.
+_DRIVER_GRAIN = 1.1 * 2 * 2**20
+# From this many bytes a step on, something is kept that could pin holes in the heap.
+_PINNING_RATE = 4
+# Lower teeth would not matter even in an epoch that is a thousand times as long.
+_LEAST_TOOTH_BYTES = 1_000_000
+# Short teeth show only in this first share of a run, where samples lie closest.
+_DENSE_SHARE = 0.25
+# Late growth must be more than a job's last actions take, or the first steps of one that died.
+_LATE_BYTES = 50_000_000
+# One growth that is under this share of another does not account for it.
+_ACCOUNTS_FOR_SHARE = 0.25
+# Resident growth is fragmentation if over this share of it is free heap.
+_FRAGMENTED_SHARE = 0.5
+
+_WORST_FIRST = (Judgement.OVER, Judgement.LIKELY, Judgement.OPEN, Judgement.UNDER)
+# The endings of a run that has not had all the steps that it could use.
+_UNFINISHED = (Ending.NONE, Ending.CLOCK)
 
 
 class Shapes(dict[SignalSpec, Shape]):
-    """The signals of a recording, each with the window that the settings give it.
+    """The shape of each signal of a recording, over the window that the settings give it.
 
-    What is excused is taken out of them, but not out of `gross`.
+    Exempted growth is subtracted from these shapes. `gross` has them as they were measured.
     """
 
     def __init__(self, recording: Recording, settings: Settings, start: float | None = None):
+        """Fits from the step `start` on, which by default is where the schedule has it."""
         self.recording, self.settings = recording, settings
         self.schedule = schedule = Schedule.of(settings, recording.setup, recording.extension)
-        self.measured = recording.steps - schedule.warmup
+        self.measured = recording.steps - schedule.warmup  # steps
         self.x, series = recording.series(schedule.warmup if self.measured >= FEWEST_SAMPLES else 0)
         start = recording.runaway_from if start is None else start
         self.period = schedule.period if start is None else None
@@ -59,6 +88,7 @@ class Shapes(dict[SignalSpec, Shape]):
 
     @property
     def family(self) -> str:
+        """The kind of accelerator, such as "cuda" or "xpu"."""
         return next((gpu.family for gpu in self.recording.totals.gpus), "cuda")
 
     @property
@@ -67,47 +97,53 @@ class Shapes(dict[SignalSpec, Shape]):
 
     @property
     def lives(self) -> list[SignalSpec]:
+        """The signals of live bytes: the host's, and then each device's."""
         return [s.LIVE.on(device) for device in (None, *s.devices(self))]
-
-    def budget(self, spec: SignalSpec) -> float:
-        """In bytes a step."""
-        settings = self.settings
-        return (settings.host_budget if spec.device is None else settings.cuda_budget) * MB / 1000
-
-    def rate(self, spec: SignalSpec) -> float:
-        return self[spec].drift.rate if spec in self else 0.0
-
-    def room(self, spec: SignalSpec) -> Room:
-        totals = self.recording.totals
-        limits = {
-            s.THREADS: UNLIMITED,
-            s.PROCESSES: UNLIMITED,
-            s.DESCRIPTORS: totals.descriptor_limit,
-        }
-        limit = next(
-            (gpu.total for gpu in totals.gpus if gpu.number == spec.device), limits.get(spec)
-        )
-        return (
-            totals.host_room if limit is None else Room(int(limit - self.gross[spec].y[-1]), limit)
-        )
-
-    def sawtooth(self, spec: SignalSpec) -> Sawtooth | None:
-        """Short ones show only at the start of a run, where samples lie closest."""
-        period, last = self.schedule.period or 0, self.x[-1]
-        for until in sorted({last, last * _A_QUARTER, min(2 * period + 1, last)}, reverse=True):
-            if (found := self[spec].sawtooth(_LEAST_TOOTH, until)) and found.rate > self.budget(
-                spec
-            ):
-                return found._replace(cycle=period) if round(period / found.cycle) == 1 else found
-        return None
 
     @property
     def fragmented(self) -> bool:
         """Whether growing resident memory is free space inside malloc's heap."""
-        return s.FREE_HEAP in self and (
-            self[s.FREE_HEAP].growth > self[s.RESIDENT].growth / 2
-            or not (reaches_new_high(self[s.MAPPED], 0) or self[s.ADDRESS].growth <= 0)
-        )
+        if s.FREE_HEAP not in self:
+            return False
+        if self[s.FREE_HEAP].growth > _FRAGMENTED_SHARE * self[s.RESIDENT].growth:
+            return True
+        # The address space grows, and not outside the allocators, so it grows inside them.
+        return self[s.ADDRESS].growth > 0 and not reaches_new_high(self[s.MAPPED], 0)
+
+    def has_exemption(self, spec: SignalSpec) -> bool:
+        """Whether some growth was subtracted from this signal."""
+        return self.get(spec) is not self.gross.get(spec)
+
+    def budget(self, spec: SignalSpec) -> float:
+        """Returns the signal's budget in bytes a step."""
+        settings = self.settings
+        return (settings.host_budget if spec.device is None else settings.cuda_budget) * MB / 1000
+
+    def rate(self, spec: SignalSpec) -> float:
+        """Returns the signal's growth a step, which is zero if it was not read."""
+        return self[spec].drift.rate if spec in self else 0.0
+
+    def room(self, spec: SignalSpec) -> Room:
+        """Returns the limit that the signal would run into, and how far from that it is."""
+        totals = self.recording.totals
+        if spec in s.HANDLES:
+            limit = totals.descriptor_limit if spec == s.DESCRIPTORS else UNLIMITED
+        elif gpu := next((gpu for gpu in totals.gpus if gpu.number == spec.device), None):
+            limit = gpu.total
+        else:
+            return totals.host_room
+        return Room(int(limit - self.gross[spec].y[-1]), limit)
+
+    def sawtooth(self, spec: SignalSpec) -> Sawtooth | None:
+        """Looks for teeth that climb faster than the budget, in the whole run and at its start."""
+        period, last = self.schedule.period or 0, self.x[-1]
+        ends = {last, last * _DENSE_SHARE, min(PERIODS_IN_WINDOW * period + 1, last)}
+        for until in sorted(ends, reverse=True):
+            found = self[spec].sawtooth(_LEAST_TOOTH_BYTES, until)
+            if found and found.rate > self.budget(spec):
+                is_the_period = round(period / found.cycle) == 1
+                return found._replace(cycle=period) if is_the_period else found
+        return None
 
     def _window_start(self) -> float:
         if self.schedule.fit_all:
@@ -116,8 +152,10 @@ class Shapes(dict[SignalSpec, Shape]):
 
 
 class Decision(NamedTuple):
+    """The judgement on one rank, with the signal that decided it and the fits behind it."""
+
     judgement: Judgement
-    signal: SignalSpec  # the one that decided it
+    signal: SignalSpec
     shapes: Shapes
 
     @property
@@ -126,25 +164,11 @@ class Decision(NamedTuple):
 
 
 def decide(recording: Recording, settings: Settings) -> Decision:
-    """For a run that could go on, OPEN says that it should."""
-    shapes = Shapes(recording, settings)
-    ending = recording.ending
-    needed = {Ending.NONE: _least(shapes), Ending.CAP: -math.inf}.get(
-        ending, shapes.schedule.min_steps_for_verdict
-    )
-    if shapes.measured < needed or len(shapes.x) < FEWEST_SAMPLES:
-        return Decision(Judgement.TOO_FEW, s.LIVE, shapes)
-    worst = _worst(shapes, ending)
-    if ending is Ending.LENGTH and not worst.leaks:
-        worst = late_growth(shapes) or worst
-    if recording.passed and not worst.leaks:
-        return Decision(Judgement.UNDER, s.LIVE, shapes)
-    exempted = recording.exemptions and shapes.measured >= _least(shapes)
-    if exempted and _worst(shapes, Ending.NONE).judgement is Judgement.UNDER:
-        return Decision(Judgement.UNDER, s.LIVE, shapes)  # only what is excused had kept it going
-    if ending is Ending.CLOCK and worst.judgement is Judgement.UNDER:
-        return Decision(Judgement.OPEN, s.LIVE, shapes)  # the clock never yields a pass
-    return worst
+    """Judges a recording. For a run that could go on, `Judgement.OPEN` says that it should."""
+    decision, reason = _decide(Shapes(recording, settings))
+    if debug.is_on():
+        debug.log(_described(decision, reason))
+    return decision
 
 
 def late_growth(shapes: Shapes) -> Decision | None:
@@ -152,10 +176,12 @@ def late_growth(shapes: Shapes) -> Decision | None:
     for spec in shapes.lives:
         shape, budget = shapes[spec], shapes.budget(spec)
         calm = np.flatnonzero(np.diff(shape.y) <= budget * np.diff(shape.x))
-        first = max(calm, default=-1) + 2  # it may have begun anywhere before this sample
+        # The growth began somewhere in the move after the last calm one, so that is left out too.
+        first = max(calm, default=-1) + 2
         if len(shape.x) - first < FEWEST_SAMPLES:
             continue
-        if shape.above_its_high(since := float(shape.x[first])) > _LATE_BYTES:
+        since = float(shape.x[first])
+        if shape.above_its_high(since) > _LATE_BYTES:
             late = _worst(Shapes(shapes.recording, shapes.settings, since), Ending.CAP)
             if late.leaks:
                 return late
@@ -165,99 +191,178 @@ def late_growth(shapes: Shapes) -> Decision | None:
 def runaway_from(
     recording: Recording, settings: Settings, capped: Iterable[SignalSpec], urgent: bool
 ) -> float | None:
-    """Since when a signal at its cap is still growing: over the window, or in the last steps."""
+    """Returns the step since which a signal at its cap has been growing, or None if none is.
+
+    The whole window is tried first, and then the last few samples. Unless it is `urgent` to stop,
+    the growth must also be a leak by the usual rules.
+    """
     if recording.steps < FEWEST_SAMPLES:
         return None
     x = Shapes(recording, settings).x
     for start in (window_start(x), float(x[max(len(x) - FEWEST_SAMPLES - 1, 1)])):
         shapes = Shapes(recording, settings, start)
-        growing = (shapes[spec] for spec in capped if spec in shapes)
-        if any(
-            g.steady and g.growth > _A_QUARTER * (g.y[-1] - g.y[1:].min()) for g in growing
-        ) and (urgent or _worst(shapes, Ending.CAP).leaks):
+        growing = any(_still_grows(shapes[spec]) for spec in capped if spec in shapes)
+        if growing and (urgent or _worst(shapes, Ending.CAP).leaks):
             return start
     return None
 
 
 @functools.cache
 def rehearse() -> None:
-    """numpy imports modules and fills caches on first use, which must not fall inside a run."""
-    x = np.arange(0.0, 512, 8)
-    for y, period in ((x * x, None), (x % 100, None), (x // 64, 64)):
-        specs = s.HEAP, s.RESIDENT, s.THREADS
-        recording = Recording(
-            Setup(fresh=False, misses_live_bytes=True), specs, np.array([x, y, y, y]), 504
-        )
+    """Judges made-up recordings, so that numpy's imports and caches do not fall inside a run."""
+    x, specs = np.arange(0.0, 512, 8), (s.HEAP, s.RESIDENT, s.THREADS)
+    setup = Setup(fresh=False, misses_live_bytes=True)
+    parabola, sawtooth, staircase = x * x, x % 100, x // 64
+    for y, period in ((parabola, None), (sawtooth, None), (staircase, 64)):
         for ending in (Ending.NONE, Ending.LENGTH):
-            decide(replace(recording, ending=ending), Settings(0, period=period, min_steps=4))
+            recording = Recording(setup, specs, np.array([x, y, y, y]), int(x[-1]), ending=ending)
+            _decide(Shapes(recording, Settings(0, period=period, min_steps=4)))
 
 
-def _least(shapes: Shapes) -> int:
-    """A coarse signal needs a longer run to show a leak of the budget's size."""
-    needed = _COARSE_STEPS * float(shapes.recording.setup.misses_live_bytes)
+def _decide(shapes: Shapes) -> tuple[Decision, str]:
+    """Returns the decision, and its reason for the debug log."""
+    recording, ending = shapes.recording, shapes.recording.ending
+    if not _has_enough_steps(shapes):
+        return Decision(Judgement.TOO_FEW, s.LIVE, shapes), "too few steps"
+    worst = _worst(shapes, ending)
+    if not worst.leaks:
+        if ending is Ending.LENGTH and (late := late_growth(shapes)):
+            worst = late
+        elif recording.passed:
+            return Decision(Judgement.UNDER, s.LIVE, shapes), "it had passed at an earlier look"
+    if _passes_but_for_exemptions(shapes):
+        return Decision(Judgement.UNDER, s.LIVE, shapes), "only exempted growth kept it going"
+    if ending is Ending.CLOCK and worst.judgement is Judgement.UNDER:
+        return Decision(Judgement.OPEN, s.LIVE, shapes), "the clock never yields a pass"
+    return worst, "the worst signal"
+
+
+def _described(decision: Decision, reason: str) -> str:
+    judgement, signal, shapes = decision
+    recording = shapes.recording
+    head = (
+        f"rank {recording.setup.rank} at step {recording.steps}, ending {recording.ending.value}: "
+        f"{judgement.name} by {signal.name} ({reason})"
+    )
+    if judgement is Judgement.TOO_FEW:
+        return head
+    fits = (
+        f"{spec.name} {shapes.rate(spec):.4g} +- {shapes[spec].drift.margin:.2g} {judged.name}"
+        for spec, judged in _judgements(shapes, recording.ending)
+    )
+    return f"{head}; a step, from step {shapes.start:.0f}: {', '.join(fits)}"
+
+
+def _has_enough_steps(shapes: Shapes) -> bool:
+    ending = shapes.recording.ending
+    if len(shapes.x) < FEWEST_SAMPLES:
+        return False
+    if ending is Ending.CAP:  # it could not have taken more
+        return True
+    if ending is Ending.NONE:
+        return shapes.measured >= _steps_for_a_pass(shapes)
+    return shapes.measured >= shapes.schedule.min_steps_for_verdict
+
+
+def _steps_for_a_pass(shapes: Shapes) -> int:
+    """Returns the least length, which is raised for a coarse signal unless the user chose it."""
+    if shapes.settings.min_steps is not None:
+        return shapes.schedule.min_steps
+    needed: float = _COARSE_STEPS if shapes.recording.setup.misses_live_bytes else 0
     for device in s.devices(shapes):
-        if (driver := s.DRIVER.on(device)) in shapes or s.UNCLAIMED.on(device) in shapes:
-            needed = max(needed, _DRIVER_GRAIN / max(shapes.budget(driver), 1) / (1 - WINDOW_OPENS))
-    chosen = shapes.settings.min_steps is not None
-    return max(shapes.schedule.min_steps, 0 if chosen else int(min(needed, _COARSE_STEPS)))
+        driver = s.DRIVER.on(device)
+        if driver in shapes or s.UNCLAIMED.on(device) in shapes:
+            window = _DRIVER_GRAIN / max(shapes.budget(driver), 1)
+            needed = max(needed, window / (1 - WINDOW_OPENS))
+    return max(shapes.schedule.min_steps, int(min(needed, _COARSE_STEPS)))
+
+
+def _passes_but_for_exemptions(shapes: Shapes) -> bool:
+    """Whether the run would have stopped with a pass, had its exemptions been known in time."""
+    if not shapes.recording.exemptions or shapes.measured < _steps_for_a_pass(shapes):
+        return False
+    return _worst(shapes, Ending.NONE).judgement is Judgement.UNDER
+
+
+def _still_grows(shape: Shape) -> bool:
+    """Whether steady growth in the window accounts for what was gained since the first step."""
+    return bool(
+        shape.steady and shape.growth > _ACCOUNTS_FOR_SHARE * (shape.y[-1] - shape.y[1:].min())
+    )
 
 
 def _worst(shapes: Shapes, ending: Ending) -> Decision:
-    """Of equal calls the first wins, so live bytes come first."""
-    order = [Judgement.OVER, Judgement.LIKELY, Judgement.OPEN, Judgement.UNDER]
-    calls = _calls(shapes, ending)
-    spec, call = min(
-        calls, key=lambda pair: order.index(pair[1]), default=(s.LIVE, Judgement.UNDER)
+    spec, judgement = min(
+        _judgements(shapes, ending),
+        key=lambda pair: _WORST_FIRST.index(pair[1]),
+        default=(s.LIVE, Judgement.UNDER),
     )
-    return Decision(call, spec, shapes)
+    return Decision(judgement, spec, shapes)
 
 
-def _calls(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Judgement]]:
-    host, *cuda = shapes.lives
-    ceilings = [kind.on(live.device) for live in cuda for kind in s.CEILINGS]
-    for spec in (*cuda, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *ceilings):
-        if spec not in shapes or (budget := shapes.budget(spec)) == math.inf:
-            continue
-        if spec in s.HANDLES:
-            yield spec, judge_handles(shapes[spec], ending)
-        elif spec in ceilings:
-            # What lives raises them too, and is judged more exactly by itself.
-            above = shapes[spec].y - shapes[s.ALLOCATED.on(spec.device)].drift.rate * shapes.x
-            yield spec, judge_ceiling(replace(shapes[spec], y=above), budget, ending)
-        elif spec == s.RESIDENT:
-            yield spec, _judge_resident(shapes, budget, ending)
-        elif spec != s.MAPPED:
-            yield spec, (judge_exact if spec.exact else judge_noisy)(shapes[spec], budget, ending)
+def _judgements(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Judgement]]:
+    """Judges each signal that has a budget. Of equals the first decides, so exact ones lead."""
+    host, *devices = shapes.lives
+    ceilings = [kind.on(live.device) for live in devices for kind in s.CEILINGS]
+    for spec in (*devices, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *ceilings):
+        if spec in shapes and shapes.budget(spec) < math.inf:
+            yield spec, _judge(shapes, spec, ending)
+
+
+def _judge(shapes: Shapes, spec: SignalSpec, ending: Ending) -> Judgement:
+    shape, budget = shapes[spec], shapes.budget(spec)
+    if spec in s.HANDLES:
+        return judge_handles(shape, ending)
+    if spec.on(None) in s.CEILINGS:
+        # Live tensors raise a ceiling too, and they are judged more exactly by themselves.
+        above_live = shape.y - shapes[s.ALLOCATED.on(spec.device)].drift.rate * shapes.x
+        return judge_ceiling(replace(shape, y=above_live), budget, ending)
+    if spec == s.RESIDENT:
+        return _judge_resident(shapes, budget, ending)
+    if spec == s.MAPPED:
         # New mappings fail nothing until they are resident, but they are exact where resident
         # memory is noisy, so they keep the run going until that can tell.
-        elif ending in (Ending.NONE, Ending.CLOCK) and reaches_new_high(shapes[spec], budget):
-            yield spec, Judgement.OPEN
+        worth_waiting = ending in _UNFINISHED and reaches_new_high(shape, budget)
+        return Judgement.OPEN if worth_waiting else Judgement.UNDER
+    return judge_exact(shape, budget, ending) if spec.exact else judge_noisy(shape, budget, ending)
 
 
 def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Judgement:
-    resident, blind = shapes[s.RESIDENT], shapes.recording.setup.misses_live_bytes
-    call = judge_noisy(resident, budget, ending)
-    if call is not Judgement.UNDER:
-        return Judgement.UNDER if not blind and _old_memory(shapes, budget, ending) else call
-    if blind and ending in (Ending.NONE, Ending.CLOCK):
+    resident = shapes[s.RESIDENT]
+    judgement = judge_noisy(resident, budget, ending)
+    if not shapes.recording.setup.misses_live_bytes:
+        if judgement is not Judgement.UNDER and _old_memory(shapes, budget, ending):
+            return Judgement.UNDER
+    elif judgement is Judgement.UNDER and ending in _UNFINISHED:
         # It stands in for the exact signal, so it has to be shown to be under.
         return judge_exact(resident, max(budget, NOISY_SUSPECT_BYTES / resident.span), Ending.NONE)
-    return Judgement.UNDER
+    return judgement
 
 
 def _old_memory(shapes: Shapes, budget: float, ending: Ending) -> bool:
     """Whether growing resident memory is only old memory being touched, which has to end."""
-    resident, live = shapes[s.RESIDENT], shapes[s.LIVE].drift
-    if shapes[s.ADDRESS].growth < _A_QUARTER * resident.growth:
-        allocated = shapes[s.HEAP].y[-1] + shapes[s.OBJECTS].y[-1]
-        # Fragmentation, too, begins in heap that is already there. More steps tell them apart.
-        free = shapes[s.FREE_HEAP].y[-1] if s.FREE_HEAP in shapes else 0
-        early = ending is Ending.NONE and resident.y[-1] - resident.y[0] < free
-        if not shapes.recording.setup.fresh or (resident.y[-1] < allocated and not early):
-            return True  # heap that earlier tests freed, or the first pass over a fixed buffer
+    return _touches_what_it_has(shapes, ending) or _malloc_finds_its_size(shapes, budget, ending)
+
+
+def _touches_what_it_has(shapes: Shapes, ending: Ending) -> bool:
+    """Whether it is heap that earlier tests freed, or the first pass over a fixed buffer."""
+    resident = shapes[s.RESIDENT]
+    if shapes[s.ADDRESS].growth >= _ACCOUNTS_FOR_SHARE * resident.growth:
+        return False
+    if not shapes.recording.setup.fresh:
+        return True
+    # Fragmentation, too, begins in heap that is already there. More steps tell them apart.
+    free = shapes[s.FREE_HEAP].y[-1] if s.FREE_HEAP in shapes else 0
+    if ending is Ending.NONE and resident.y[-1] - resident.y[0] < free:
+        return False
+    return bool(resident.y[-1] < shapes[s.HEAP].y[-1] + shapes[s.OBJECTS].y[-1])
+
+
+def _malloc_finds_its_size(shapes: Shapes, budget: float, ending: Ending) -> bool:
+    """Whether the heap grows only to fit varying requests, since nothing is kept to pin a hole."""
     if s.MAPPED not in shapes or reaches_new_high(shapes[s.MAPPED], budget):
         return False
-    # With nothing new kept, no hole is pinned: malloc is finding its size for varying requests.
-    # Doubt about that prolongs a run, and fails none.
+    # Doubt about what is kept prolongs a run, and fails none.
+    live = shapes[s.LIVE].drift
     kept = live.rate if ending is Ending.NONE else live.low
-    return kept < _KEEPS and bool(resident.growth <= shapes[s.FREE_HEAP].y.max())
+    return kept < _PINNING_RATE and bool(shapes[s.RESIDENT].growth <= shapes[s.FREE_HEAP].y.max())

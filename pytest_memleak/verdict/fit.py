@@ -1,4 +1,7 @@
-"""Fit a line, with a 99% interval, to the floor of a memory trace."""
+"""Fits a line, with a 99% interval, to the floor of a memory trace.
+
+Throughout, `x` holds the sampled steps and `y` a signal's values at them.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,22 +11,36 @@ from numpy.typing import NDArray
 
 from ..recording import Array
 
-BINS = 8  # enough for an interval, and few enough to hold a quiet sample each
-PHASES = 4  # bins to a period, where there are fewer periods than bins
-_REFITS = 3  # which sample is lowest depends on the slope, and the slope on them
-# The window opens before the middle of the run, so a staircase always has a stair inside it.
+Indices = NDArray[np.int64]
+
+# Two samples give a line, and a third gives it an interval.
+FEWEST_SAMPLES = 3
+# This many bins are enough for an interval, and few enough for each to hold a quiet sample.
+BINS = 8
+# The share of a run that is warm-up. It is under half, so a staircase has a stair in the rest.
 WINDOW_OPENS = 0.4
+# A phase can be compared with itself only if the window holds this many periods.
+PERIODS_IN_WINDOW = 2
+# A period is split into this many bins, if there are fewer periods than `BINS`.
+_PHASES = 4
+# Binning by period must leave this many bins beyond one for each phase, to have an interval.
+_FEWEST_SPARE_BINS = 3
+# Which sample is lowest depends on the slope, and the slope on them, so the fit is repeated.
+_REFITS = 3
 # Student's t, two-sided 99%, for 1 to 15 degrees of freedom.
-T99 = (63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11, 3.05, 3.01, 2.98, 2.95)
+_T99 = (63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11, 3.05, 3.01, 2.98, 2.95)
 # Neighbouring bins still share some noise. This much wider, the interval keeps its 99% for noise
 # whose correlation halves within half a bin.
-CORRELATION_ALLOWANCE = 1.45
+_CORRELATION_ALLOWANCE = 1.45
+_NO_BIN = -1
 
 
 class Line(NamedTuple):
+    """A fitted rate of growth, with its interval."""
+
     rate: float  # per step
     margin: float  # half the interval
-    level: float  # the line at the last sample
+    level: float  # the line's value at the last sample
     cycle: float | None = None  # steps between stairs or teeth, if the trace has them
 
     @property
@@ -36,53 +53,63 @@ class Line(NamedTuple):
 
 
 def window_start(x: Array, period: int | None = None) -> float:
-    """The step from which a trace is fitted; what comes before is warm-up."""
-    span = x[-1] - x[0]
-    start = x[0] + WINDOW_OPENS * span
-    if period and span >= 2 * period:
-        start = min(start, x[-1] - 2 * period)
-    return float(min(start, x[max(len(x) - 3, 0)]))
+    """Returns the step from which a trace is fitted. What comes before it is warm-up."""
+    length = x[-1] - x[0]
+    start = x[0] + WINDOW_OPENS * length
+    if period and length >= PERIODS_IN_WINDOW * period:
+        start = min(start, x[-1] - PERIODS_IN_WINDOW * period)
+    return float(min(start, x[max(len(x) - FEWEST_SAMPLES, 0)]))
 
 
 def fit_floor(x: Array, y: Array, period: int | None = None) -> Line:
-    """Regress on the lowest sample of each bin.
+    """Splits the samples into bins, and fits a line through the lowest of each.
 
     Temporaries only ever add to memory, so the floor is what is kept. Bins lie far apart, which
     leaves their errors nearly independent even where those of single samples are not.
     """
-    if len(x) < 3:
+    if len(x) < FEWEST_SAMPLES:
         return Line(0.0, math.inf, float(y[-1]))
     if not np.ptp(y):
         return Line(0.0, 0.0, float(y[-1]))
-    bins, phases = _bins(x, period)
-    x, y, bins = x[bins >= 0], y[bins >= 0], bins[bins >= 0]
-    leaders = np.flatnonzero(np.diff(np.sort(bins), prepend=-1))
+    bins, phases = _bins_by_period(x, period) or (_even_bins(x), 1)
+    binned = bins != _NO_BIN
+    x, y, bins = x[binned], y[binned], bins[binned]
+    first_of_each_bin = np.flatnonzero(np.diff(np.sort(bins), prepend=-1))
     rate = 0.0
     for _ in range(_REFITS):
-        lowest = np.lexsort((y - rate * x, bins))[leaders]
+        lowest = np.lexsort((y - rate * x, bins))[first_of_each_bin]
         rate, margin = _regress(x[lowest], y[lowest], bins[lowest] % phases)
     return Line(rate, margin, float(np.mean(y[lowest] + rate * (x[-1] - x[lowest]))))
 
 
-def _bins(x: Array, period: int | None) -> tuple[NDArray[np.int64], int]:
-    """Each sample's bin, counted back from the end (-1 leaves it out), and bins per period."""
+def _even_bins(x: Array) -> Indices:
+    """Returns each sample's bin, where all bins span the same number of steps."""
+    if len(x) <= BINS:
+        return np.arange(len(x), dtype=np.int64)
+    age = x[-1] - x
+    return np.minimum(age * BINS // age[0], BINS - 1).astype(np.int64)
+
+
+def _bins_by_period(x: Array, period: int | None) -> tuple[Indices, int] | None:
+    """Returns each sample's bin and the bins to a period, or None if there are too few periods.
+
+    Bins are counted back from the end, and the samples of an incomplete period get none.
+    """
     age = x[-1] - x
     periods = int((age[0] + np.diff(x).max()) // period) if period else 0
-    if period and periods >= 2:
-        whole = max(periods // BINS, 1)
-        phases = PHASES if periods < BINS else 1
-        bins = (age * phases // (period * whole)).astype(np.int64)
-        bins[bins >= periods // whole * phases] = -1
-        used = np.unique(bins[bins >= 0])
-        if len(used) - len(np.unique(used % phases)) >= 3:
-            return bins, phases
-    if len(x) <= BINS:
-        return np.arange(len(x), dtype=np.int64), 1
-    return np.minimum(age * BINS // age[0], BINS - 1).astype(np.int64), 1
+    if not period or periods < PERIODS_IN_WINDOW:
+        return None
+    periods_per_bin = max(periods // BINS, 1)
+    phases = _PHASES if periods < BINS else 1
+    bins = (age * phases // (period * periods_per_bin)).astype(np.int64)
+    bins[bins >= periods // periods_per_bin * phases] = _NO_BIN
+    used = np.unique(bins[bins != _NO_BIN])
+    spare = len(used) - len(np.unique(used % phases))
+    return (bins, phases) if spare >= _FEWEST_SPARE_BINS else None
 
 
-def _regress(x: Array, y: Array, phase: NDArray[np.int64]) -> tuple[float, float]:
-    """Least squares with one slope, and an intercept for each phase."""
+def _regress(x: Array, y: Array, phase: Indices) -> tuple[float, float]:
+    """Returns the slope and its margin, by least squares with an intercept for each phase."""
     count = np.bincount(phase)
     dx = x - np.bincount(phase, x)[phase] / count[phase]
     dy = y - np.bincount(phase, y)[phase] / count[phase]
@@ -92,11 +119,11 @@ def _regress(x: Array, y: Array, phase: NDArray[np.int64]) -> tuple[float, float
         return 0.0, math.inf
     rate = float((dx * dy).sum()) / spread
     error = math.sqrt(float(((dy - rate * dx) ** 2).sum()) / freedom / spread)
-    return rate, CORRELATION_ALLOWANCE * T99[min(freedom, len(T99)) - 1] * error
+    return rate, _CORRELATION_ALLOWANCE * _T99[min(freedom, len(_T99)) - 1] * error
 
 
-def thin(y: Array, most: int) -> NDArray[np.int64]:
-    """Indices of at most `most` samples: both ends, and each stretch's lowest and highest."""
+def thin(y: Array, most: int) -> Indices:
+    """Picks at most `most` samples to keep: both ends, and each stretch's lowest and highest."""
     if not np.ptp(y):
         return np.unique([0, len(y) - 1])
     if len(y) <= most:

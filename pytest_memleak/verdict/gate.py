@@ -1,18 +1,18 @@
-"""Fail a result for the health checks that `fail_on` names."""
-
-from dataclasses import replace
+"""Fails a result for the health checks that `fail_on` names."""
 
 from ..result import Result
 
 
 def gated(result: Result) -> Result:
-    """Last of all, as a comparison with a baseline adds checks too."""
+    """Makes a pass `unhealthy` if a check fired that `fail_on` names.
+
+    Call it last, since a comparison with a baseline adds checks too.
+    """
     named = result.settings.get("fail_on")
-    named = named if isinstance(named, list) else []
-    failing = [check for check in result.checks if check.name in named or "all" in named]
-    if not (failing and result.passed):
+    if not result.passed or not isinstance(named, list):
         return result
-    lines = [f"  [{check.name}] {check.message}" for check in failing]
-    head = "A health check fired that `fail_on` names."
-    message, outcome = "\n".join([head, *lines]), result.outcome and "failed"
-    return replace(result, verdict="unhealthy", message=message, outcome=outcome)
+    failing = [check for check in result.checks if check.name in named or "all" in named]
+    if not failing:
+        return result
+    lines = ["A health check fired that `fail_on` names.", *(f"  {check}" for check in failing)]
+    return result.failed_as("unhealthy", "\n".join(lines))

@@ -1,18 +1,22 @@
-"""What a failing rank says."""
+"""Words the message of a rank that does not pass."""
 
 import math
 from collections.abc import Iterator
 
 from .. import signals as s
-from ..recording import Ending, Exemption, Gpu, Totals
+from ..recording import Ending, Exemption, Gpu
 from ..result import RankResult
 from ..settings import MB, Settings
 from ..signals import SignalSpec
 from ..support import text
 from .decide import Decision, Shapes
-from .rules import HANDLES_PROOF, Judgement
+from .rules import HANDLES_SUSPECT, Judgement
 
-_CALLED = {
+# The part of a peak that is not the model's state, by its key in `RankResult.breakdown_mb`.
+REST_OF_THE_PEAK = "activations and the rest"
+_MODEL_STATE = ("parameters", "gradients", "optimizer state")
+
+_NAMES = {
     s.HEAP: "the heap (tensors, graphs, native allocations)",
     s.TENSORS: "tensors",
     s.OBJECTS: "small Python objects",
@@ -23,54 +27,46 @@ _CALLED = {
     s.THREADS: "threads",
     s.PROCESSES: "child processes",
 }
+# A part of a signal is named if it has over this share of the growth.
+_NAMED_SHARE = 0.1
+_MOST_CHILDREN_NAMED = 4
+# The time that we advise is this many times the estimate, since the pace of steps varies.
+_TIME_ALLOWANCE = 1.5
+# A run that was too noisy is advised to be this many times as long.
+_LONGER_FOR_NOISE = 4
+# A limit shows in a run that is this many times as long as it takes to reach it. One of a fixed
+# length needs more, since the limit must come before its window opens.
+_LONGER_FOR_A_LIMIT = 2
+_LONGER_FOR_A_LIMIT_IF_FIXED = 3
 
 
 def subject(shapes: Shapes, spec: SignalSpec, where: str = "") -> str:
+    """Names a signal at the start of a sentence."""
     if spec in s.HANDLES:
-        return f"The number of {_CALLED[spec]}{where}"
+        return f"The number of {_NAMES[spec]}{where}"
     if spec.device is None:
         return f"Host memory{where}"
     return f"{shapes.family.upper()} memory{where} ({shapes.family}:{spec.device})"
 
 
-def leak(decision: Decision, limit: int, steps_left: int | None) -> str:
-    call, spec, shapes = decision
-    x, y = shapes[spec].x[1:], shapes[spec].y[1:]  # the first step's allocations are no part of it
-    amount = "{:,.0f}".format if spec in s.HANDLES else text.size
-    lines = [
-        _headline(decision),
-        f"{text.sparkline(x.tolist(), y.tolist())}  +{amount(y[-1] - y[0])} in "
-        f"{shapes.recording.steps - int(shapes.x[0]):,} steps, with no sign of levelling off",
-    ]
-    if steps_left is not None:
-        bound = f"limit of {limit:,}" if spec in s.HANDLES else f"{text.size(limit)} limit"
-        lines.append(
-            f"At this rate the {bound} is reached after about {text.about(steps_left)} steps."
-        )
-        if spec.device is None and spec not in s.HANDLES:
-            lines += _other_ranks(shapes.recording.totals)
-        if pace := shapes.recording.totals.step_seconds:
-            left = text.duration((steps_left - shapes.recording.steps) * pace)
-            lines.append(f"At this pace that is in about {left}.")
+def seconds_for(steps: int, shapes: Shapes) -> int:
+    """Returns the `max_seconds` to advise for this many steps."""
+    return math.ceil(_TIME_ALLOWANCE * steps * (shapes.recording.totals.pace or 0))
+
+
+def leak(decision: Decision, limit: int, steps_to_limit: int | None) -> str:
+    """Says how fast memory grows, when it runs out, and in which kind of memory the growth is."""
+    judgement, spec, shapes = decision
+    lines = [_headline(decision), _trace(shapes, spec)]
+    if steps_to_limit is not None:
+        lines += _forecast(shapes, spec, limit, steps_to_limit)
     lines += _where(shapes, spec)
-    lines += (
-        f"It also gains {text.number(shapes.rate(other) * 1000)} {_CALLED[other]} per 1,000 steps."
-        for other in s.HANDLES
-        if other != spec and other in shapes
-        if shapes[other].steady and shapes[other].growth >= HANDLES_PROOF / 2
-    )
-    lines += [f"Not confirmed: {_how_to_settle(shapes)}"] * (call is not Judgement.OVER)
+    lines += _other_handles(shapes, spec)
+    if judgement is not Judgement.OVER:
+        lines.append(f"Not confirmed: {_how_to_settle(shapes)}")
     if shapes.recording.ending is Ending.CLOCK:
         lines.append(_how_to_wait_less(shapes))
     return "\n  ".join(lines)
-
-
-def _other_ranks(totals: Totals) -> Iterator[str]:
-    if totals.others_rate:
-        yield f"That counts the {text.rate(totals.others_rate)} of the other ranks on this machine."
-    if totals.unseen_ranks:
-        others = text.plural(totals.unseen_ranks, "other rank")
-        yield f"That assumes the same rate for the {others} on this machine."
 
 
 def inconclusive(decision: Decision) -> str:
@@ -82,24 +78,14 @@ def inconclusive(decision: Decision) -> str:
 
 
 def unproven(shapes: Shapes, exemption: Exemption) -> str:
-    recording, settings, full_at = shapes.recording, shapes.settings, exemption.full_at or 0
-    steps, seconds = 2 * full_at, math.ceil(1.5 * full_at * (recording.totals.pace or 0))
-    if shapes.schedule.open_ended:
-        remedy = f"Let the loop run for {3 * full_at:,} steps"
-    else:
-        wanted = [f"`steps={3 * full_at}`"] * bool(settings.steps)
-        wanted += [f"`max_steps={steps}`"] * ((settings.max_steps or steps) < steps)
-        wanted += [f"`max_seconds={seconds}`"] * (
-            shapes.schedule.adaptive and seconds > settings.max_seconds
-        )
-        remedy = (
-            f"Set {' and '.join(wanted)}" if wanted else f"Let the loop run for {steps:,} steps"
-        )
+    """Says that the code has a limit for some growth, which the run did not reach."""
+    recording, full_at = shapes.recording, exemption.full_at or 0
     return text.printable(
         f"Inconclusive after {recording.steps:,} steps. On rank {recording.setup.rank}, "
-        f"`{exemption.holder}` grows {text.rate(exemption.rate)}. {exemption.claim} may end that at about "
-        f"step {text.about(full_at)}, with {text.size(exemption.size or 0)}, but the run could not "
-        f"get there to show it. {remedy}, or make the limit smaller in the test."
+        f"`{exemption.holder}` grows {text.rate(exemption.rate)}. {exemption.claim} may end that "
+        f"at about step {text.about(full_at)}, with {text.size(exemption.size or 0)}, but the run "
+        f"could not get there to show it. {_how_to_reach(shapes, full_at)}, or make the limit "
+        "smaller in the test."
     )
 
 
@@ -108,16 +94,16 @@ def too_few(shapes: Shapes) -> str:
     reason = f"three periods of {schedule.period:,} take" if schedule.period else "a trend takes"
     return (
         f"Too few steps on rank {shapes.recording.setup.rank}: the loop ended after "
-        f"{max(shapes.measured, 0):,} measured, and {reason} {schedule.min_steps_for_verdict:,}. Nothing was "
-        "measured. Let the loop run longer, or set `steps`."
+        f"{max(shapes.measured, 0):,} measured, and {reason} {schedule.min_steps_for_verdict:,}. "
+        "Nothing was measured. Let the loop run longer, or set `steps`."
     )
 
 
 def unmeasured_cuda(shapes: Shapes) -> str | None:
+    """Says so if a budget is set for CUDA memory, and there is none that could be measured."""
     rank, keyword = shapes.recording.setup.rank, shapes.settings.cuda_limit
-    unread = [gpu for gpu in shapes.recording.totals.gpus if gpu.peak is None]
-    if keyword and unread:
-        return f"{keyword} is set, but {_not_read(unread[0], rank)}"
+    if keyword and (gpu := _unread_gpu(shapes)):
+        return f"{keyword} is set, but {_not_read(gpu, rank)}"
     if keyword and not s.devices(shapes):
         return (
             f"{keyword} is set, but rank {rank} used no CUDA device, so nothing was measured "
@@ -127,26 +113,19 @@ def unmeasured_cuda(shapes: Shapes) -> str | None:
 
 
 def unreadable_device(shapes: Shapes) -> str | None:
-    unread = [gpu for gpu in shapes.recording.totals.gpus if gpu.peak is None]
-    if not unread or "device-not-measured" in shapes.settings.ignore:
+    """Says so if a device is in use whose memory could not be read."""
+    gpu = _unread_gpu(shapes)
+    if not gpu or "device-not-measured" in shapes.settings.ignore:
         return None
     return (
-        f"Inconclusive: {_not_read(unread[0], shapes.recording.setup.rank)} To judge the host's "
+        f"Inconclusive: {_not_read(gpu, shapes.recording.setup.rank)} To judge the host's "
         "memory alone, set ignore=['device-not-measured']."
     )
 
 
-def _not_read(gpu: Gpu, rank: int) -> str:
-    said = f"the memory of {gpu.family}:{gpu.number} on rank {rank} could not be read"
-    if gpu.family != "cuda":
-        return f"{said}, as {gpu.unread_because}."
-    return (
-        f"{said}, as neither torch's counters nor NVML see it. Turn CUDA caching back on, or make "
-        "NVML work."
-    )
-
-
 def over_peak(result: RankResult, settings: Settings) -> str | None:
+    """Says so if a peak is over its budget."""
+    side_of_breakdown = "Host" if result.peak_cuda_mb is None else "CUDA"
     for side, peak, budget in (
         ("CUDA", result.peak_cuda_mb, settings.max_peak_cuda_mb),
         ("Host", result.peak_host_mb, settings.max_peak_host_mb),
@@ -156,7 +135,7 @@ def over_peak(result: RankResult, settings: Settings) -> str | None:
                 f"{side} memory on rank {result.rank} peaks at {text.number(peak)} MB. "
                 f"The budget is {text.number(budget)}."
             ]
-            if result.breakdown_mb and (side == "CUDA") == (result.peak_cuda_mb is not None):
+            if result.breakdown_mb and side == side_of_breakdown:
                 lines += [breakdown(result), remedy(result)]
             return "\n  ".join(lines)
     return None
@@ -168,9 +147,9 @@ def breakdown(result: RankResult) -> str:
 
 
 def remedy(result: RankResult) -> str:
+    """Says how to lower the peak, going by its larger part."""
     parts = result.breakdown_mb
-    state = sum(parts.get(name, 0) for name in ("parameters", "gradients", "optimizer state"))
-    if state > parts.get("activations and the rest", 0):
+    if sum(parts.get(name, 0) for name in _MODEL_STATE) > parts.get(REST_OF_THE_PEAK, 0):
         return (
             "The model's own state is the larger part: freeze layers, use a smaller dtype or a "
             "leaner optimizer, or shard it with FSDP."
@@ -190,21 +169,162 @@ def _headline(decision: Decision) -> str:
     return f"{who} grows {rate} MB per 1,000 steps{interval}. The budget is {budget:g}."
 
 
+def _trace(shapes: Shapes, spec: SignalSpec) -> str:
+    x, y = shapes[spec].x[1:], shapes[spec].y[1:]  # the first step's allocations are no part of it
+    gained = f"{y[-1] - y[0]:,.0f}" if spec in s.HANDLES else text.size(y[-1] - y[0])
+    return (
+        f"{text.sparkline(x.tolist(), y.tolist())}  +{gained} in "
+        f"{shapes.recording.steps - int(shapes.x[0]):,} steps, with no sign of levelling off"
+    )
+
+
+def _forecast(shapes: Shapes, spec: SignalSpec, limit: int, steps_to_limit: int) -> Iterator[str]:
+    totals = shapes.recording.totals
+    bound = f"limit of {limit:,}" if spec in s.HANDLES else f"{text.size(limit)} limit"
+    yield f"At this rate the {bound} is reached after about {text.about(steps_to_limit)} steps."
+    if spec.is_host_memory and totals.others_rate:
+        yield f"That counts the {text.rate(totals.others_rate)} of the other ranks on this machine."
+    if spec.is_host_memory and totals.unseen_ranks:
+        others = text.plural(totals.unseen_ranks, "other rank")
+        yield f"That assumes the same rate for the {others} on this machine."
+    if totals.step_seconds:
+        seconds = (steps_to_limit - shapes.recording.steps) * totals.step_seconds
+        yield f"At this pace that is in about {text.duration(seconds)}."
+
+
+def _other_handles(shapes: Shapes, leaking: SignalSpec) -> Iterator[str]:
+    for spec in s.HANDLES:
+        shape = shapes.get(spec)
+        if spec != leaking and shape and shape.steady and shape.growth >= HANDLES_SUSPECT:
+            count = text.number(shape.drift.rate * 1000)
+            yield f"It also gains {count} {_NAMES[spec]} per 1,000 steps."
+
+
+def _where(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
+    """Says in which kind of memory the growth of a signal is."""
+    if spec == s.LIVE:
+        yield from _where_in_live_bytes(shapes)
+    elif spec == s.CHILDREN_RESIDENT:
+        yield f"The growth is in the resident memory of {_children(shapes)}."
+    elif spec == s.RESIDENT:
+        yield _where_in_resident(shapes)
+    elif spec.on(None) in s.CEILINGS:
+        yield _why_a_ceiling_rises(shapes, spec.device)
+    elif spec.device is not None:
+        yield from _where_on_a_device(shapes, spec)
+
+
+def _where_in_live_bytes(shapes: Shapes) -> Iterator[str]:
+    names = _NAMES | {s.CHILDREN: _children(shapes)}
+    parts = [part for part in s.LIVE_PARTS if _is_worth_naming(shapes, part, s.LIVE)]
+    parts.sort(key=shapes.rate, reverse=True)
+    if len(parts) == 1:
+        yield f"The growth is in {names[parts[0]]}."
+    elif parts:
+        shares = (f"{names[part]}: {_rate(shapes, part)}" for part in parts)
+        yield f"The growth is in {'; '.join(shares)}."
+
+
+def _where_in_resident(shapes: Shapes) -> str:
+    if shapes.recording.setup.misses_live_bytes:
+        return "The growth is in resident memory."
+    if shapes.fragmented:
+        return (
+            f"This is heap fragmentation: live bytes grow only {_rate(shapes, s.LIVE)}, but small "
+            "kept allocations pin the free space between them."
+        )
+    return (
+        f"Live bytes grow only {_rate(shapes, s.LIVE)}: the rest is resident memory outside "
+        "malloc, from mmap or a library's own allocator."
+    )
+
+
+def _why_a_ceiling_rises(shapes: Shapes, device: int | None) -> str:
+    allocated, peak, reserved = (spec.on(device) for spec in (s.ALLOCATED, s.PEAK, s.RESERVED))
+    if shapes[peak].drift.low - shapes.rate(allocated) > shapes.budget(peak):
+        return (
+            f"Kept tensors grow only {_rate(shapes, allocated)}, but the steps need ever more: "
+            f"their peak grows {_rate(shapes, peak)}, and what torch reserves "
+            f"{_rate(shapes, reserved)}. Look for a size that grows with the step, or pad inputs "
+            "to a few shapes."
+        )
+    return (
+        f"This is fragmentation: tensors grow only {_rate(shapes, allocated)}, but torch reserves "
+        "ever more. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to a "
+        "few shapes."
+    )
+
+
+def _where_on_a_device(shapes: Shapes, live: SignalSpec) -> Iterator[str]:
+    allocated, outside = s.ALLOCATED.on(live.device), s.OUTSIDE.on(live.device)
+    if _is_worth_naming(shapes, allocated, live):
+        yield f"This is a tensor leak: allocated bytes grow {_rate(shapes, allocated)}."
+    if _is_worth_naming(shapes, outside, live):
+        yield (
+            f"Memory outside torch's allocator grows {_rate(shapes, outside)}: look for an "
+            "extension that calls cudaMalloc, or for handles, streams or groups made each step."
+        )
+
+
+def _is_worth_naming(shapes: Shapes, part: SignalSpec, whole: SignalSpec) -> bool:
+    return shapes.rate(part) > _NAMED_SHARE * shapes.rate(whole)
+
+
+def _rate(shapes: Shapes, spec: SignalSpec) -> str:
+    """Returns the number of MB per 1,000 steps, without the unit."""
+    return text.number(shapes.rate(spec) * 1000 / MB)
+
+
+def _children(shapes: Shapes) -> str:
+    names = shapes.recording.totals.growing_children[:_MOST_CHILDREN_NAMED]
+    return " and ".join(names) or "child processes"
+
+
+def _unread_gpu(shapes: Shapes) -> Gpu | None:
+    return next((gpu for gpu in shapes.recording.totals.gpus if gpu.peak is None), None)
+
+
+def _not_read(gpu: Gpu, rank: int) -> str:
+    said = f"the memory of {gpu.family}:{gpu.number} on rank {rank} could not be read"
+    if gpu.family != "cuda":
+        return f"{said}, as {gpu.unread_because}."
+    return (
+        f"{said}, as neither torch's counters nor NVML see it. Turn CUDA caching back on, or make "
+        "NVML work."
+    )
+
+
 def _how_to_settle(shapes: Shapes) -> str:
     schedule, ending = shapes.schedule, shapes.recording.ending
     if ending is Ending.CLOCK:
         return (
-            f"max_seconds ran out. Raise it to let the run go on, up to {schedule.max_steps:,} steps: "
-            "a cache that fills looks like a leak until it is full."
+            f"max_seconds ran out. Raise it to let the run go on, up to {schedule.max_steps:,} "
+            "steps: a cache that fills looks like a leak until it is full."
         )
     if ending is Ending.CAP:
         return "the run was stopped before memory ran out."
     keyword = "max_steps" if schedule.adaptive else "steps"
-    more = "Run the loop for" if schedule.open_ended else f"Set `{keyword}` to"
+    lengthen = "Run the loop for" if schedule.open_ended else f"Set `{keyword}` to"
     return (
-        f"the run was too short for this much noise. {more} about {4 * shapes.measured:,}, and "
-        "set `period` if memory follows a cycle."
+        f"the run was too short for this much noise. {lengthen} about "
+        f"{_LONGER_FOR_NOISE * shapes.measured:,}, and set `period` if memory follows a cycle."
     )
+
+
+def _how_to_reach(shapes: Shapes, full_at: int) -> str:
+    """Says how to make a run long enough to show that growth ends at the step `full_at`."""
+    settings, schedule = shapes.settings, shapes.schedule
+    steps, fixed_steps = _LONGER_FOR_A_LIMIT * full_at, _LONGER_FOR_A_LIMIT_IF_FIXED * full_at
+    if schedule.open_ended:
+        return f"Let the loop run for {fixed_steps:,} steps"
+    keywords = []
+    if settings.steps:
+        keywords.append(f"`steps={fixed_steps}`")
+    if settings.max_steps and settings.max_steps < steps:
+        keywords.append(f"`max_steps={steps}`")
+    if schedule.adaptive and (seconds := seconds_for(full_at, shapes)) > settings.max_seconds:
+        keywords.append(f"`max_seconds={seconds}`")
+    return f"Set {' and '.join(keywords)}" if keywords else f"Let the loop run for {steps:,} steps"
 
 
 def _how_to_wait_less(shapes: Shapes) -> str:
@@ -213,56 +333,3 @@ def _how_to_wait_less(shapes: Shapes) -> str:
         f"{shapes.settings.max_seconds:g} seconds more. For a sooner verdict, lower `min_steps` "
         "and `max_seconds`."
     )
-
-
-def _needs_more(shapes: Shapes, device: int | None) -> bool:
-    peak = s.PEAK.on(device)
-    return shapes[peak].drift.low - shapes.rate(s.ALLOCATED.on(device)) > shapes.budget(peak)
-
-
-def _where(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
-    def shown(part: SignalSpec) -> str:
-        return text.number(shapes.rate(part.on(spec.device)) * 1000 / MB)
-
-    def matters(part: SignalSpec) -> bool:
-        return shapes.rate(part.on(spec.device)) > shapes.rate(spec) / 10
-
-    workers = " and ".join(shapes.recording.totals.growing_children[:4]) or "child processes"
-    if spec == s.LIVE and (parts := [*filter(matters, s.LIVE_PARTS)]):
-        names = _CALLED | {s.CHILDREN: workers}
-        shares = [f"{names[p]}: {shown(p)}" for p in sorted(parts, key=shapes.rate, reverse=True)]
-        yield f"The growth is in {'; '.join(shares) if parts[1:] else names[parts[0]]}."
-    elif spec == s.CHILDREN_RESIDENT:
-        yield f"The growth is in the resident memory of {workers}."
-    elif spec == s.RESIDENT and shapes.recording.setup.misses_live_bytes:
-        yield "The growth is in resident memory."
-    elif spec == s.RESIDENT and shapes.fragmented:
-        yield (
-            f"This is heap fragmentation: live bytes grow only {shown(s.LIVE)}, but small kept "
-            "allocations pin the free space between them."
-        )
-    elif spec == s.RESIDENT:
-        yield (
-            f"Live bytes grow only {shown(s.LIVE)}: the rest is resident memory outside malloc, "
-            "from mmap or a library's own allocator."
-        )
-    elif spec.on(None) in s.CEILINGS and _needs_more(shapes, spec.device):
-        yield (
-            f"Kept tensors grow only {shown(s.ALLOCATED)}, but the steps need ever more: their "
-            f"peak grows {shown(s.PEAK)}, and what torch reserves {shown(s.RESERVED)}. Look for a "
-            "size that grows with the step, or pad inputs to a few shapes."
-        )
-    elif spec.on(None) in s.CEILINGS:
-        yield (
-            f"This is fragmentation: tensors grow only {shown(s.ALLOCATED)}, but torch reserves "
-            "ever more. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad inputs to a "
-            "few shapes."
-        )
-    elif spec.device is not None:
-        if matters(s.ALLOCATED):
-            yield f"This is a tensor leak: allocated bytes grow {shown(s.ALLOCATED)}."
-        if matters(s.OUTSIDE):
-            yield (
-                f"Memory outside torch's allocator grows {shown(s.OUTSIDE)}: look for an extension "
-                "that calls cudaMalloc, or for handles, streams or groups made each step."
-            )

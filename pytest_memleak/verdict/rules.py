@@ -1,4 +1,8 @@
-"""Say what one signal's shape means for a budget. Budgets here are per step."""
+"""Judges one signal against a budget. There is a rule for each kind of signal.
+
+Budgets here are in bytes a step. What a rule may conclude depends on the run's `Ending`: while the
+run can go on, growth is only a reason to go on, since a cache that fills looks like a leak.
+"""
 
 import enum
 
@@ -6,81 +10,103 @@ import numpy as np
 
 from ..recording import Ending
 from .fit import BINS, Line
-from .shape import TAIL, Shape
+from .shape import FEWEST_RECURRING, TAIL, Shape
 
-# Growth too small to be worth a run's time or a failure, whatever the budget: interpreter
-# free lists and malloc's caches move by this much in a process that keeps nothing.
+# This much growth is negligible whatever the budget: the interpreter's free lists and malloc's
+# caches move by as much in a process that keeps nothing.
 _NEGLIGIBLE_BYTES = 4096
-_NEGLIGIBLE_JUMP = 4 * _NEGLIGIBLE_BYTES  # the same from one sample to another, with no fit
-NOISY_SUSPECT_BYTES = 500_000  # resident memory creeps by this much in a clean process
-_NOISY_PROOF_BYTES = 25_000_000  # and malloc finding its size moves it by megabytes
-HANDLES_PROOF = 8  # a pool or a loader may add fewer as it starts
-_LONGER_THAN_EVER = 1.5  # a pause this much longer than any before is no tread of a staircase
-_FEWEST_IN_A_TAIL = 4  # samples, for an interval that says anything
-_TAKE_OFF_SAMPLES = 5  # noise does not climb through this many
-_FIRST_STEPS = 8  # they build gradients and caches, which is no news
-_PARTS = 4  # of a window, in each of which a ceiling must rise
-_REACHED = 0.99  # of a rise, for it to be over
+# The same for the move between two samples, which no fit has smoothed.
+_SINGLE_SAMPLE_NOISE = 4
+_NEGLIGIBLE_JUMP = _SINGLE_SAMPLE_NOISE * _NEGLIGIBLE_BYTES
+# Resident memory creeps by this much in a clean process, so less is not worth more steps.
+NOISY_SUSPECT_BYTES = 500_000
+# It moves by megabytes while malloc finds its size, so it takes this much to fail a run.
+_NOISY_PROOF_BYTES = 25_000_000
+# It takes this many more handles to fail a run. A pool or a loader may add fewer as it starts.
+HANDLES_PROOF = 8
+# Half as many are worth a mention, and are too many to be a rounding error.
+HANDLES_SUSPECT = HANDLES_PROOF / 2
+
+# Once the margin is under this share of the budget, more steps will not settle a close call.
+_PRECISE_SHARE = 0.5
+# A pause this many times as long as any before it is not the wait for another stair.
+_LONGER_THAN_EVER = 1.5
+# A tail needs this many samples for an interval that says anything.
+_FEWEST_IN_A_TAIL = 4
+# Noise does not climb through this many samples in a row.
+_TAKE_OFF_SAMPLES = 5
+# These first steps, though at most this share of the samples, build gradients and caches.
+_FIRST_STEPS = 8
+_FIRST_SHARE = 0.25
+# Growth is over when it has reached this share of its total.
+_REACHED = 0.99
+# A ceiling rises steadily if each of this many parts of the window gains this share of their mean.
+_CEILING_PARTS = 4
+_CEILING_EVENNESS = 0.25
 
 
 class Judgement(enum.Enum):
+    """Where growth stands against the budget."""
+
     UNDER = enum.auto()
-    OPEN = enum.auto()  # not decided
-    LIKELY = enum.auto()  # over the budget, unconfirmed
+    OPEN = enum.auto()  # it is shown to be neither under nor over
+    LIKELY = enum.auto()  # it is over, but that is not confirmed
     OVER = enum.auto()
-    TOO_FEW = enum.auto()  # steps, to say anything
+    TOO_FEW = enum.auto()  # there are too few steps to say anything
 
 
 def judge_exact(shape: Shape, budget: float, ending: Ending) -> Judgement:
-    """For counters that read what is really kept: nothing passes until it is shown to be under."""
+    """Judges a counter of what is really kept. It passes only once it is shown to be under."""
     if _settled(shape, budget) or (ending is Ending.LENGTH and _ended(shape, budget)):
         return Judgement.UNDER
     line = shape.drift
-    if line.low > budget and (ending is not Ending.CAP or shape.steady):
+    if line.low > budget and not _jumped_to_its_cap(shape, ending):
         return _over(ending)
     if ending is not Ending.LENGTH:
         return Judgement.OPEN
-    if line.margin < budget / 2:  # a close call that no more steps will settle
+    if line.margin < _PRECISE_SHARE * budget:
         return Judgement.UNDER if line.rate <= budget else Judgement.LIKELY
-    return Judgement.UNDER if line.high <= budget and line.high < 0 else Judgement.OPEN
+    return Judgement.UNDER if line.high < 0 else Judgement.OPEN
 
 
 def judge_noisy(shape: Shape, budget: float, ending: Ending) -> Judgement:
-    """For resident memory: it counts only when clearly over, and by tens of MB."""
+    """Judges resident memory. It fails only when it is clearly over, and by tens of MB."""
     if shape.drift.low <= budget or shape.growth < NOISY_SUSPECT_BYTES:
-        return (
-            Judgement.OPEN
-            if ending is Ending.NONE and _taking_off(shape, budget)
-            else Judgement.UNDER
-        )
+        worth_waiting = ending is Ending.NONE and _taking_off(shape, budget)
+        return Judgement.OPEN if worth_waiting else Judgement.UNDER
     proven = shape.growth >= _NOISY_PROOF_BYTES
     if ending is Ending.LENGTH:
         return Judgement.OVER if proven and not _ended(shape, budget) else Judgement.UNDER
-    return (
-        _over(ending) if proven and (ending is not Ending.CAP or shape.steady) else Judgement.OPEN
-    )
+    return _over(ending) if proven and not _jumped_to_its_cap(shape, ending) else Judgement.OPEN
 
 
 def judge_ceiling(shape: Shape, budget: float, ending: Ending) -> Judgement:
-    """For reserved memory and peaks. Shapes that vary set new records too, but ever more seldom."""
-    highs = np.maximum.accumulate(shape.y)
-    inside = shape.x >= shape.start
-    gained = highs[-1] - highs[~inside | (shape.x == shape.x[0])].max()
+    """Judges reserved memory or a peak. It fails only if it sets new records all along.
+
+    Inputs of varying size set new records too, but ever more seldom.
+    """
+    records = np.maximum.accumulate(shape.y)
+    before_the_window = (shape.x < shape.start) | (shape.x == shape.x[0])
+    gained = records[-1] - records[before_the_window].max()
     if gained <= max(budget * shape.span, NOISY_SUSPECT_BYTES):
         return Judgement.UNDER
-    edges = np.linspace(shape.start, shape.x[-1], _PARTS + 1)
-    gains = np.diff(highs[np.searchsorted(shape.x, edges, side="right") - 1])
-    steady = gains.min() > max(budget * shape.span / _PARTS, gains.mean() / 4)
-    if steady and gained >= _NOISY_PROOF_BYTES:
+    edges = np.linspace(shape.start, shape.x[-1], _CEILING_PARTS + 1)
+    gains = np.diff(records[np.searchsorted(shape.x, edges, side="right") - 1])
+    least_gain = max(budget * shape.span / _CEILING_PARTS, _CEILING_EVENNESS * gains.mean())
+    if gains.min() > least_gain and gained >= _NOISY_PROOF_BYTES:
         return _over(ending)
     return Judgement.UNDER if ending is Ending.LENGTH else Judgement.OPEN
 
 
 def judge_handles(shape: Shape, ending: Ending) -> Judgement:
-    """For descriptors, threads and processes: they have no budget, so lasting growth fails."""
+    """Judges descriptors, threads or processes. They have no budget, so lasting growth fails."""
     first, middle, last = np.array_split(shape.y[shape.x >= shape.start], 3)
+    if not len(last):
+        return Judgement.UNDER
     before = min(shape.y[shape.x <= shape.start].max(), first.max())
-    if not len(last) or (last[-1] if ending is Ending.NONE else last.min()) <= before:
+    # One more handle keeps a run going, but only one that stays can fail it.
+    now = last[-1] if ending is Ending.NONE else last.min()
+    if now <= before:
         return Judgement.UNDER
     steady = first.min() < middle.min() < last.min() and last[-1] - first.min() >= HANDLES_PROOF
     if ending is Ending.LENGTH:
@@ -89,39 +115,49 @@ def judge_handles(shape: Shape, ending: Ending) -> Judgement:
 
 
 def reaches_new_high(shape: Shape, budget: float) -> bool:
+    """Whether the last sample lies above all before the window, by more than the budget."""
     return shape.above_its_high(shape.start) > max(budget * shape.span, NOISY_SUSPECT_BYTES)
 
 
 def bounded_growth(shape: Shape, budget: float) -> tuple[float, int] | None:
-    """How much a signal grew after its first steps and until when, if that broke the budget."""
-    x = shape.x
-    first = min(int(np.searchsorted(x, x[0] + _FIRST_STEPS)), len(x) // 4)
-    lasting = min(shape.drift.rate, shape.drift_since(x[-1] - TAIL * shape.length).rate, budget)
-    excess = (shape.floor - max(lasting, 0) * x)[first:]
+    """Finds growth that broke the budget and then ended. Returns its bytes and its last step."""
+    x, tail = shape.x, TAIL * shape.length
+    first = min(int(np.searchsorted(x, x[0] + _FIRST_STEPS)), int(_FIRST_SHARE * len(x)))
+    lasting_rate = min(shape.drift.rate, shape.drift_since(x[-1] - tail).rate, budget)
+    excess = (shape.floor - max(lasting_rate, 0) * x)[first:]
     grown = float(excess[-1] - excess[0])
     until = x[first + int(np.argmax(excess - excess[0] >= _REACHED * grown))]
-    over = (x >= until).sum() >= _FEWEST_IN_A_TAIL and x[-1] - until >= TAIL * shape.length / 2
-    broke = grown > max(budget * (until - x[first]), NOISY_SUSPECT_BYTES)
-    return (grown, int(until)) if over and broke else None
+    ended = (x >= until).sum() >= _FEWEST_IN_A_TAIL and x[-1] - until >= tail / 2
+    broke_the_budget = grown > max(budget * (until - x[first]), NOISY_SUSPECT_BYTES)
+    return (grown, int(until)) if ended and broke_the_budget else None
 
 
 def _over(ending: Ending) -> Judgement:
-    """Growth is confirmed only by a run that could have shown it to end."""
-    return {Ending.NONE: Judgement.OPEN, Ending.CLOCK: Judgement.LIKELY}.get(ending, Judgement.OVER)
+    """Judges growth over the budget, which only a run that could have shown it to end confirms."""
+    if ending is Ending.NONE:
+        return Judgement.OPEN
+    return Judgement.LIKELY if ending is Ending.CLOCK else Judgement.OVER
+
+
+def _jumped_to_its_cap(shape: Shape, ending: Ending) -> bool:
+    """Whether the run was stopped for its memory, but a jump or two may be all that there was."""
+    return ending is Ending.CAP and not shape.steady
 
 
 def _taking_off(shape: Shape, budget: float) -> bool:
-    """Whether the last samples all climb: growth that began too late to tilt the drift."""
+    """Whether the last samples all climb, as growth does that began too late to tilt the drift."""
     x, y = shape.x[-_TAKE_OFF_SAMPLES:], shape.y[-_TAKE_OFF_SAMPLES:]
     return bool((np.diff(y) > budget * np.diff(x)).all() and y[-1] - y[0] >= NOISY_SUSPECT_BYTES)
 
 
 def _within(line: Line, budget: float, span: float) -> bool:
+    """Whether the whole interval is under the budget."""
     # A fall earns no credit: one drop of a sawtooth must not hide a leak beneath it.
     return max(line.rate, 0) + line.margin <= max(budget, _NEGLIGIBLE_BYTES / span)
 
 
 def _settled(shape: Shape, budget: float) -> bool:
+    """Whether the drift is under the budget, and no jump has just happened."""
     # The floor is blind to a jump in its last bin, which may be the first stair of many.
     jump = shape.above_its_high(shape.x[-1] - shape.span / BINS, since=shape.start)
     allowed = max(budget * shape.span, _NEGLIGIBLE_JUMP)
@@ -130,21 +166,24 @@ def _settled(shape: Shape, budget: float) -> bool:
 
 def _ended(shape: Shape, budget: float) -> bool:
     """Whether the growth in the window is over: it levelled off, or was a single jump."""
+    if _levelled(shape, budget, _NEGLIGIBLE_BYTES):
+        return True
     smooth = shape.without_its_one_jump()
-    return _levelled(shape, budget, _NEGLIGIBLE_BYTES) or bool(smooth and _settled(smooth, budget))
+    return smooth is not None and _settled(smooth, budget)
 
 
 def _levelled(shape: Shape, budget: float, slack: float) -> bool:
-    """Flat for the tail of the run, and for longer than between any two earlier rises."""
+    """Whether it is flat for the run's tail, and for longer than between any two earlier rises."""
     span, floor = TAIL * shape.length, shape.floor
     tail = shape.x >= shape.x[-1] - max(span, _LONGER_THAN_EVER * (shape.period or 0))
     since = shape.x[tail][0]
     if tail.sum() < _FEWEST_IN_A_TAIL or not _within(shape.drift_since(since), budget, span):
         return False
-    if floor[-1] - floor[tail][0] > budget * span + 4 * slack + np.ptp(shape.y - floor):
+    allowed = budget * span + _SINGLE_SAMPLE_NOISE * slack + np.ptp(shape.y - floor)
+    if floor[-1] - floor[tail][0] > allowed:
         return False
     rises = shape.rises(budget, slack)
     rises = rises[rises <= since]
-    return len(rises) < 2 or bool(
-        shape.x[-1] - rises[-1] > _LONGER_THAN_EVER * np.diff(rises).max()
-    )
+    if len(rises) < FEWEST_RECURRING:
+        return True
+    return bool(shape.x[-1] - rises[-1] > _LONGER_THAN_EVER * np.diff(rises).max())

@@ -1,4 +1,4 @@
-"""How long a run is, and at which steps it samples."""
+"""Says how long a run is, and at which steps it samples."""
 
 from __future__ import annotations
 
@@ -6,55 +6,79 @@ from dataclasses import dataclass
 
 from ..recording import Loop, RunExtension, Setup
 from ..settings import DEFAULT_MAX_STEPS, DEFAULT_MIN_STEPS, MOST_STEPS, PERIODS_COVERED, Settings
-from .fit import WINDOW_OPENS
+from .fit import PERIODS_IN_WINDOW, WINDOW_OPENS
 
-DENSE_STEPS = 8  # sampled closely, to catch a runaway
-_SAMPLES = 32  # in a run of the least length: a few to a bin
-_STRIDE = 8  # steps, unless that gives far more or fewer
-_THRIFT_AT = (256, 512, 1024)  # steps at which a thrifty run doubles its stride early
-_DOUBLES_AT_BITS = 7  # 64 samples each time that a long run doubles
-# A loop that the user ends may be shorter than an adaptive run, but not by just any amount.
+# A loop that the user ends may be shorter than an adaptive run, but no shorter than this.
 FEWEST_WATCHED_STEPS = 32
+
+# These first steps are sampled closely, to catch growth that would soon fill the machine.
+DENSE_STEPS = 8
+# A run of over this least length has samples enough without these of the first steps.
+_SHORT_RUN_STEPS = 64
+_UNSAMPLED_FIRST_STEPS = (5, 7)
+
+# The stride, which is the steps between two samples, gives a run of the least length this many
+# samples, or a few to a bin. It is no wider than the usual one, or twice that in a long run.
+_SAMPLES = 32
+_USUAL_STRIDE = 8
+# Each time that a run doubles in length it takes this many samples, so 10^8 steps take under 2,000.
+_SAMPLES_PER_DOUBLING = 64
+# A loop of unknown length may end at any time, so it starts with this many for each doubling.
+_FIRST_SAMPLES_PER_DOUBLING = 8
+# A sparse run doubles its widest stride at each of these steps.
+_SPARSE_DOUBLINGS = (256, 512, 1024)
+# The stride is doubled for this share of the least length, which ends before the window opens.
+_UNFITTED_SHARE = 3 / 8
+
+# A period of up to this many strides is too short for its teeth to show. So the first periods get
+# about this many samples each, provided that they lie within this share of the least length.
+_SHORT_PERIOD_STRIDES = 3
+_SAMPLES_PER_SHORT_PERIOD = 12
+_SHORT_PERIODS_SHARE = 1 / 5
+# A period of up to this many strides is sampled at one phase only.
+_ONE_PHASE_STRIDES = 1.5
+
+_NOT_EXTENDED = RunExtension()
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Lengths count measured steps, which start after `warmup`."""
+    """The plan of a run. Its lengths count measured steps, which start after `warmup`."""
 
     warmup: int
     min_steps: int
     max_steps: int
-    min_steps_for_verdict: int  # under this, nothing was measured
+    min_steps_for_verdict: int  # a loop that ends sooner has measured nothing
     period: int | None
     fit_all: bool  # the user chose the warm-up and the length, so every measured step is fitted
     adaptive: bool  # the verdict decides when the run ends
     open_ended: bool  # the user's loop decides
-    sparse: bool
+    sparse: bool  # it takes fewer samples, as a real job pays for each
 
     @classmethod
-    def of(cls, s: Settings, setup: Setup, reach: RunExtension = RunExtension()) -> Schedule:  # noqa: B008
-        """The length of the data is the period, if none is set and it can be covered."""
-        epoch, observe = setup.epoch, setup.loop is Loop.USERS
-        covered = PERIODS_COVERED * (s.period or 0)
-        most = s.steps or s.max_steps or max(DEFAULT_MAX_STEPS, s.min_steps or 0, 2 * covered)
-        most = min(most, MOST_STEPS)
-        period = s.period or (epoch if epoch and PERIODS_COVERED * epoch <= most else None)
-        period = max(period or 0, reach.period) or None
-        least = s.steps or s.min_steps or min(DEFAULT_MIN_STEPS, most)
-        least = max(least, PERIODS_COVERED * (period or 0))
-        fewest = (s.steps or s.min_steps or FEWEST_WATCHED_STEPS) if observe else least
-        open_ended = observe and s.steps is None
+    def of(
+        cls, settings: Settings, setup: Setup, extension: RunExtension = _NOT_EXTENDED
+    ) -> Schedule:
+        most = _most_steps(settings)
+        period = _period(settings, setup, extension, most)
+        chosen = settings.steps or settings.min_steps
+        least = max(chosen or min(DEFAULT_MIN_STEPS, most), PERIODS_COVERED * period)
+        watched = setup.loop is Loop.USERS
+        open_ended = watched and settings.steps is None
         most = MOST_STEPS if open_ended else max(most, least)
-        delay = max(reach.start - (s.warmup or 0), 0)
-        delay *= reach.beyond or delay + least <= most  # ranks may want more together than fits
+        for_verdict = (chosen or FEWEST_WATCHED_STEPS) if watched else least
+        warmup = settings.warmup or 0
+        delay = max(extension.start - warmup, 0)
+        if not extension.beyond and delay + least > most:
+            delay = 0  # the ranks together want more steps than there are
         return cls(
-            warmup=(s.warmup or 0) + delay,
+            warmup=warmup + delay,
             min_steps=least,
-            max_steps=most if reach.beyond else most - delay,
-            min_steps_for_verdict=max(fewest, PERIODS_COVERED * (period or 0)),
-            period=period if period != 1 else None,
-            fit_all=s.steps is not None and s.warmup is not None,
-            adaptive=s.steps is None and not observe,
+            max_steps=most if extension.beyond else most - delay,
+            min_steps_for_verdict=max(for_verdict, PERIODS_COVERED * period),
+            period=period if period > 1 else None,
+            fit_all=settings.steps is not None and settings.warmup is not None,
+            adaptive=settings.steps is None and not watched,
             open_ended=open_ended,
             sparse=setup.sparse and open_ended,
         )
@@ -65,31 +89,65 @@ class Schedule:
         return self.warmup + (0 if self.fit_all else WINDOW_OPENS * self.min_steps_for_verdict)
 
     def sample_after(self, step: int) -> int:
-        """The next step to sample at. The same on every rank."""
+        """Returns the next step to sample at, which is the same on every rank."""
         if step < self.warmup:
             return min(self._after(step), self.warmup)
         done = min(step - self.warmup, self.max_steps - 1)
         return self.warmup + min(self._after(done), self.max_steps)
 
     def _after(self, done: int) -> int:
-        """The stride doubles with the run, so 10^8 steps take fewer than 2,000 samples."""
+        """Returns the next step to sample at, counted from the start of the warm-up or its end."""
         if done < DENSE_STEPS:
-            return done + 1 + (done in (4, 6) and self.min_steps > 64 and not self.open_ended)
-        usual = 1 << (done.bit_length() - 4) if self.open_ended else self.min_steps // _SAMPLES
-        widest = max(_STRIDE, min(self.min_steps // (2 * _SAMPLES), 2 * _STRIDE))
-        widest <<= self.sparse * sum(done >= length for length in _THRIFT_AT)
-        stride = max(min(usual, widest), 1 << max(done.bit_length() - _DOUBLES_AT_BITS, 0))
-        period, skips_warm_up = self.period, not self.fit_all
-        if not period:
-            unfitted = skips_warm_up and not self.open_ended and done < self.min_steps * 3 // 8
-            stride *= 1 + unfitted
-            step = (done // stride + 1) * stride
-        elif period <= 3 * stride and done < 2 * period <= self.min_steps // 5 and skips_warm_up:
-            step = done + 1 + period // 12  # to see what a short epoch keeps, before any fit
-        elif period <= 1.5 * stride:  # always the same phase
-            stride = period * round(stride / period)
-            step = (done // stride + 1) * stride
-        else:  # the same phases in every period
-            phase = done % period
-            step = done - phase + min((phase // stride + 1) * stride, period)
+            long_enough = self.min_steps > _SHORT_RUN_STEPS and not self.open_ended
+            return done + 2 if long_enough and done + 1 in _UNSAMPLED_FIRST_STEPS else done + 1
+        stride = self._stride(done)
+        if self.period:
+            step = self._after_in_period(done, stride, self.period)
+        else:
+            step = _next_multiple(done, 2 * stride if self._is_never_fitted(done) else stride)
         return min(step, self.min_steps) if done < self.min_steps else step
+
+    def _stride(self, done: int) -> int:
+        last_doubling = 1 << (done.bit_length() - 1)
+        if self.open_ended:
+            wanted = last_doubling // _FIRST_SAMPLES_PER_DOUBLING
+        else:
+            wanted = self.min_steps // _SAMPLES
+        widest = max(_USUAL_STRIDE, min(self.min_steps // (2 * _SAMPLES), 2 * _USUAL_STRIDE))
+        if self.sparse:
+            widest <<= sum(done >= step for step in _SPARSE_DOUBLINGS)
+        return max(min(wanted, widest), last_doubling // _SAMPLES_PER_DOUBLING, 1)
+
+    def _is_never_fitted(self, done: int) -> bool:
+        if self.fit_all or self.open_ended:
+            return False
+        return done < int(_UNFITTED_SHARE * self.min_steps)
+
+    def _after_in_period(self, done: int, stride: int, period: int) -> int:
+        """Samples every period at the same phases, so that like is compared with like."""
+        first_periods = PERIODS_IN_WINDOW * period
+        early = not self.fit_all and done < first_periods <= _SHORT_PERIODS_SHARE * self.min_steps
+        if early and period <= _SHORT_PERIOD_STRIDES * stride:
+            return done + 1 + period // _SAMPLES_PER_SHORT_PERIOD
+        if period <= _ONE_PHASE_STRIDES * stride:
+            return _next_multiple(done, period * round(stride / period))
+        phase = done % period
+        return done - phase + min(_next_multiple(phase, stride), period)
+
+
+def _most_steps(settings: Settings) -> int:
+    """Returns the greatest length. By default it leaves room to cover the periods twice."""
+    for_periods = 2 * PERIODS_COVERED * (settings.period or 0)
+    default = max(DEFAULT_MAX_STEPS, settings.min_steps or 0, for_periods)
+    return min(settings.steps or settings.max_steps or default, MOST_STEPS)
+
+
+def _period(settings: Settings, setup: Setup, extension: RunExtension, most: int) -> int:
+    """Returns the period, or 0. If none is set it is an epoch, provided that can be covered."""
+    epoch = setup.epoch or 0
+    period = settings.period or (epoch if PERIODS_COVERED * epoch <= most else 0)
+    return max(period, extension.period)
+
+
+def _next_multiple(step: int, stride: int) -> int:
+    return (step // stride + 1) * stride

@@ -1,25 +1,31 @@
-"""Turn a finished recording into one rank's result."""
+"""Turns a decision into one rank's result: its verdict, figures, notes and samples."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import signals as s
-from ..recording import UNLIMITED, Array, Ending
+from ..recording import UNLIMITED, Array, Ending, Recording
 from ..result import RankResult, Signal
 from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
 from . import coverage, exemptions, messages
-from .decide import FEWEST_SAMPLES, Decision, Shapes
-from .fit import BINS, thin
+from .decide import Decision, Shapes
+from .fit import BINS, FEWEST_SAMPLES, thin
 from .rules import Judgement, bounded_growth
 from .shape import Shape
 
+# A result keeps at most this many samples of each signal, which is enough for a chart.
 STORED_SAMPLES = 120
-_LEVEL_RATE = 150  # bytes a step that the allocators' own caches gain, for a while, in any process
+# These signals only help to judge others, so a result does not keep them.
+_NOT_STORED = (s.ADDRESS, s.FREE_HEAP)
+# In any process, the allocators' own caches gain up to this many bytes a step for a while.
+_LEVEL_RATE = 150
 
 
 def conclude(decision: Decision) -> RankResult:
+    """Gives the first verdict that applies. A result is an `error` unless it is given another."""
     shapes, result = decision.shapes, figures(decision.shapes)
     if decision.judgement is Judgement.TOO_FEW:
         message = messages.too_few(shapes)
@@ -35,119 +41,155 @@ def conclude(decision: Decision) -> RankResult:
     if decision.judgement is Judgement.OPEN:
         return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
     if claims := exemptions.unproven(shapes.recording.exemptions, shapes.start):
-        shown = tuple(
-            exemption for exemption in shapes.recording.exemptions if exemption not in claims
-        )
-        result = figures(Shapes(replace(shapes.recording, exemptions=shown), shapes.settings))
+        proven = tuple(one for one in shapes.recording.exemptions if one not in claims)
+        result = figures(Shapes(replace(shapes.recording, exemptions=proven), shapes.settings))
         return replace(result, verdict="inconclusive", message=messages.unproven(shapes, claims[0]))
     return _pass(shapes, result)
 
 
 def figures(shapes: Shapes) -> RankResult:
-    """Rates, peaks and samples, without a verdict."""
+    """Returns the rates, peaks and samples, without a verdict."""
     recording = shapes.recording
     setup, totals, (x, series) = recording.setup, recording.totals, recording.series()
-    resident, children = series[s.RESIDENT], series.get(s.CHILDREN_RESIDENT, 0 * x)
-    peak_host = setup.start_bytes + float((resident + children).max() - resident[0])
-    if totals.peak_resident is not None:
-        peak_host = totals.peak_resident + max(float(children.max()), 0)
+    signals = _signals(shapes, x, series)
+    judged = (_reported_as(shapes, live) for live in shapes.lives)
+    host, *devices = (signals.get(spec) or Signal(spec.name) for spec in judged)
+    device = max(devices, key=lambda signal: signal.rate or 0, default=None)
+    peak_host = _peak_host(recording, series)
     peak_cuda = max((gpu.peak for gpu in totals.gpus if gpu.peak), default=None)
-    parts: dict[str, float] = dict(totals.parts)
-    if parts:
-        parts |= {"Python and libraries": setup.start_bytes} if peak_cuda is None else {}
-        rest = (peak_host if peak_cuda is None else peak_cuda) - sum(parts.values())
-        parts["activations and the rest"] = max(rest, 0)
-    stored = sorted(series.keys() - {s.LIVE, s.ADDRESS, s.FREE_HEAP}, key=lambda spec: spec.name)
-    signals = {
-        spec: _signal(spec, x, series[spec], shapes.gross.get(spec))
-        for spec in (s.LIVE, *stored)
-        if series[spec].any() or spec == s.LIVE
-    }
-    judged = {live: live for live in shapes.lives}
-    for live in (live for live in judged if shapes.get(live) is not shapes.gross.get(live)):
-        left = judged[live] = s.REMAINDER.on(live.device)
-        signals[left] = _signal(left, shapes.x, shapes[live].y, shapes[live])
-    host, *cuda = (signals.get(spec) or Signal(spec.name) for spec in judged.values())
-    worst = max(cuda, key=lambda signal: signal.rate or 0, default=None)
     return RankResult(
         rank=setup.rank,
         steps=recording.steps,
         warmup=int(shapes.start),
         host_mb_per_1k=host.rate,
-        cuda_mb_per_1k=worst.rate if worst else None,
+        cuda_mb_per_1k=device.rate if device else None,
         host_signal=host.name,
-        cuda_signal=worst.name if worst else None,
+        cuda_signal=device.name if device else None,
         start_host_mb=_mb(setup.start_bytes),
         peak_host_mb=_mb(peak_host),
         peak_cuda_mb=None if peak_cuda is None else _mb(peak_cuda),
-        breakdown_mb={name: _mb(count) for name, count in parts.items()},
+        breakdown_mb=_breakdown_mb(recording, peak_host, peak_cuda),
         notes=(*totals.notes, *exemptions.notes(recording.exemptions, shapes.start)),
         signals=tuple(signals.values()),
     )
 
 
-def _leak(decision: Decision, result: RankResult) -> RankResult:
-    spec, shapes = decision.signal, decision.shapes
-    rate, room = shapes.rate(spec), shapes.room(spec)
-    remains = spec in shapes.lives and shapes[spec] is not shapes.gross[spec]
-    name = (s.REMAINDER.on(spec.device) if remains else spec).name
-    if spec.device is not None:
-        result = replace(result, cuda_mb_per_1k=_per_1k(spec, rate), cuda_signal=name)
-    elif spec not in s.HANDLES:
-        result = replace(result, host_mb_per_1k=_per_1k(spec, rate), host_signal=name)
-    if spec.device is None and spec not in s.HANDLES:
-        totals = shapes.recording.totals
-        rate += totals.others_rate + totals.unseen_ranks * rate
-    reached = room.limit < UNLIMITED and rate > 0
-    steps_left = int(result.steps + max(room.free, 0) / rate) if reached else None
-    return replace(
-        result,
-        verdict="leak",
-        confirmed=decision.judgement is Judgement.OVER,
-        limit_mb=None if spec in s.HANDLES else _mb(room.limit),
-        steps_to_limit=steps_left,
-        message=messages.leak(decision, room.limit, steps_left),
-    )
+def _peak_host(recording: Recording, series: dict[SignalSpec, Array]) -> float:
+    """Adds the children to the kernel's record or, without one, takes the highest sample."""
+    resident = series[s.RESIDENT]
+    children = series.get(s.CHILDREN_RESIDENT, 0 * resident)
+    if (record := recording.totals.peak_resident) is not None:
+        return record + max(float(children.max()), 0)
+    return recording.setup.start_bytes + float((resident + children).max() - resident[0])
 
 
-def _pass(shapes: Shapes, result: RankResult) -> RankResult:
-    """Growth that came to an end is told apart, and the rates are those after it."""
-    notes, level_from = list(result.notes), shapes.start
-    budgeted = [spec for spec in shapes.lives if shapes.budget(spec) < math.inf]
-    for spec in budgeted if not shapes.recording.exemptions else ():
-        if (bounded := bounded_growth(shapes[spec], shapes.budget(spec))) and not shapes.sawtooth(
-            spec
-        ):
-            grown, until = bounded
-            level_from, after = max(level_from, until), shapes[spec].drift_since(until + 1)
-            flat = after.low <= min(_LEVEL_RATE, shapes.budget(spec) / 2)
-            notes.append(
-                f"{messages.subject(shapes, spec)} grew {text.size(grown)} until step {until:,}, "
-                f"then {'levelled off' if flat else f'by {text.rate(after.rate)}'}."
-            )
-    if level_from > shapes.start and not shapes.period and (shapes.x >= level_from).sum() >= BINS:
-        result = figures(Shapes(shapes.recording, shapes.settings, level_from))
-    if shapes.recording.ending is Ending.CAP:
-        notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
-    notes.append(coverage.seen(shapes))
-    return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+def _breakdown_mb(
+    recording: Recording, peak_host: float, peak_cuda: float | None
+) -> dict[str, float]:
+    """Splits the device's peak, or the host's if no device is in use, into its known parts."""
+    parts: dict[str, float] = dict(recording.totals.parts)
+    if not parts:
+        return {}
+    if peak_cuda is None:
+        parts["Python and libraries"] = recording.setup.start_bytes
+    peak = peak_host if peak_cuda is None else peak_cuda
+    parts[messages.REST_OF_THE_PEAK] = max(peak - sum(parts.values()), 0)
+    return {name: _mb(count) for name, count in parts.items()}
+
+
+def _signals(shapes: Shapes, x: Array, series: dict[SignalSpec, Array]) -> dict[SignalSpec, Signal]:
+    """Returns the host's live bytes, each other signal that is not all zero, and the remainders."""
+    others = sorted(series.keys() - {s.LIVE, *_NOT_STORED}, key=lambda spec: spec.name)
+    stored = [s.LIVE, *(spec for spec in others if series[spec].any())]
+    signals = {spec: _signal(spec, x, series[spec], shapes.gross.get(spec)) for spec in stored}
+    for live in filter(shapes.has_exemption, shapes.lives):
+        remainder = _reported_as(shapes, live)
+        signals[remainder] = _signal(remainder, shapes.x, shapes[live].y, shapes[live])
+    return signals
+
+
+def _reported_as(shapes: Shapes, spec: SignalSpec) -> SignalSpec:
+    """Live bytes from which growth was subtracted are reported as the remainder."""
+    if spec in shapes.lives and shapes.has_exemption(spec):
+        return s.REMAINDER.on(spec.device)
+    return spec
 
 
 def _signal(spec: SignalSpec, x: Array, y: Array, shape: Shape | None) -> Signal:
     kept = thin(y, STORED_SAMPLES)
     signal = Signal(spec.name, spec.unit, steps=(*map(int, x[kept]),), values=(*map(int, y[kept]),))
-    if (
-        not shape
-        or len(shape.x) < FEWEST_SAMPLES
-        or not math.isfinite((line := shape.drift).margin)
-    ):
+    if not shape or len(shape.x) < FEWEST_SAMPLES or not math.isfinite(shape.drift.margin):
         return signal
+    line = shape.drift
     rate, low, high = (_per_1k(spec, value) for value in (line.rate, line.low, line.high))
     return replace(signal, rate=rate, low=low, high=high, level=float(round(line.level)))
 
 
+def _leak(decision: Decision, result: RankResult) -> RankResult:
+    """Reports the rate of the signal that leaks, which need not be live bytes."""
+    judgement, spec, shapes = decision
+    rate, name = _per_1k(spec, shapes.rate(spec)), _reported_as(shapes, spec).name
+    if spec.device is not None:
+        result = replace(result, cuda_mb_per_1k=rate, cuda_signal=name)
+    elif spec.is_host_memory:
+        result = replace(result, host_mb_per_1k=rate, host_signal=name)
+    limit, steps_to_limit = shapes.room(spec).limit, _steps_to_limit(shapes, spec)
+    return replace(
+        result,
+        verdict="leak",
+        confirmed=judgement is Judgement.OVER,
+        limit_mb=None if spec in s.HANDLES else _mb(limit),
+        steps_to_limit=steps_to_limit,
+        message=messages.leak(decision, limit, steps_to_limit),
+    )
+
+
+def _steps_to_limit(shapes: Shapes, spec: SignalSpec) -> int | None:
+    rate, room, totals = shapes.rate(spec), shapes.room(spec), shapes.recording.totals
+    if spec.is_host_memory:  # the other ranks on this machine take from the same memory
+        rate += totals.others_rate + totals.unseen_ranks * rate
+    if room.limit >= UNLIMITED or rate <= 0:
+        return None
+    return int(shapes.recording.steps + max(room.free, 0) / rate)
+
+
+def _pass(shapes: Shapes, result: RankResult) -> RankResult:
+    """Notes growth that came to an end, and reports the rates after it."""
+    notes, level_from = list(result.notes), shapes.start
+    for spec, grown, until in _ended_growth(shapes):
+        notes.append(_ended_growth_note(shapes, spec, grown, until))
+        level_from = max(level_from, until)
+    if level_from > shapes.start and not shapes.period and (shapes.x >= level_from).sum() >= BINS:
+        result = figures(Shapes(shapes.recording, shapes.settings, level_from))
+    if shapes.recording.ending is Ending.CAP:
+        notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
+    notes.append(coverage.pass_note(shapes))
+    return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+
+
+def _ended_growth(shapes: Shapes) -> Iterator[tuple[SignalSpec, float, int]]:
+    """Yields each signal that grew and then stopped, with its bytes and the step."""
+    if shapes.recording.exemptions:  # they have notes of their own
+        return
+    for spec in shapes.lives:
+        budget = shapes.budget(spec)
+        bounded = bounded_growth(shapes[spec], budget) if budget < math.inf else None
+        if bounded and not shapes.sawtooth(spec):
+            yield spec, *bounded
+
+
+def _ended_growth_note(shapes: Shapes, spec: SignalSpec, grown: float, until: int) -> str:
+    after = shapes[spec].drift_since(until + 1)
+    is_flat = after.low <= min(_LEVEL_RATE, shapes.budget(spec) / 2)
+    then = "levelled off" if is_flat else f"by {text.rate(after.rate)}"
+    subject = messages.subject(shapes, spec)
+    return f"{subject} grew {text.size(grown)} until step {until:,}, then {then}."
+
+
 def _per_1k(spec: SignalSpec, rate: float) -> float:
-    return round(rate * 1000 / (1 if spec in s.HANDLES else MB), 4) + 0.0
+    """Converts a rate a step to MB, or a count, per 1,000 steps."""
+    rounded = round(rate * 1000 / (1 if spec in s.HANDLES else MB), 4)
+    return rounded or 0.0  # never a negative zero
 
 
 def _mb(count: float) -> float:
