@@ -1,11 +1,13 @@
-"""What each private name of torch and pytest must do for us. An upgrade fails here first."""
+"""What each private name of torch, pytest and Python must do for us. An upgrade fails here first."""
 
 import gc
 import importlib.util
 import inspect
 import os
 import re
+import subprocess
 import sys
+import warnings
 import weakref
 from pathlib import Path
 
@@ -14,17 +16,34 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from pytest_memleak.compat import pytest_private, torch_private
+from pytest_memleak import MemleakError
+from pytest_memleak.compat import pytest_private, python_private, torch_private
 from pytest_memleak.distributed.collectives import gloo_group
 
 
-@pytest.mark.parametrize("module", [torch_private, pytest_private])
+@pytest.mark.parametrize("module", [torch_private, pytest_private, python_private])
 def test_every_name_has_a_contract(module):
     names = re.findall(
         r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(module), re.MULTILINE
     )
     here = Path(__file__).read_text()
-    assert not [name for name in names if f"{module.__name__.split('.')[1]}.{name}" not in here]
+    assert not [
+        name for name in names if f"{module.__name__.rpartition('.')[2]}.{name}" not in here
+    ]
+
+
+def test_a_feature_that_needs_torch_says_so(monkeypatch):
+    assert torch_private.is_installed()
+    assert torch_private.require("it") is torch_private.load_if_usable() is torch
+    monkeypatch.setattr(torch, "__version__", "1.13.1+cu117")
+    assert torch_private.load_if_usable() is None
+    oldest = "{}.{}".format(*torch_private.OLDEST_SUPPORTED)
+    with pytest.raises(MemleakError, match=f"^it needs torch {oldest} or newer, but torch 1.13.1"):
+        torch_private.require("it")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert torch_private.load_if_usable() is None
+    with pytest.raises(MemleakError, match=r"^it needs torch, which is not installed"):
+        torch_private.require("it")
 
 
 def test_classes_and_files():
@@ -189,12 +208,30 @@ def test_loaders(data):
     assert callable(getattr(owner, name))
 
 
+def test_python(tmp_path):
+    with warnings.catch_warnings(record=True) as recorded:
+        assert python_private.recorded_warnings() is recorded
+    script = """
+import atexit, multiprocessing.util, os, sys
+from pytest_memleak.compat import python_private
+
+python_private.set_multiprocessing_folder(sys.argv[1])
+atexit.register(print, *python_private.interpreter_flags(), multiprocessing.util.get_temp_dir())
+python_private.run_exit_functions()
+os._exit(0)
+"""
+    command = [sys.executable, "-u", "-s", "-c", script, tmp_path]
+    *flags, folder = subprocess.check_output(command, text=True).split()
+    assert "-s" in flags
+    assert folder == str(tmp_path)
+
+
 def test_pytest(pytester):
     pytester.makeini("[pytest]\nmemleak_steps = 7")
     pytester.makepyfile(
         """
         import os, sys, pytest
-        from pytest_memleak import pytest_private
+        from pytest_memleak.compat import pytest_private
 
         events = []
 
@@ -245,7 +282,7 @@ def test_pytest(pytester):
         def test_capture_into(pytestconfig, tmp_path):
             capture = pytestconfig.pluginmanager.get_plugin("capturemanager")
             with open(tmp_path / "err", "w") as file:
-                pytest_private.capture_into(pytestconfig, "err", file.fileno(), lambda: "taken")
+                pytest_private.capture_into(pytestconfig, "stderr", file.fileno(), lambda: "taken")
             sys.stderr.write("said")
             assert (tmp_path / "err").read_text() == "said"
             assert capture.read_global_capture().err == "taken"
@@ -259,7 +296,7 @@ def test_pytest(pytester):
     )
     pytester.makeconftest(
         """
-        from pytest_memleak import pytest_private
+        from pytest_memleak.compat import pytest_private
 
         def pytest_runtest_protocol(item, nextitem):
             if item.name == "test_skip":

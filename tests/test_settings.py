@@ -153,7 +153,7 @@ def test_an_unused_plugin_imports_nothing_heavy(pytester):
 
         def test_it(request):
             assert request.config.pluginmanager.has_plugin("memleak")
-            assert not request.config.pluginmanager.has_plugin("memleak-gate")
+            assert not request.config.pluginmanager.has_plugin("memleak-runner")
             assert not {"torch", "numpy", "pandas", "psutil", "plotly"} & sys.modules.keys()
         """
     )

@@ -12,26 +12,30 @@ from _pytest.skipping import evaluate_skip_marks
 
 
 def marked_to_skip(item: pytest.Item) -> bool:
+    """Returns True if a skip or skipif marker will keep a test from running."""
     try:
         return evaluate_skip_marks(item) is not None
-    except pytest.fail.Exception:  # a bad condition, which pytest's own set-up reports
+    except pytest.fail.Exception:  # The condition is bad, which pytest's own set-up reports.
         return True
 
 
 def run_unreported(item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+    """Sets up, calls and tears down a test, and returns its reports without showing them."""
     return runtestprotocol(item, log=False, nextitem=nextitem)
 
 
 def skip_at_the_test(reason: str) -> BaseException:
-    """A skip that is reported at the test's line, and not at ours."""
+    """Returns a skip that is reported at the test's line, and not at ours."""
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
 def tear_down_until(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    """Tears down every fixture that `nextitem` will not need."""
     item.session._setupstate.teardown_exact(nextitem)
 
 
 def pending_fixtures(item: Any) -> Iterator[Callable[..., object]]:
+    """Returns the functions of a test's fixtures that are not set up yet."""
     definitions = item._fixtureinfo.name2fixturedefs.values()
     return (each[-1].func for each in definitions if each[-1].cached_result is None)
 
@@ -57,17 +61,19 @@ def tear_down_for_another_run(item: Any) -> None:
     state, stashed = item.session._setupstate, dict(item.stash._storage)
     definitions = list(item._request._fixture_defs.values())
     state.teardown_exact(item.parent)
-    item.stash._storage.update(stashed)  # tmp_path takes out the outcome that it is told of
-    # At each use, a fixture asks those that it depends on to end it when they end.
+    item.stash._storage.update(stashed)  # tmp_path has deleted an entry that it will need again.
+    # At each use a fixture adds a finalizer to those that it depends on, which would pile up.
     waiting = [*(one._finalizers for one in definitions), *(f for f, _ in state.stack.values())]
     for finalizers in waiting:
         finalizers[:] = _without_repeats(finalizers)
-    if item.cls and not getattr(item.obj, "is_hypothesis_test", False):  # which refuses a new self
+    # Hypothesis refuses to run a method on a second instance.
+    if item.cls and not getattr(item.obj, "is_hypothesis_test", False):
         item._obj = None
         vars(item).pop("_instance", None)
 
 
 def _without_repeats(finalizers: list[Any]) -> list[Any]:
+    """Keeps the first finalizer that ends each fixture, and all finalizers of other kinds."""
     first: dict[int, Any] = {}
     for index, finalizer in enumerate(finalizers):
         owner = getattr(getattr(finalizer, "func", None), "__self__", None)
@@ -76,47 +82,57 @@ def _without_repeats(finalizers: list[Any]) -> list[Any]:
 
 
 def set_up(item: Any) -> None:
+    """Sets up a test's fixtures again, after `tear_down_for_another_run`."""
     __tracebackhide__ = True
     item._initrequest()
     item.session._setupstate.setup(item)
 
 
 def kept_folder(config: Any) -> Path:
-    """A new one among those of `tmp_path`."""
+    """Makes a folder beside those of `tmp_path`, which pytest keeps for as long as it does them."""
     return Path(config._tmp_path_factory.mktemp("memleak"))
 
 
 def ini_as_written(config: pytest.Config, name: str) -> object:
-    # pytest 9 refuses a TOML value that is not of the one declared type, yet 5, 5.0 and "5" must
-    # mean the same.
+    """Returns an option from the configuration file, of whichever type it has there.
+
+    pytest 9 refuses a TOML value that is not of the one declared type, yet 5, 5.0 and "5" must mean
+    the same.
+    """
     written: Any = getattr(config, "_inicfg", {}).get(name)
     return written.value if hasattr(written, "mode") else config.getini(name)
 
 
 def capture_into(config: Any, stream: str, descriptor: int, take: Callable[[], str]) -> None:
-    """Have --capture=fd gather "out" or "err" in another file, and `take` it after each phase."""
-    capture = getattr(config.pluginmanager.get_plugin("capturemanager")._global_capturing, stream)
+    """Makes --capture=fd gather "stdout" or "stderr" in another file, and read it with `take`."""
+    captures = config.pluginmanager.get_plugin("capturemanager")._global_capturing
+    capture = captures.out if stream == "stdout" else captures.err
     os.dup2(descriptor, capture.tmpfile.fileno())
     capture.snap = take
 
 
 def capture_buffer(stream: object) -> io.BytesIO | None:
-    """Where capsys or --capture=sys keep a stream's output."""
+    """Returns the buffer in which capsys or --capture=sys keeps a stream's output, if one does."""
     buffer = getattr(stream, "buffer", None)
-    ours = type(stream).__module__ == "_pytest.capture"
-    return buffer if ours and isinstance(buffer, io.BytesIO) else None
+    is_pytests = type(stream).__module__ == "_pytest.capture"
+    return buffer if is_pytests and isinstance(buffer, io.BytesIO) else None
 
 
 def remove_from_hook(hook: Any, plugin: object) -> None:
+    """Keeps a plugin from getting one hook, and leaves it the others."""
     hook._remove_plugin(plugin)
 
 
 def discard_junit_file(config: pytest.Config) -> None:
+    """Keeps this process from writing the file that --junitxml names."""
     for plugin in config.pluginmanager.get_plugins():
         if type(plugin).__name__ == "LogXML":
             vars(plugin)["logfile"] = os.devnull
 
 
 def coverage_file(config: pytest.Config) -> str | None:
+    """Returns the path of pytest-cov's data file, if that plugin is measuring."""
     controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
-    return controller and os.path.join(controller.topdir, controller.cov.config.data_file)
+    if controller is None:
+        return None
+    return str(os.path.join(controller.topdir, controller.cov.config.data_file))

@@ -1,4 +1,4 @@
-"""pytest's end of the warm server."""
+"""Starts the server that forks ranks, and sends it requests from pytest's process."""
 
 import shutil
 import sys
@@ -8,21 +8,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..compat import python_private
 from ..support.debug import suppressed
 from ..support.unpatched import io, json, os, subprocess, temporary_folder
 from ..tracing.ownership import FRAMEWORKS
 
-SERVER_ONLY = "PYTEST_MEMLEAK_SERVER_ONLY"  # names a variable that ranks must not inherit
+# This variable names another one, which was set for the server and which ranks must not inherit.
+SERVER_ONLY = "PYTEST_MEMLEAK_SERVER_ONLY"
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _CHANGES_WITH_EACH_TEST = "PYTEST_CURRENT_TEST"
+# The server needs two seconds to end its ranks. If it has not left after this long, it is killed.
+_EXIT_SECONDS = 5
+_SHOWN_LOG_CHARACTERS = 2000
 
 
 class ServerDied(Exception):
-    pass
+    """The server did not answer. The message is the end of what it wrote."""
 
 
 def heavy_imports() -> list[str]:
-    """The modules of heavy packages that this process has imported."""
+    """Returns the modules of large frameworks that this process has imported."""
     return [name for name in list(sys.modules) if name.partition(".")[0] in FRAMEWORKS]
 
 
@@ -31,8 +36,13 @@ def _environment() -> dict[str, str]:
 
 
 class Launcher:
+    """A running server, which serves one test at a time until it is closed.
+
+    For each test, call `start`, then `poll` until the ranks are done, and then `stop`.
+    """
+
     def __init__(self, *modules: str) -> None:
-        """The server imports `modules`. Each rank calls `main(folder)` of the first."""
+        """Starts a server that imports `modules`. Each rank calls `main(folder)` of the first."""
         self.folder = Path(tempfile.mkdtemp(prefix="leak-", dir=temporary_folder()))
         self._environment = _environment()
         defaults = {
@@ -42,7 +52,7 @@ class Launcher:
         # An import that asks whether there is a GPU must not spoil the fork. A rank asks CUDA.
         if _NVML_CHECK not in self._environment:
             defaults |= {_NVML_CHECK: "1", SERVER_ONLY: _NVML_CHECK}
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flags = python_private.interpreter_flags()
         # The package may be importable only through this process's sys.path.
         home = str(Path(__file__).parents[2])
         start = (
@@ -58,41 +68,45 @@ class Launcher:
                 env=defaults | self._environment,
                 start_new_session=True,  # Ctrl-C goes to pytest, which ends the ranks in order
             )
-        self._sent: set[str] = set()
-        self._in_step = True
-        if hasattr(os, "register_at_fork"):
-            # A forked child of pytest would hold the server's input open after pytest is killed.
-            pipe = weakref.ref(self._process.stdin)
-            os.register_at_fork(after_in_child=lambda: (held := pipe()) and held.close())
+        self._modules_sent: set[str] = set()
+        self._takes_requests = True  # It is open, and every request has had its answer.
+        # A forked child of pytest would hold the server's input open after pytest is killed.
+        _close_in_forked_children(self._process.stdin)
 
     @property
     def usable(self) -> bool:
-        """Libraries read the environment as they are imported, so a change takes a new server."""
-        return (
-            self._in_step and self._process.poll() is None and self._environment == _environment()
-        )
+        """Whether the server can take another test.
+
+        Libraries read the environment as they are imported, so a change of it takes a new server.
+        """
+        is_running = self._takes_requests and self._process.poll() is None
+        return is_running and self._environment == _environment()
 
     def start(self, folders: Sequence[Path], modules: Sequence[str]) -> list[int]:
-        new = [name for name in modules if name not in self._sent]
-        self._sent.update(new)
+        """Starts a rank in each folder, with `modules` imported, and returns their pids."""
+        new = [name for name in modules if name not in self._modules_sent]
+        self._modules_sent.update(new)
         return list(self._ask("start", [str(folder) for folder in folders], new))
 
     def poll(self) -> list[int | None]:
+        """Returns each rank's exit code: negative for a signal, and None while it runs."""
         return list(self._ask("poll"))
 
     def stop(self, gently: bool) -> None:
-        if self._in_step:
+        """Ends the ranks and all that they started. `gently` lets their fixtures tear down."""
+        if self._takes_requests:
             self._ask("stop", gently)
         else:
             self.close()
 
     def close(self) -> None:
+        """Ends the server, and with it any ranks."""
         assert self._process.stdin and self._process.stdout
-        self._in_step = False
+        self._takes_requests = False
         with suppressed(OSError):
             self._process.stdin.close()
         try:
-            self._process.wait(timeout=5)
+            self._process.wait(timeout=_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -101,7 +115,7 @@ class Launcher:
 
     def _ask(self, *request: object) -> Any:
         assert self._process.stdin and self._process.stdout
-        self._in_step = False  # until the answer is read: Ctrl-C may come in between
+        self._takes_requests = False  # Ctrl-C may come before the answer is read.
         answer = b""
         with suppressed(OSError, ValueError):
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
@@ -109,6 +123,18 @@ class Launcher:
             answer = self._process.stdout.readline()
         if not answer.endswith(b"\n"):
             log = self.folder / "log"
-            raise ServerDied(log.read_text(errors="replace")[-2000:] if log.exists() else "")
-        self._in_step = True
+            written = log.read_text(errors="replace") if log.exists() else ""
+            raise ServerDied(written[-_SHOWN_LOG_CHARACTERS:])
+        self._takes_requests = True
         return json.loads(answer)
+
+
+def _close_in_forked_children(pipe: Any) -> None:
+    reference = weakref.ref(pipe)  # A fork hook can never be removed.
+
+    def close() -> None:
+        if (alive := reference()) is not None:
+            alive.close()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=close)

@@ -1,19 +1,19 @@
-"""The warm server: it imports torch once, runs no operator, and forks each rank.
+"""A server that imports torch and other heavy libraries once, and forks each rank.
 
 It takes one JSON request a line on standard input and answers on standard output. When its
 input ends, because pytest finished or was killed, it ends its ranks and removes its folder.
 
-Run as a module of its own, not through multiprocessing, whose forkserver would run the user's
-`__main__` again and pass its start method on to DataLoader workers.
+It runs as a module of its own. multiprocessing's forkserver would run the user's `__main__` again,
+and pass its start method on to DataLoader workers.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import importlib
 import json
+import math
 import os
 import select
 import shutil
@@ -30,20 +30,31 @@ from typing import Any, NoReturn
 
 import psutil
 
-from ..compat.torch_private import COMPILER, keep_operators_at_exit
+from ..compat import python_private, torch_private
+from ..support import debug
 from ..support.debug import suppressed
+from .folder import STREAMS, RankFolder
 from .launcher import SERVER_ONLY
 
-_ALWAYS = ("torch", COMPILER, "torch.distributed", "numpy.ma", "pytest")
-_GRACE_SECONDS = 2.0
+# Nearly every rank would import these, at the start of its test or in its first step.
+_COMMON_MODULES = ("numpy.ma", "pytest")
+_TORCH_MODULES = ("torch", torch_private.COMPILER, "torch.distributed")
+# Ranks that are interrupted get this long to tear their fixtures down.
+_TEARDOWN_SECONDS = 2.0
+_POLL_SECONDS = 0.005
 
 
 class Server:
+    """Answers a `Launcher`, whose requests are the methods `start`, `poll` and `stop`.
+
+    Where a fork is not safe, it starts each rank as a new Python, which is only slower.
+    """
+
     def __init__(self, folder: Path, modules: list[str]) -> None:
-        self.folder, self._modules = folder, modules
-        self.forks = sys.platform == "linux"  # macOS's libraries do not survive a fork
-        self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
-        self._codes: dict[int, int] = {}
+        self._folder, self._modules = folder, modules
+        self._may_fork = sys.platform == "linux"  # macOS's libraries do not survive a fork.
+        self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}  # by pid; None if forked
+        self._codes: dict[int, int] = {}  # of the ranks that have exited
         # Whatever an import prints must not reach the answers, nor ranks inherit the requests.
         self._requests = os.fdopen(os.dup(0), "r")
         self._answers = os.fdopen(os.dup(1), "w")
@@ -56,15 +67,16 @@ class Server:
                 verb, *arguments = json.loads(line)
                 print(json.dumps(getattr(self, verb)(*arguments)), file=self._answers, flush=True)
         finally:
-            self.stop(True)
-            shutil.rmtree(self.folder, ignore_errors=True)
+            self.stop(gently=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self, folders: list[str], modules: list[str]) -> list[int]:
-        if self.forks:
-            self._preload([*_ALWAYS, *self._modules, *modules])
+        if self._may_fork:
+            of_torch = _TORCH_MODULES if torch_private.is_installed() else ()
+            self._preload([*of_torch, *_COMMON_MODULES, *self._modules, *modules])
         self._codes.clear()
         for folder in folders:
-            if not self.forks:
+            if not self._may_fork:
                 command = [sys.executable, "-m", __spec__.name, self._modules[0], "--rank", folder]
                 process = subprocess.Popen(command, start_new_session=True)
                 self._ranks[process.pid] = process
@@ -74,11 +86,10 @@ class Server:
                 os.setsid()
                 self._requests.close()
                 self._answers.close()
-                become_rank(self._modules[0], Path(folder))
+                _become_rank(self._modules[0], RankFolder(Path(folder)))
         return list(self._ranks)
 
     def poll(self) -> list[int | None]:
-        """Each rank's exit code; negative for a signal, None while it runs."""
         for pid, process in self._ranks.items():
             if pid in self._codes:
                 continue
@@ -91,7 +102,6 @@ class Server:
         return [self._codes.get(pid) for pid in self._ranks]
 
     def stop(self, gently: bool) -> None:
-        """End the ranks and all that they started. `gently` lets their fixtures tear down."""
         self.poll()
         family = []
         for pid in self._ranks.keys() - self._codes.keys():
@@ -100,45 +110,53 @@ class Server:
                 family += [rank, *rank.children(recursive=True)]
                 if gently:
                     rank.send_signal(signal.SIGINT)
-        deadline = time.monotonic() + _GRACE_SECONDS * gently
-        while None in self.poll() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        if gently:
+            self._wait_for_exits(_TEARDOWN_SECONDS)
         for member in family:
             with suppressed(psutil.Error):
                 member.kill()
-        for pid in self._ranks if sys.platform != "win32" else ():
-            with suppressed(OSError):
-                os.killpg(pid, signal.SIGKILL)  # the workers of a rank that died before them
-        while None in self.poll():
-            time.sleep(0.005)
+        if sys.platform != "win32":
+            # The workers of a rank that died before them are still in its process group.
+            for pid in self._ranks:
+                with suppressed(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+        self._wait_for_exits(math.inf)
         self._ranks.clear()
+
+    def _wait_for_exits(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while None in self.poll() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
     def _preload(self, modules: list[str]) -> None:
         missing = [name for name in modules if name not in sys.modules]
         if not missing:
             return
-        gc.disable()  # imports make little garbage, and many collections
-        with self._leaving_with_pytest(), warnings.catch_warnings():
+        gc.disable()  # Imports make little garbage, but set off many collections.
+        with self._exiting_if_pytest_does(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name in missing:
-                with suppressed(Exception):  # the rank will meet it again, and report it
+                with suppressed(Exception):  # The rank will meet it again, and report it.
                     importlib.import_module(name)
         gc.enable()
         gc.collect()
-        keep_operators_at_exit()
-        gc.freeze()  # or each rank's first collection would copy every page
-        torch: Any = sys.modules.get("torch")
-        # A thread or a CUDA context does not survive a fork.
-        self.forks = bool(torch) and threading.active_count() == 1 and not _used_cuda(torch)
+        torch_private.keep_operators_at_exit()
+        gc.freeze()  # Otherwise each rank's first collection would copy every page.
+        if obstacle := _obstacle_to_a_fork():
+            debug.log(f"ranks are started anew and not forked, since {obstacle}")
+            self._may_fork = False
 
     @contextlib.contextmanager
-    def _leaving_with_pytest(self) -> Iterator[None]:
-        """Imports take seconds. Nothing but the end of the input can arrive meanwhile."""
+    def _exiting_if_pytest_does(self) -> Iterator[None]:
+        """Ends the server at once if its input ends during the block, which may take seconds.
+
+        pytest is waiting for an answer, so nothing but the end of the input can arrive.
+        """
         wake, done = os.pipe()
 
         def watch() -> None:
             if wake not in select.select([self._requests.fileno(), wake], [], [])[0]:
-                shutil.rmtree(self.folder, ignore_errors=True)
+                shutil.rmtree(self._folder, ignore_errors=True)
                 os._exit(1)
 
         watcher = threading.Thread(target=watch)
@@ -151,8 +169,19 @@ class Server:
             os.close(wake)
 
 
-def _used_cuda(torch: Any) -> bool:
-    """Whether an import has woken the driver, as `torch.cuda.is_available()` does."""
+def _obstacle_to_a_fork() -> str | None:
+    if threading.active_count() > 1:
+        return "an import has started a thread"
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return (
+            "the import of torch failed part of the way" if torch_private.is_installed() else None
+        )
+    return "an import has used CUDA" if _has_used_cuda(torch) else None
+
+
+def _has_used_cuda(torch: Any) -> bool:
+    """Returns True if an import has woken the driver, as `torch.cuda.is_available()` does."""
     if not (torch.version.cuda or torch.version.hip):
         return False
     return torch.cuda.is_initialized() or any(
@@ -161,15 +190,17 @@ def _used_cuda(torch: Any) -> bool:
     )
 
 
-def become_rank(module: str, folder: Path) -> NoReturn:
+def _become_rank(module: str, folder: RankFolder) -> NoReturn:
+    """Sends this process's output to `folder`, runs the `main` of `module`, and exits."""
     code = 1
     try:
-        os.environ.pop(os.environ.pop(SERVER_ONLY, SERVER_ONLY), None)
-        for descriptor, name in ((1, "stdout"), (2, "stderr")):
-            with open(folder / name, "ab") as file:
+        if variable := os.environ.pop(SERVER_ONLY, None):
+            os.environ.pop(variable, None)
+        for descriptor, name in enumerate(STREAMS, start=1):
+            with open(folder.uncaptured(name), "ab") as file:
                 os.dup2(file.fileno(), descriptor)
         code = importlib.import_module(module).main(folder)
-        atexit._run_exitfuncs()
+        python_private.run_exit_functions()
     except BaseException:
         traceback.print_exc()
     finally:
@@ -180,7 +211,8 @@ def become_rank(module: str, folder: Path) -> NoReturn:
 
 
 if __name__ == "__main__":
+    # The arguments are FOLDER MODULE... for the server, and MODULE --rank FOLDER for a rank.
     if sys.argv[2] == "--rank":
-        become_rank(sys.argv[1], Path(sys.argv[3]))
+        _become_rank(sys.argv[1], RankFolder(Path(sys.argv[3])))
     Server(Path(sys.argv[1]), sys.argv[2:]).serve()
-    os._exit(0)  # unloading torch takes a second, and pytest waits for it
+    os._exit(0)  # Unloading torch takes a second, for which pytest would wait.

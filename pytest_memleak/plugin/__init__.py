@@ -1,4 +1,23 @@
-"""The pytest entry point. It runs at every start of pytest, so it imports next to nothing."""
+"""The pytest plugin. This is what happens to one test, and in which module.
+
+1. It is collected. `options` says whether it is a memory test, and with which settings. If the run
+   has one, the hooks of `runner` are registered.
+2. `runner` decides where it runs. By default `isolated` starts a fresh process for it, or one for
+   each of its ranks. In each, `rank` runs pytest on that one test, and `runner` takes it from
+   there. With isolate=False, in a debugger and under torchrun, it stays in pytest's own process.
+3. It is measured. An `attempt` lasts from its set-up to its teardown, and gives it the `fixture`.
+   A test that has only the marker gets its body repeated by `repeating`. Meanwhile `capture` keeps
+   pytest's captured output out of the numbers, and `progress` shows how far it has come.
+4. It is judged. The fixture fails it, and the attempt sees to it that nothing swallows that
+   failure. With several ranks, `multirank` gives all of them the same outcome. Health checks become
+   warnings in `checks`.
+5. It is reported. `records` attaches the result to pytest's own report, which takes it back to the
+   launcher, or to xdist's controller. There `reporter` collects the results and writes the files.
+
+Under --memleak-all, `unmarked` first runs any other test as usual, and then sends it the same way.
+
+This module runs at every start of pytest, so it imports the others only once they are needed.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +26,16 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from ..support import debug
+from ..support.errors import MemleakError
 from ..support.keywords import KEYWORDS, REPORT_FOLDER
-from ..support.unpatched import os  # at once, before a conftest can patch anything
+from ..support.unpatched import os  # It must be imported before a conftest can patch anything.
 from . import options
-from .options import COLLECTED, is_memory_test
 
 if TYPE_CHECKING:
     from .fixture import Memleak
+
+_RUNNER = "memleak-runner"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -58,51 +80,60 @@ def pytest_configure(config: pytest.Config) -> None:
         "memleak(max_mb_per_1k=5, ranks=None, ...): fail if memory grows faster than the budget, "
         "in MB per 1,000 steps. Its keywords are the memleak_* options in `pytest --help`.",
     )
-    options.load(config)
-    option = config.option
-    wanted = option.memleak_report or option.memleak_json or option.memleak_baseline
-    if (
-        wanted or option.memleak_all or os.environ.get("GITHUB_STEP_SUMMARY")
-    ) and not options.in_rank(config):
-        from . import reporter
+    try:
+        debug.check_writable()
+        options.load(config)
+        if _needs_a_reporter(config):
+            from . import reporter
 
-        reporter.install(config)
+            reporter.install(config)
+    except MemleakError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _needs_a_reporter(config: pytest.Config) -> bool:
+    if config.pluginmanager.has_plugin(options.RANK_PLUGIN):
+        return False
+    on_github = bool(os.environ.get("GITHUB_STEP_SUMMARY"))
+    return options.keeps_results(config) or config.option.memleak_all or on_github
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Notes what a marked class or module holds, before -k or -m can deselect any of it."""
     report = yield
     if collector.get_closest_marker("memleak"):
-        collector.stash[COLLECTED] = list(report.result)
+        collector.stash[options.COLLECTED] = list(report.result)
     return report
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    manager = session.config.pluginmanager
-    wanted = session.config.option.memleak_all or any(map(is_memory_test, session.items))
-    if wanted and not manager.has_plugin("memleak-gate"):
-        from .gate import Gate
+    config, items = session.config, session.items
+    has_memory_tests = config.option.memleak_all or any(map(options.is_memory_test, items))
+    if has_memory_tests and not config.pluginmanager.has_plugin(_RUNNER):
+        from .runner import Runner
 
-        manager.register(Gate(session.config), "memleak-gate")
-    if not session.config.option.memleak_all and any(
-        COLLECTED in item.parent.stash for item in session.items if item.parent
-    ):
+        config.pluginmanager.register(Runner(config), _RUNNER)
+    has_marked_parents = any(
+        item.parent and options.COLLECTED in item.parent.stash for item in items
+    )
+    if has_marked_parents and not config.option.memleak_all:
         from .checks import warn_of_unused_markers
 
-        warn_of_unused_markers(session.items)
+        warn_of_unused_markers(items)
 
 
 @pytest.fixture
 def memleak(request: pytest.FixtureRequest) -> Memleak:
     """Run a step many times and fail the test if memory grows beyond the marker's budget."""
-    gate = request.config.pluginmanager.get_plugin("memleak-gate")
-    if gate is None or gate.attempt is None:
+    runner = request.config.pluginmanager.get_plugin(_RUNNER)
+    if runner is None or runner.attempt is None:
         pytest.fail(
             f"{request.node.nodeid}: name `memleak` as an argument of the test or of a fixture; "
             "getfixturevalue asks for it too late to set the test up",
             pytrace=False,
         )
-    fixture: Memleak = gate.attempt.fixture
+    fixture: Memleak = runner.attempt.fixture
     return fixture

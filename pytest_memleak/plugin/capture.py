@@ -1,4 +1,4 @@
-"""Keep what pytest captures out of the numbers.
+"""Keeps what pytest captures out of the numbers.
 
 Captured log records (and the tensors in their arguments), warnings and in-memory output would
 look like a leak. After each step they are moved to a file, and at the end they are put back.
@@ -16,14 +16,14 @@ from typing import Any
 
 import pytest
 
-from ..compat import pytest_private
+from ..compat import pytest_private, python_private
 from ..support.unpatched import io, temporary_folder
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
 
 class Spool:
-    """One file for all stores, each of which reads back its own items."""
+    """A temporary file that several owners add items to. Each reads back only its own."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(dir=temporary_folder())  # noqa: SIM115 - see `close`
@@ -38,6 +38,7 @@ class Spool:
         return self._file.seek(0, io.SEEK_END)
 
     def items(self, owner: object, since: int) -> Iterator[Any]:
+        """Yields what `owner` has added from the position `since` on."""
         end = self.end()
         self._file.seek(since)
         while self._file.tell() < end:
@@ -47,17 +48,21 @@ class Spool:
 
 
 class _Logs:
+    """The records and the text in one of pytest's log handlers."""
+
     def __init__(self, handler: Any, spool: Spool) -> None:
         self._handler, self._stream = handler, handler.stream
         self._spool, self._since = spool, spool.end()
 
     def drain(self) -> None:
         handler = self._handler
-        if handler.stream is not self._stream:  # caplog.clear()
+        if handler.stream is not self._stream:  # caplog.clear() was called.
             self._stream, self._since = handler.stream, self._spool.end()
         if handler.records:
             with handler.lock:
-                self._spool.add(self, ([*map(_plain, handler.records)], self._stream.getvalue()))
+                self._spool.add(
+                    self, ([*map(_plain_fields, handler.records)], self._stream.getvalue())
+                )
                 handler.records.clear()
                 self._stream.seek(0)
                 self._stream.truncate()
@@ -69,8 +74,8 @@ class _Logs:
             self._stream.write(text)
 
 
-def _plain(record: logging.LogRecord) -> dict[str, Any]:
-    """A record's fields, without the objects that it would keep alive."""
+def _plain_fields(record: logging.LogRecord) -> dict[str, Any]:
+    """Returns a record's fields, without the objects that it would keep alive."""
     fields = dict(vars(record), exc_info=None)
     arguments = record.args if isinstance(record.args, tuple) else (record.args,)
     if not all(type(value) in _PLAIN for value in (record.msg, *arguments)):
@@ -82,6 +87,12 @@ def _plain(record: logging.LogRecord) -> dict[str, Any]:
 
 
 class _Warnings:
+    """The warnings that pytest or `recwarn` records.
+
+    A warning may not survive pickling. So the first from each place stays in memory, and only the
+    texts go to the file.
+    """
+
     def __init__(self, recorded: list[warnings.WarningMessage], spool: Spool) -> None:
         self._recorded, self._spool, self._since = recorded, spool, spool.end()
         self._before = len(recorded)
@@ -110,7 +121,7 @@ class _Warnings:
 
 
 class _Output:
-    """capsys and --capture=sys keep output in memory; the default capture uses a file."""
+    """The output that capsys or --capture=sys keeps in memory. The default capture uses a file."""
 
     def __init__(self, buffer: io.BytesIO, spool: Spool) -> None:
         self._buffer, self._spool, self._since = buffer, spool, spool.end()
@@ -129,14 +140,12 @@ class _Output:
 
 @contextlib.contextmanager
 def set_aside(config: pytest.Config, spool: Spool) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each step."""
+    """Yields a function that moves what was captured to `spool`. At the end all is put back."""
     stores: list[_Logs | _Warnings | _Output] = []
     if logs := config.pluginmanager.get_plugin("logging-plugin"):
-        kind = type(logs.caplog_handler)  # a subtest adds one more
+        kind = type(logs.caplog_handler)  # A subtest adds one more of these.
         stores += (_Logs(h, spool) for h in logging.root.handlers if type(h) is kind)
-    # catch_warnings(record=True) shows a warning by appending it to its list.
-    recorded = getattr(getattr(warnings, "_showwarnmsg_impl", None), "__self__", None)
-    if isinstance(recorded, list):
+    if (recorded := python_private.recorded_warnings()) is not None:
         stores.append(_Warnings(recorded, spool))
     buffers = map(pytest_private.capture_buffer, (sys.stdout, sys.stderr))
     stores += (_Output(buffer, spool) for buffer in buffers if buffer is not None)

@@ -95,7 +95,7 @@ class Groups:
 
     def _root_store(self, seat: Seat, settings: Settings) -> Any:
         if self._root is None and self._rank:
-            self._root = dist.FileStore(str(self._rank.folder.parent / "store"), -1)
+            self._root = dist.FileStore(str(self._rank.folder.store_file), -1)
             self._root.set_timeout(_seconds(10**6))
         elif self._root is None:
             meeting = dist.rendezvous("env://", timeout=_seconds(3 * settings.timeout))

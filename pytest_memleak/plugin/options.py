@@ -1,4 +1,4 @@
-"""Settings from pytest's configuration, its command line and a test's markers."""
+"""Says which tests are memory tests, and makes their settings from options and markers."""
 
 from __future__ import annotations
 
@@ -17,28 +17,26 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 RANK_PLUGIN = "memleak-rank"
+# On the config: the baseline's results, by node id.
 BASELINE: pytest.StashKey[dict[str, Result]] = pytest.StashKey()
-# What a marked class or module holds, before any selection.
+# On a marked class or module: what it holds, before any selection.
 COLLECTED: pytest.StashKey[list[pytest.Item | pytest.Collector]] = pytest.StashKey()
 # On a test without the marker, while --memleak-all measures it.
 UNMARKED: pytest.StashKey[bool] = pytest.StashKey()
-_LAYERS: pytest.StashKey[tuple[dict[str, Any], dict[str, Any]]] = pytest.StashKey()
+# On the config: the keywords from the configuration file, and those from --memleak-set.
+_DEFAULTS: pytest.StashKey[dict[str, Any]] = pytest.StashKey()
+_OVERRIDES: pytest.StashKey[dict[str, Any]] = pytest.StashKey()
 
 
 def is_memory_test(item: pytest.Item) -> bool:
-    """A marker on a class or module only sets defaults."""
-    return (
-        UNMARKED in item.stash
-        or "memleak" in getattr(item, "fixturenames", ())
-        or (
-            isinstance(item, pytest.Function) and any(m.name == "memleak" for m in item.own_markers)
-        )
-    )
+    """Returns True if a test is to be measured. A marker on its class or module is not enough."""
+    if UNMARKED in item.stash or "memleak" in getattr(item, "fixturenames", ()):
+        return True
+    return isinstance(item, pytest.Function) and has_own_marker(item)
 
 
-def in_rank(config: pytest.Config) -> bool:
-    """Whether this process was started by our launcher."""
-    return config.pluginmanager.has_plugin(RANK_PLUGIN)
+def has_own_marker(node: pytest.Item | pytest.Collector) -> bool:
+    return any(mark.name == "memleak" for mark in node.own_markers)
 
 
 def under_torchrun() -> bool:
@@ -46,38 +44,47 @@ def under_torchrun() -> bool:
 
 
 def writes_reports() -> bool:
+    """Returns False under torchrun on all ranks but the first, which writes the files for all."""
     return not under_torchrun() or os.environ.get("RANK") == "0"
 
 
+def keeps_results(config: pytest.Config) -> bool:
+    """Returns True if the results are compared with a baseline, or saved and so may become one."""
+    option = config.option
+    return bool(option.memleak_report or option.memleak_json or option.memleak_baseline)
+
+
+def baseline_of(item: pytest.Item) -> Result | None:
+    return item.config.stash.get(BASELINE, {}).get(item.nodeid)
+
+
 def load(config: pytest.Config) -> None:
-    """Read the suite's defaults and the overrides, and refuse bad ones before any test runs."""
+    """Reads the suite's defaults and the overrides, and raises MemleakError for a bad one."""
     written = {name: ini_as_written(config, f"memleak_{name}") for name in KEYWORDS}
     defaults = {name: value for name, value in written.items() if value not in (None, "")}
     if defaults and config.inipath and config.inipath.suffix == ".toml":
-        defaults |= _as_spelled(defaults, config.inipath.read_text("utf-8"))
-    try:
-        overrides = pairs(config.option.memleak_set, "--memleak-set")
-    except MemleakError as error:
-        raise pytest.UsageError(str(error)) from None
+        defaults |= _ambiguous_numbers(defaults, config.inipath.read_text("utf-8"))
+    overrides = pairs(config.option.memleak_set, "--memleak-set")
     if config.option.memleak_all and config.option.memleak_skip:
-        raise pytest.UsageError("--memleak-all and --memleak-skip contradict each other")
+        raise MemleakError("--memleak-all and --memleak-skip contradict each other")
     source = f"memleak_* options in {config.inipath or 'the configuration'}"
-    config.stash[_LAYERS] = _parsed(defaults, source), _parsed(overrides, "--memleak-set")
+    config.stash[_DEFAULTS] = _parse(defaults, source)
+    config.stash[_OVERRIDES] = _parse(overrides, "--memleak-set")
 
 
-def resolve(item: pytest.Item | pytest.Collector) -> Settings:
+def resolve(node: pytest.Item | pytest.Collector) -> Settings:
+    """Returns a test's settings: the suite's defaults, then its markers, then --memleak-set."""
     from ..settings import MAX_LOCAL_RANKS, merge, parse
 
-    defaults, overrides = item.config.stash[_LAYERS]
     layers = []
-    for mark in _farthest_first(item):
+    for mark in _markers_farthest_first(node):
         if mark.args:
             raise MemleakError(
                 f"the memleak marker takes keywords only, not the positional {mark.args[0]!r}; "
                 "write max_mb_per_1k=..."
             )
         layers.append(parse(mark.kwargs))
-    settings = merge(defaults, *layers, overrides)
+    settings = merge(node.config.stash[_DEFAULTS], *layers, node.config.stash[_OVERRIDES])
     if (settings.ranks or 0) > MAX_LOCAL_RANKS and not under_torchrun():
         raise MemleakError(
             f"ranks={settings.ranks} must be at most {MAX_LOCAL_RANKS} on one machine; "
@@ -86,14 +93,16 @@ def resolve(item: pytest.Item | pytest.Collector) -> Settings:
     return settings
 
 
-def _farthest_first(item: pytest.Item | pytest.Collector) -> list[pytest.Mark]:
-    on_parameters = list(getattr(getattr(item, "callspec", None), "marks", ()))
-    on_function = [m for m in item.own_markers if not any(m is p for p in on_parameters)]
-    above = [mark for node in item.listchain()[:-1] for mark in node.own_markers]
-    return [m for m in (*above, *reversed(on_function), *on_parameters) if m.name == "memleak"]
+def _markers_farthest_first(node: pytest.Item | pytest.Collector) -> list[pytest.Mark]:
+    """Returns the markers of the module, the class, the function and the parameters, in order."""
+    on_parameters = list(getattr(getattr(node, "callspec", None), "marks", ()))
+    on_function = [m for m in node.own_markers if not any(m is other for other in on_parameters)]
+    on_parents = [mark for parent in node.listchain()[:-1] for mark in parent.own_markers]
+    marks = (*on_parents, *reversed(on_function), *on_parameters)
+    return [mark for mark in marks if mark.name == "memleak"]
 
 
-def _parsed(keywords: dict[str, Any], source: str) -> dict[str, Any]:
+def _parse(keywords: dict[str, Any], source: str) -> dict[str, Any]:
     if not keywords:
         return {}
     from ..settings import parse
@@ -101,10 +110,15 @@ def _parsed(keywords: dict[str, Any], source: str) -> dict[str, Any]:
     try:
         return parse(keywords)
     except MemleakError as error:
-        raise pytest.UsageError(f"{source}: {error}") from None
+        raise MemleakError(f"{source}: {error}") from None
 
 
-def _as_spelled(values: dict[str, object], toml: str) -> dict[str, str]:
-    """TOML has made the number 10 of `10.000`, which may have meant ten thousand."""
+def _ambiguous_numbers(values: dict[str, object], toml: str) -> dict[str, str]:
+    """Returns the values that the file spells like `10.000`, in that spelling.
+
+    TOML makes the number 10 of it, but the writer may have meant ten thousand.
+    """
     found = re.findall(r"^[^#\n]*\bmemleak_(\w+)[\"']?\s*=\s*(\d+\.\d{3})\b", toml, re.MULTILINE)
-    return {name: said for name, said in found if str(values.get(name)) == str(float(said))}
+    return {
+        name: spelled for name, spelled in found if str(values.get(name)) == str(float(spelled))
+    }

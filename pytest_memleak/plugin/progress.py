@@ -1,4 +1,4 @@
-"""Show a long measurement's progress on a terminal, and nowhere else."""
+"""Shows a long measurement's progress on a terminal, and nowhere else."""
 
 import contextlib
 import math
@@ -9,20 +9,26 @@ from ..support import text
 from ..support.debug import suppressed
 from ..support.unpatched import os, time
 
+# A test that is over sooner than this shows nothing.
 _QUIET_SECONDS = 2.0
-_EVERY_SECONDS = 0.5
+_REFRESH_SECONDS = 0.5
+_SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
+_WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+_ERASE_TO_THE_RIGHT = "\x1b[K"
 
 
 class ProgressLine:
+    """A note after pytest's own line, which it leaves as it was. It shows from `start` to `clear`."""
+
     def __init__(self, config: pytest.Config) -> None:
-        self._terminal: int | None = None
+        self._terminal: int | None = None  # a descriptor
         self._due = math.inf
         self._shown = False
         capture = config.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            plain = os.environ.get("CI") or os.environ.get("TERM", "dumb") == "dumb"
-            if os.isatty(1) and not plain and os.environ.get("RANK", "0") == "0":
-                self._terminal = os.dup(1)  # the real one, whatever is captured later
+            is_plain = os.environ.get("CI") or os.environ.get("TERM", "dumb") == "dumb"
+            if os.isatty(1) and not is_plain and os.environ.get("RANK", "0") == "0":
+                self._terminal = os.dup(1)  # A copy stays the terminal when 1 is captured.
 
     def start(self) -> None:
         if self._terminal is not None:
@@ -31,19 +37,14 @@ class ProgressLine:
     def show(self, steps: int, rate: float, diagnosing: bool) -> None:
         if time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _EVERY_SECONDS
-        line = f"step {steps:,}" if steps else "starting"
-        if not math.isnan(rate):
-            line += f", {text.number(rate)} MB per 1,000 steps"
+        self._due = time.monotonic() + _REFRESH_SECONDS
         self._shown = True
-        # Save the cursor, write without wrapping, and go back: pytest's line stays as it was.
-        self._write(
-            f"\x1b7\x1b[?7l [{'finding the cause' if diagnosing else line}]\x1b[K\x1b[?7h\x1b8"
-        )
+        note = f" [{_describe(steps, rate, diagnosing)}]{_ERASE_TO_THE_RIGHT}"
+        self._write(f"{_SAVE_CURSOR}{_WRAP_OFF}{note}{_WRAP_ON}{_RESTORE_CURSOR}")
 
     def clear(self) -> None:
         if self._shown:
-            self._write("\x1b[K")
+            self._write(_ERASE_TO_THE_RIGHT)
         self._due, self._shown = math.inf, False
 
     def close(self) -> None:
@@ -54,3 +55,12 @@ class ProgressLine:
         assert self._terminal is not None
         with suppressed(OSError):
             os.write(self._terminal, codes.encode())
+
+
+def _describe(steps: int, rate: float, diagnosing: bool) -> str:
+    if diagnosing:
+        return "finding the cause"
+    position = f"step {steps:,}" if steps else "starting"
+    if math.isnan(rate):
+        return position
+    return f"{position}, {text.number(rate)} MB per 1,000 steps"

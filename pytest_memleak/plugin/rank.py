@@ -1,27 +1,38 @@
-"""The inside of a rank: a pytest run of one test, which leaves all reporting to its launcher."""
+"""The inside of a fresh process: a pytest run of one test, which its launcher will report.
+
+The run has the launcher's own arguments and plugins, so the test sees the options and fixtures that
+it would have seen there. Whatever selects, distributes or reports tests is turned off.
+"""
 
 from __future__ import annotations
 
+import enum
 import faulthandler
 import io
-import multiprocessing
 import sys
 import warnings
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
-import torch
 
-from ..compat import pytest_private
-from ..isolation.status import Status
+from ..compat import pytest_private, python_private, torch_private
+from ..isolation.folder import (
+    OUTPUT_MARK,
+    STACK_SIGNAL,
+    STREAMS,
+    Assignment,
+    Event,
+    ItemIdentity,
+    Outbox,
+    ProgressFile,
+    RankFolder,
+)
 from ..probes import heap, process
 from ..support import unpatched
 from ..support.debug import suppressed
 from ..support.unpatched import os
 from . import options, records
-from .job import OUTPUT_MARK, STACK_SIGNAL, Job, Outbox, events, names_of, parameters_of
 
 _OPTIONS_OFF = {
     # Distribution and debuggers
@@ -36,69 +47,104 @@ _OPTIONS_OFF = {
     "json_report": False,
     "no_summary": True,
 }
-# These run once, in the launcher, when it replays what happened here.
+# Other plugins get these hooks once, in the launcher, when it replays what happened here.
 _REPLAYED_HOOKS = (
-    *("pytest_runtest_logstart", "pytest_runtest_logreport", "pytest_runtest_logfinish"),
-    *("pytest_warning_recorded", "pytest_terminal_summary"),
+    "pytest_runtest_logstart",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logfinish",
+    "pytest_warning_recorded",
+    "pytest_terminal_summary",
 )
+# A step may warn in other words each time, and nobody reads more warnings than this.
+_MAX_WARNINGS = 1000
 
 
-def main(folder: Path) -> int:
-    job = Job.load(folder)
-    os.environ.update(job.environment)
-    os.chdir(job.directory)
-    sys.path[:] = job.sys_path
-    sys.argv[:] = ["pytest", *job.arguments]
+def main(folder: RankFolder) -> int:
+    """Runs the test that is assigned in `folder`, and returns pytest's exit code."""
+    assignment = folder.assignment()
+    os.environ.update(assignment.environment)
+    os.chdir(assignment.directory)
+    sys.path[:] = assignment.sys_path
+    sys.argv[:] = ["pytest", *assignment.arguments]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    # Forked ranks would all draw the same numbers. Python's own `random` reseeds itself.
-    torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if job.environment.get("OMP_NUM_THREADS") == "1":
-        torch.set_num_threads(1)
-    # Workers that are killed leave their sockets in the server's folder, which is removed. It is
-    # no deeper than multiprocessing's own, since a socket's path is limited to about 100 bytes.
-    vars(multiprocessing.current_process())["_config"]["tempdir"] = str(folder.parents[1])
+    _reset_libraries(assignment)
+    # Workers that are killed leave their sockets behind, and the server's folder gets removed. The
+    # rank's own folder would be too deep, since a socket's path is limited to about 100 bytes.
+    python_private.set_multiprocessing_folder(folder.server_folder)
 
     # Packages that the server imported cannot have their assertions rewritten any more.
-    arguments = list(job.arguments)
+    arguments = list(assignment.arguments)
     end = arguments.index("--") if "--" in arguments else len(arguments)
     arguments[end:end] = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
-    return int(pytest.main(arguments, plugins=[Rank(job, folder), *job.plugins]))
+    plugins = [RankPlugin(assignment, folder), *assignment.plugins]
+    return int(pytest.main(arguments, plugins=plugins))
 
 
-class Rank:
+def _reset_libraries(assignment: Assignment) -> None:
+    """Gives the libraries that the server imported the state that a new process would have.
+
+    Forked ranks would all draw the same random numbers. Python's own `random` reseeds itself.
+    """
+    torch_private.load_if_usable()  # A rank that was not forked must start from the same memory.
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        if assignment.environment.get("OMP_NUM_THREADS") == "1":
+            torch.set_num_threads(1)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+class _Rerun(enum.Enum):
+    """How far pytest-rerunfailures has come with running the test again in this process."""
+
+    NOT_WANTED = enum.auto()
+    WANTED = enum.auto()
+    BEGUN = enum.auto()
+
+
+class RankPlugin:
+    """Narrows a rank's pytest run to the assigned test, and posts what happens to the launcher.
+
+    The hooks are in the order in which pytest calls them. The test itself is run by `Runner`, as in
+    any other process.
+    """
+
     __name__ = options.RANK_PLUGIN  # the name that pytest registers it under
 
-    def __init__(self, job: Job, folder: Path) -> None:
-        self.job, self.folder = job, folder
-        self.status = Status(folder / "status")
+    def __init__(self, assignment: Assignment, folder: RankFolder) -> None:
+        self.job, self.folder = assignment, folder
+        self.status = ProgressFile(folder)
         self.start_bytes, self.start_live = process.quick_sample()[1], heap.live_bytes()
-        self.alone = False  # it gave up waiting for the other ranks
-        self.superseded = False  # pytest-rerunfailures wants another attempt
-        self._rerun = self._torn_down = False
+        self.alone = False  # It has given up waiting for the other ranks.
+        self._rerun = _Rerun.NOT_WANTED
+        self._last_phase: str | None = None
         self._item: pytest.Item | None = None
         self._outbox = Outbox(folder)
-        self._stacks = open(folder / "stacks", "w")  # noqa: SIM115 - for as long as the process
-        self._warned: set[tuple[object, ...]] = set()
-        if STACK_SIGNAL:
+        self._stacks = unpatched.io.open(folder.stacks_file, "w")
+        self._posted_warnings: set[tuple[object, ...]] = set()
+        if STACK_SIGNAL is not None:
             faulthandler.register(STACK_SIGNAL, self._stacks)
+
+    @property
+    def is_rerun(self) -> bool:
+        """Whether this is a second attempt here, which is skipped: each gets a fresh process."""
+        return self._rerun is _Rerun.BEGUN
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
         early = vars(early_config.known_args_namespace)
         early.update(numprocesses=None, distload=False, dist="no")
-        early.update(cov_report={"": None}, cov_fail_under=0)  # pytest-cov: measure, and no more
+        early.update(cov_report={"": None}, cov_fail_under=0)  # pytest-cov is only to measure.
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = vars(config.option)
         option.update({name: off for name, off in _OPTIONS_OFF.items() if name in option})
-        option.update(self.job.options, tx=[], basetemp=self.job.basetemp)
+        option.update(self.job.random_seeds, tx=[], basetemp=self.job.basetemp)
         if "log_file" in option and (option["log_file"] or config.getini("log_file")):
-            option["log_file"] = str(self.folder / "log")
+            option["log_file"] = str(self.folder.log_file)
         config.args = [self.job.path]
         return (yield)
 
@@ -106,44 +152,48 @@ class Rank:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config = self._config = session.config
         faulthandler.enable(self._stacks)
-        for name in ("lfplugin", "nfplugin"):
+        for name in ("lfplugin", "nfplugin"):  # They would overwrite the cache of failed tests.
             if plugin := config.pluginmanager.get_plugin(name):
                 config.pluginmanager.unregister(plugin)
         # Captured output goes to files with names, so that the launcher finds it after a crash.
-        for stream in ("out", "err") if getattr(config.option, "capture", "") == "fd" else ():
-            file = self._outbox.capture_file(f"captured-std{stream}")
-            pytest_private.capture_into(config, stream, *file)
+        if getattr(config.option, "capture", None) == "fd":
+            for stream in STREAMS:
+                pytest_private.capture_into(config, stream, *self._outbox.open_capture(stream))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._outbox.post("problem", f"could not collect the test:\n{report.longreprtext}")
+            reason = f"could not collect the test:\n{report.longreprtext}"
+            self._outbox.post(Event.NOT_COLLECTED, reason)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
-        found = [item for item in items if names_of(item) == self.job.names][:1]
+        """Keeps only the assigned test, whatever a plugin that shards or reorders has done."""
+        wanted = self.job.identity
+        found = next((item for item in items if ItemIdentity.of(item).names == wanted.names), None)
         yield
-        items[:] = found  # whatever a plugin that shards or reorders makes of one file
-        if found and parameters_of(found[0]) == self.job.parameters:
-            self._item = found[0]
-            if not options.is_memory_test(self._item):
-                self._item.stash[options.UNMARKED] = True
+        if found and ItemIdentity.of(found) == wanted:
+            self._item = found
+            items[:] = [found]
+            if not options.is_memory_test(found):
+                found.stash[options.UNMARKED] = True
             return
         items.clear()
-        if not events(self.folder, "problem"):
-            problem = (
+        if not self.folder.events(Event.NOT_COLLECTED):
+            reason = (
                 f"found {'other parameters under' if found else 'no test with'} this id. Its "
                 "parameters differ from process to process, as random or set-ordered ones do: "
                 "sort or seed them, or set isolate=False."
             )
-            self._outbox.post("problem", problem)
+            self._outbox.post(Event.NOT_COLLECTED, reason)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        for hook in filter(None, (getattr(session.config.hook, n, None) for n in _REPLAYED_HOOKS)):
-            for other in hook.get_hookimpls():
-                if other.plugin is not self and other.plugin_name != "logging-plugin":
-                    pytest_private.remove_from_hook(hook, other.plugin)
-        self._outbox.post("begin")
+        for name in _REPLAYED_HOOKS:
+            if hook := getattr(session.config.hook, name, None):
+                for other in hook.get_hookimpls():
+                    if other.plugin is not self and other.plugin_name != "logging-plugin":
+                        pytest_private.remove_from_hook(hook, other.plugin)
+        self._outbox.post(Event.STARTED)
         self._mark_output()
         try:
             return (yield)
@@ -153,37 +203,43 @@ class Rank:
     def _mark_output(self) -> None:
         with suppressed(OSError, ValueError):
             sys.stdout.flush()
-        for name in ("stdout", "stderr"):
-            with unpatched.io.open(self.folder / name, "ab") as file:
+        for stream in STREAMS:
+            with unpatched.io.open(self.folder.uncaptured(stream), "ab") as file:
                 file.write(OUTPUT_MARK)
 
     def pytest_runtest_logstart(self) -> None:
-        self.superseded = self._rerun
-        if hasattr(self._item, "execution_count") and not self.superseded:
+        if self._rerun is not _Rerun.NOT_WANTED:
+            self._rerun = _Rerun.BEGUN
+        elif hasattr(self._item, "execution_count"):  # pytest-rerunfailures counts attempts there.
             vars(self._item)["execution_count"] = self.job.attempt
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._rerun |= str(report.outcome) == "rerun"
-        self._torn_down = report.when == "teardown"
-        if not self.superseded:
-            output = [(title, *self._outbox.store(said)) for title, said in report.sections]
-            self._outbox.post("report", [records.pack(self._config, report), output])
+        self._last_phase = report.when
+        if self.is_rerun:
+            return
+        if records.asks_for_a_rerun(report):
+            self._rerun = _Rerun.WANTED
+        sections = [(title, self._outbox.store(output)) for title, output in report.sections]
+        self._outbox.post(Event.REPORT, [records.pack(self._config, report), sections])
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
-        kind = warning_message.category
         fields = (
-            *(str(warning_message.message), kind.__module__, kind.__name__),
-            *(warning_message.filename, warning_message.lineno),
+            str(warning_message.message),
+            warning_message.category.__module__,
+            warning_message.category.__name__,
+            warning_message.filename,
+            warning_message.lineno,
         )
-        if when == "runtest" and fields not in self._warned and len(self._warned) < 1000:
-            self._warned.add(fields)
-            self._outbox.post("warning", fields)
+        is_new = fields not in self._posted_warnings
+        if when == "runtest" and is_new and len(self._posted_warnings) < _MAX_WARNINGS:
+            self._posted_warnings.add(fields)
+            self._outbox.post(Event.WARNING, fields)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception):
-            self._outbox.post("exit", [excinfo.value.msg, excinfo.value.returncode])
+            self._outbox.post(Event.EXIT, [excinfo.value.msg, excinfo.value.returncode])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        if self._torn_down:
-            self._outbox.post("alone" if self.alone else "done")
+        if self._last_phase == "teardown":
+            self._outbox.post(Event.FINISHED_ALONE if self.alone else Event.FINISHED)

@@ -132,7 +132,6 @@ def test_patched_assertion(memleak, monkeypatch):
 
 def test_reports_nothing(memleak, request):
     rank = request.config.pluginmanager.get_plugin("memleak-rank")
-    rank._outbox.store = lambda said: (0, 0)
     post = rank._outbox.post
     rank._outbox.post = lambda kind, data=None: kind == "report" or post(kind, data)
     memleak(int)

@@ -1,4 +1,4 @@
-"""The hooks around a memory test. They are registered only if the suite has one."""
+"""Decides where a memory test runs, and leads an attempt at it through pytest's phases."""
 
 from __future__ import annotations
 
@@ -11,24 +11,37 @@ import pytest
 
 from ..compat import pytest_private
 from ..settings import Settings
+from ..support import debug
 from ..support.errors import MemleakError
 from . import options, records, unmarked
-from .isolation import Isolation
+from .isolated import IsolatedRunner
 from .options import is_memory_test
 from .progress import ProgressLine
 
 if TYPE_CHECKING:
     from .engine import Attempt
     from .groups import Groups
+    from .rank import RankPlugin
+
+_DEBUGGERS = ("pydevd", "debugpy")
+# An attempt with this number is past any limit of pytest-rerunfailures, and so is never rerun.
+_LAST_ATTEMPT = sys.maxsize
 
 
-class Gate:
+class Runner:
+    """The hooks around each memory test. They are registered only if the run has one.
+
+    `pytest_runtest_protocol` hands a test that needs fresh processes to `IsolatedRunner`. Any other
+    goes on through pytest's own protocol, as does that test inside its fresh processes. There the
+    set-up makes an `Attempt`, each later hook calls it, and the report of the teardown closes it.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self.attempt: Attempt | None = None
         self._config = config
-        self._rank: Any = config.pluginmanager.get_plugin(options.RANK_PLUGIN)
+        self._rank: RankPlugin | None = config.pluginmanager.get_plugin(options.RANK_PLUGIN)
         self._progress = ProgressLine(config)
-        self._isolation = Isolation(config, self._progress)
+        self._isolated = IsolatedRunner(config, self._progress)
         self._groups: Groups | None = None
         if not options.writes_reports():
             pytest_private.discard_junit_file(config)
@@ -37,12 +50,12 @@ class Gate:
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
         option = self._config.option
         if option.memleak_all and isinstance(item, pytest.Function) and not is_memory_test(item):
-            measure = functools.partial(self._measure, item, nextitem)
+            measure = functools.partial(self._run_unreported, item, nextitem)
             return None if option.setuponly else unmarked.run(item, nextitem, measure)
-        settings = self._isolated_settings(item)
+        settings = self._settings_if_isolated(item)
         if settings is None:
             return None
-        self._isolation.run(item, nextitem, settings)
+        self._isolated.run(item, nextitem, settings)
         return True
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -52,8 +65,9 @@ class Gate:
             return (yield)
         if self._config.option.memleak_skip:
             raise pytest_private.skip_at_the_test("--memleak-skip")
-        if self._rank and self._rank.superseded:
-            pytest.skip("the next attempt gets a fresh process")  # which lets fixtures tear down
+        if self._rank and self._rank.is_rerun:
+            # Unlike an exit, a skip lets the fixtures tear down.
+            pytest.skip("the next attempt gets a fresh process")
         try:
             self.attempt = attempt = self._begin(item)
         except MemleakError as error:
@@ -87,7 +101,7 @@ class Gate:
         with self.attempt.phase("teardown"):
             yield
 
-    # Outermost, so that it sees the outcome after xfail and unittest have had their say.
+    # This wrapper is the outermost, so that it sees the outcome after xfail and unittest have had their say.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -112,12 +126,14 @@ class Gate:
             attempt.abandon()
 
     def pytest_unconfigure(self) -> None:
-        self._isolation.close()
+        self._isolated.close()
         self._progress.close()
 
-    def _measure(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
-        if settings := self._isolated_settings(item):
-            return self._isolation.reports(item, settings, attempt=sys.maxsize)  # never rerun
+    def _run_unreported(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> list[pytest.TestReport]:
+        if settings := self._settings_if_isolated(item):
+            return self._isolated.run_once(item, settings, _LAST_ATTEMPT)
         return pytest_private.run_unreported(item, nextitem)
 
     def _begin(self, item: pytest.Item) -> Attempt:
@@ -128,15 +144,21 @@ class Gate:
         self._groups = self._groups or Groups(self._rank)
         return Attempt(item, settings, self._groups, self._rank, self._progress)
 
-    def _isolated_settings(self, item: pytest.Item) -> Settings | None:
-        """The test's settings, if it is to run in fresh processes."""
+    def _settings_if_isolated(self, item: pytest.Item) -> Settings | None:
+        """Returns a test's settings if it is to run in fresh processes, and otherwise None."""
+        if not is_memory_test(item) or self._rank or options.under_torchrun():
+            return None
         option = self._config.option
-        here = self._rank or options.under_torchrun() or option.memleak_skip or option.setuponly
-        if here or not is_memory_test(item) or pytest_private.marked_to_skip(item):
+        if option.memleak_skip or option.setuponly or pytest_private.marked_to_skip(item):
             return None
         try:
             settings = options.resolve(item)
-        except MemleakError:
-            return None  # the set-up reports it
-        debugging = option.usepdb or option.trace or {"pydevd", "debugpy"} & sys.modules.keys()
-        return settings if settings.ranks or (settings.isolate and not debugging) else None
+        except MemleakError as error:  # The set-up will meet it again, and report it.
+            debug.log_suppressed(error)
+            return None
+        is_debugged = option.usepdb or option.trace or any(m in sys.modules for m in _DEBUGGERS)
+        if settings.ranks or (settings.isolate and not is_debugged):
+            debug.log(f"{item.nodeid} runs isolated, with ranks={settings.ranks}")
+            return settings
+        debug.log(f"{item.nodeid} runs in pytest's process, with isolate={settings.isolate}")
+        return None
