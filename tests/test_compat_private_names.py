@@ -1,4 +1,4 @@
-"""What each private name of torch, pytest and Python must do for us. An upgrade fails here first."""
+"""What each private name of torch, pytest and Python must do. An upgrade fails here first."""
 
 import gc
 import importlib.util

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar
 
-from ..support.debug import suppressed
+from ..support.debug import log_suppressed, suppressed
 from ..support.errors import MemleakError
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ def _is_too_old(version: str) -> bool:
 
 
 def is_torch(kind: type, name: str) -> bool:
-    """Whether `kind` derives from a class such as "Tensor" or "nn.Module"."""
+    """Returns True if `kind` derives from a class such as "Tensor" or "nn.Module"."""
     return bool(loaded()) and issubclass(kind, attrgetter(name)(loaded()))
 
 
@@ -109,37 +109,45 @@ def is_loader_iterator(value: object) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    """The dense tensor that holds this process's data of a sparse or a sharded one."""
+    """Returns the dense tensor that holds this process's data of a sparse or a sharded one."""
     return tensor._values() if tensor.is_sparse else getattr(tensor, "_local_tensor", tensor)
 
 
 def saved_for_backward(node: Any) -> Iterator[Any]:
-    # The raw form, since unpacking runs the user's hooks and recomputes checkpoints.
+    """Yields the tensors that a node of the autograd graph has saved.
+
+    They are read in their raw form, since unpacking runs the user's hooks and recomputes
+    checkpoints.
+    """
     if (kind := type(node).__name__) not in _saved_names:
         _saved_names[kind] = [name for name in dir(node) if name.startswith("_raw_saved_")]
     for name in _saved_names[kind]:
-        with suppressed(RuntimeError):  # freed by backward
+        with suppressed(RuntimeError):  # The backward pass has freed it.
             raw = getattr(node, name)
             if isinstance(raw, tuple | list):
                 yield from (getattr(item, "data", None) for item in raw)
-            else:  # older torch has no raw access
+            else:  # An older torch gives no access to the raw tensor.
                 yield raw.data if hasattr(raw, "data") else getattr(node, name.removeprefix("_raw"))
 
 
 def keep_operators_at_exit() -> None:
-    """torch would unregister those that it defined in Python, a third of a passing test's cost."""
+    """Keeps torch from unregistering, at exit, the operators that it has defined in Python.
+
+    That would take a third of the time of a test that passes.
+    """
     for finalizer in list(vars(weakref.finalize)["_registry"]):
         if (held := finalizer.peek()) and getattr(held[1], "__module__", "") == "torch.library":
             finalizer.atexit = False
 
 
 def graph_nodes_made() -> int:
+    """Returns how many nodes autograd has made in this thread, which is the next one's number."""
     return int(loaded().autograd._get_sequence_nr())
 
 
 @contextlib.contextmanager
 def without_overrides() -> Iterator[None]:
-    """Reading a tensor in this block runs no method of the user's subclasses or modes."""
+    """Keeps the user's tensor subclasses and modes from running when the block reads a tensor."""
     if not (torch := loaded()):
         yield
         return
@@ -190,12 +198,19 @@ def profiler_records() -> bool:
 
 
 def pack_hooks() -> tuple[object, ...] | None:
-    """The hook that autograd hands saved tensors to, if any. None where torch cannot say."""
-    top = getattr(loaded()._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top and (top(True) or ())[:1]
+    """Returns the hook that autograd hands saved tensors to, in a tuple that is empty without one.
+
+    Returns None if this version of torch cannot say.
+    """
+    top_hooks = getattr(loaded()._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if top_hooks is None:
+        return None
+    pack_and_unpack = top_hooks(True)
+    return (pack_and_unpack[0],) if pack_and_unpack else ()
 
 
 def is_compiled_wrapper(candidate: Any, module: object) -> bool:
+    """Returns True if `candidate` is what torch.compile made of `module`."""
     wrapper = sys.modules[COMPILER].OptimizedModule
     return type(candidate) is wrapper and candidate._orig_mod is module
 
@@ -205,22 +220,27 @@ def cuda_has_context(index: int) -> bool:
 
 
 def cuda_counts_bytes() -> bool:
-    """Not with caching turned off, nor with an allocator that the user has plugged in."""
+    """Returns False if torch's counters stay at zero: with no caching, or a user's allocator."""
     enabled = getattr(loaded()._C, "_cuda_cudaCachingAllocator_is_enabled", None)
     caches = enabled() if enabled else "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
     return bool(caches) and loaded().cuda.get_allocator_backend() != "pluggable"
 
 
 def nvml_index(index: int) -> int:
+    """Returns the driver's number for a device, which CUDA_VISIBLE_DEVICES does not change."""
     return int(loaded().cuda._get_nvml_device_index(index))
 
 
 @contextlib.contextmanager
 def before_peak_resets(notice: Callable[[], object]) -> Iterator[None]:
-    """Every public way to reset an allocator's peak ends in one of these."""
+    """Calls `notice` before each reset of an allocator's peak, by whichever public function."""
 
     def wrapped(reset: Any) -> Any:
-        return lambda *given: (notice(), reset(*given))[1]
+        def notice_and_reset(*arguments: Any) -> Any:
+            notice()
+            return reset(*arguments)
+
+        return notice_and_reset
 
     with contextlib.ExitStack() as patches:
         for name in PEAK_RESETS:
@@ -231,14 +251,16 @@ def before_peak_resets(notice: Callable[[], object]) -> Iterator[None]:
 
 
 def abort_nccl(group: Any) -> None:
-    with suppressed(RuntimeError):  # the group has no backend for GPUs
+    """Makes a group's pending NCCL collectives raise."""
+    with suppressed(RuntimeError):  # The group has no backend for GPUs.
         backend = group._get_backend(loaded().device("cuda"))
         if type(backend).__name__ == "ProcessGroupNCCL":
             (getattr(backend, "abort", None) or backend._shutdown)()
 
 
 def cuda_history_is_on() -> bool:
-    return bool(getattr(loaded()._C, "_cuda_isHistoryEnabled", bool)())
+    is_enabled = getattr(loaded()._C, "_cuda_isHistoryEnabled", None)
+    return is_enabled is not None and bool(is_enabled())
 
 
 def record_cuda_history(**options: object) -> None:
@@ -255,9 +277,11 @@ def process_groups() -> list[Any]:
 
 
 def collectives_started(group: Any) -> int:
+    """Returns how many collectives this process has started in a group."""
     try:
         return int(group._get_sequence_number_for_group())
-    except (RuntimeError, AttributeError):  # a backend that keeps none
+    except (RuntimeError, AttributeError) as error:  # The backend keeps no count.
+        log_suppressed(error)
         return 0
 
 
@@ -269,9 +293,12 @@ def recording_backends(group: Any) -> dict[str, Any]:
 
 
 def records_unregistered_groups() -> bool:
-    """A newer torch records only the gloo groups that it has attached a hook to."""
+    """Returns True if the flight recorder also sees gloo groups that torch has not registered.
+
+    A newer torch records only those that it has attached a hook to.
+    """
     hook = getattr(loaded().distributed.distributed_c10d, "FlightRecorderHook", None)
-    return not hasattr(hook, "attach")  # torchcomms has a class of that name without it
+    return not hasattr(hook, "attach")  # torchcomms has a class of that name without it.
 
 
 def recorded_stack_depths(backend: str, with_stacks: bool) -> list[int]:
@@ -282,12 +309,12 @@ def recorded_stack_depths(backend: str, with_stacks: bool) -> list[int]:
 
 
 def has_a_private_backend() -> bool:
-    """Whether a vendor's package has added a kind of device to torch."""
+    """Returns True if a vendor's package has added a kind of device to torch."""
     return bool(loaded()._C._get_privateuse1_backend_name() != "privateuseone")
 
 
 def loader_parts() -> dict[str, list[tuple[Any, str]]]:
-    """Where a DataLoader can be hooked, each as owners and the name of their function."""
+    """Returns the places where a DataLoader can be hooked, as owners and their functions' names."""
     data = loaded().utils.data
     fetch = data._utils.fetch
     return {
@@ -299,8 +326,10 @@ def loader_parts() -> dict[str, list[tuple[Any, str]]]:
 
 @contextlib.contextmanager
 def patched_loader(part: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces the functions of one of `loader_parts` with what `wrap` makes of each."""
     with contextlib.ExitStack() as patches:
         for owner, name in loader_parts()[part]:
-            patches.callback(setattr, owner, name, original := getattr(owner, name))
+            original = getattr(owner, name)
+            patches.callback(setattr, owner, name, original)
             setattr(owner, name, wrap(original))
         yield

@@ -18,7 +18,7 @@ _ERASE_TO_THE_RIGHT = "\x1b[K"
 
 
 class ProgressLine:
-    """A note after pytest's own line, which it leaves as it was. It shows from `start` to `clear`."""
+    """A note to the right of pytest's own output, which shows from `start` to `clear`."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._terminal: int | None = None  # a descriptor

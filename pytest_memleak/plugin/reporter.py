@@ -43,7 +43,7 @@ def _path(config: pytest.Config, given: str) -> Path:
 
 
 class Reporter:
-    """Takes each test's result from its pytest report, and at the end writes and prints them all."""
+    """Takes each test's result from its pytest report, and writes them all at the end."""
 
     def __init__(self, config: pytest.Config, baseline: Report | None) -> None:
         option = config.option

@@ -101,7 +101,7 @@ class Runner:
         with self.attempt.phase("teardown"):
             yield
 
-    # This wrapper is the outermost, so that it sees the outcome after xfail and unittest have had their say.
+    # As the outermost wrapper, this sees the outcome that xfail and unittest have settled on.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
