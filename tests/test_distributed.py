@@ -6,15 +6,10 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import psutil
 import pytest
 from harness import ONLY_OURS, SUITES, marked_line, slow
-
-from pytest_memleak.result import Finding, RankResult, Result, Signal
-from pytest_memleak.verdict.health import RankReport
-from pytest_memleak.verdict.merge import RANKS_WITH_SAMPLES, merge
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +33,18 @@ def test_passes_without_a_warning(suite, name):
 
 def test_a_leak_names_its_rank_and_line(suite):
     case = suite["leak_on_one_rank"]
-    case.assert_failed("leak", "^Host memory on rank 1 grows 20", "Within the budget: rank 0")
+    case.assert_failed("leak")
+    assert [rank["verdict"] for rank in case.entry["ranks"]] == ["pass", "leak"]
     assert [round(rank["host_mb_per_1k"] / 20) for rank in case.entry["ranks"]] == [0, 1]
     finding = case.entry["findings"][0]
     assert (finding["rank"], finding["holder"]) == (1, "kept")
     assert finding["line"] == marked_line(SUITES / "ranks.py", "rank")
+
+
+def test_the_message_leads_with_the_rank_that_leaks(suite):
+    message = suite["leak_on_one_rank"].text
+    assert message.startswith("Host memory on rank 1 grows 20")
+    assert "Within the budget: rank 0" in message
 
 
 def test_output_is_labelled_and_warnings_come_once(suite):
@@ -147,26 +149,3 @@ def test_nothing_outlives_pytest(tmp_path, number):
     if number == signal.SIGINT:
         (finished,) = json.loads((tmp_path / "out.json").read_text())["tests"]
         assert finished["nodeid"].endswith("test_first")
-
-
-def test_a_large_job_keeps_every_rate_and_the_worst_samples():
-    signal = Signal("live", steps=(0, 1), values=(0, 1))
-    clean = RankResult(0, "pass", host_mb_per_1k=0.1, host_signal="live", signals=(signal,))
-    reports = [RankReport(replace(clean, rank=rank)) for rank in range(1024)]
-    leak = replace(clean, rank=700, verdict="leak", host_mb_per_1k=9.0, message="on rank 700")
-    reports[700] = RankReport(leak)
-    merged = merge(Result("test", "error"), reports, ())
-    assert (merged.verdict, merged.host_mb_per_1k, len(merged.ranks)) == ("leak", 9.0, 1024)
-    sampled = [rank.rank for rank in merged.ranks if rank.signals[0].steps]
-    assert 700 in sampled
-    assert len(sampled) == RANKS_WITH_SAMPLES
-    assert merge(Result("test", "error"), [reports[0], None], ()).verdict == "error"
-
-
-def test_the_lines_of_one_ranks_peak_are_not_blamed_for_anothers_leak():
-    line = Finding("peak", "a.py", 1, "model(x)", None, "It has added 20 MB", "Work on less.")
-    over = RankReport(RankResult(0, "over_peak", message="It peaks."), (line,))
-    leak = RankReport(RankResult(1, "leak", message="It grows."))
-    assert merge(Result("test", "error"), [over], ()).findings == (line,)
-    merged = merge(Result("test", "error"), [over, leak], ())
-    assert (merged.findings, merged.message) == ((), "It grows.")

@@ -50,7 +50,8 @@ def test_one_node_with_the_users_own_group(run_suite):
     for name in ("clean[0]", "clean[2]", "group_is_the_conftests", "after_a_failure"):
         suite[name].assert_passed()
     for name in ("leak", "no_ranks"):
-        suite[name].assert_failed("leak", "on rank 1")
+        suite[name].assert_failed("leak")
+        assert [rank["verdict"] for rank in suite[name].entry["ranks"]] == ["pass", "leak"]
     assert not suite["no_ranks"].checks
     assert suite["other_size"].outcome == "skipped"
     assert "needs 4 ranks, and torchrun gave 2" in suite["other_size"].text

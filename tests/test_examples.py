@@ -19,31 +19,43 @@ def test_the_run_is_green(suite):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("name", "holder"),
     [
-        ("forward[LeakyClassifier]", "`model.features`"),
-        ("train[LeakyClassifier]", "`model.features`"),
-        ("ddp[LeakyClassifier]", "`model.features`"),
-        ("epochs[CachedCrops]", "In DataLoader worker 0: `dataset.cache`"),
-        ("attention[Broken]", "`attention` leaks 10 KB a call"),
-        ("group_unused", "group-unused"),
-        ("fine_tune[cpu-all]", "optimizer state 470 MB"),
-        ("loader[cpu-None]", "same-batches"),
+        ("forward[LeakyClassifier]", "model.features"),
+        ("train[LeakyClassifier]", "model.features"),
+        ("ddp[LeakyClassifier]", "model.features"),
+        ("epochs[CachedCrops]", "dataset.cache"),
+        ("attention[Broken]", "attention"),
     ],
 )
-def test_the_reason(suite, name, said):
-    assert said in suite[name].entry["message"]
+def test_a_leak_names_its_holder(suite, name, holder):
+    assert suite[name].verdict == "leak"
+    assert suite[name].entry["findings"][0]["holder"] == holder
+
+
+def test_the_native_leak_has_its_size(suite):
+    assert suite["attention[Broken]"].entry["host_mb_per_1k"] == pytest.approx(10, rel=0.1)
+
+
+def test_the_peak_is_the_optimizers(suite):
+    case = suite["fine_tune[cpu-all]"]
+    assert case.verdict == "over_peak"
+    assert case.entry["ranks"][0]["breakdown_mb"]["optimizer state"] == pytest.approx(470, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "check"), [("group_unused", "group-unused"), ("loader[cpu-None]", "same-batches")]
+)
+def test_a_health_check_fires(suite, name, check):
+    assert suite[name].outcome == "xfailed"
+    assert check in suite[name].checks
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs")
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("attention[BrokenOnDevice]", "caching_allocator_alloc"),
-        ("placement[0]", "shared-gpu"),
-        ("fine_tune[cuda-all]", "CUDA memory on rank 0 peaks"),
-        ("loader[cuda-None]", "same-batches"),
-    ],
-)
-def test_the_reason_on_gpus(suite, name, said):
-    assert said in suite[name].entry["message"]
+def test_the_reasons_on_gpus(suite):
+    assert "caching_allocator_alloc" in suite["attention[BrokenOnDevice]"].entry["message"]
+    assert "shared-gpu" in suite["placement[0]"].checks
+    assert "same-batches" in suite["loader[cuda-None]"].checks
+    peak = suite["fine_tune[cuda-all]"]
+    assert peak.verdict == "over_peak"
+    assert peak.entry["peak_cuda_mb"] > peak.entry["settings"]["max_peak_cuda_mb"]

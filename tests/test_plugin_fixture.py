@@ -1,6 +1,7 @@
 """The marker and the fixture, through one real pytest run."""
 
 import pytest
+from harness import SUITES, marked_line
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +22,21 @@ def test_passes(suite, name):
 
 @pytest.mark.parametrize("name", ["leak", "own_loop_leaks", "unittest_leak"])
 def test_a_leak_fails_with_its_rate(suite, name):
-    suite[name].assert_failed(
+    suite[name].assert_failed("leak")
+    entry = suite[name].entry
+    assert entry["host_mb_per_1k"] == pytest.approx(20.4, abs=0.4)
+    assert (entry["cuda_mb_per_1k"], entry["steps"], entry["confirmed"]) == (None, 600, True)
+    assert entry["ranks"][0]["steps_to_limit"] > 0
+
+
+def test_the_wording_of_a_leak(suite):
+    suite["leak"].assert_failed(
         "leak",
         r"Host memory on rank 0 grows 20\.\d MB per 1,000 steps \(\S+ to \S+\)\. "
         r"The budget is 5\.\n"
         r"  ▁\S{6}█  \+12\.\d MB in 600 steps, with no sign of levelling off\n"
         r"  At this rate the \S+ GB limit is reached after about [\d,]+ steps\.",
     )
-    assert suite[name].entry["host_mb_per_1k"] == pytest.approx(20.4, abs=0.4)
-    assert suite[name].entry["cuda_mb_per_1k"] is None
 
 
 @pytest.mark.parametrize(
@@ -50,6 +57,13 @@ def test_a_leak_fails_with_its_rate(suite, name):
 )
 def test_nothing_measured_is_an_error(suite, name, pattern):
     suite[name].assert_failed("error", pattern)
+
+
+def test_an_exception_fails_a_run_that_was_lengthened(suite):
+    case = suite["raises_when_lengthened"]
+    case.assert_failed("error", "IndexError.*in step 301 .*had gone on")
+    assert case.entry["message"].startswith("IndexError")
+    assert "had gone on" not in suite["raises"].text
 
 
 def test_an_infinite_budget_only_reports(suite):
@@ -74,7 +88,8 @@ def test_an_epoch_too_long_to_cover_warns(suite):
 
 
 def test_a_peak_inside_a_step_is_seen(suite):
-    suite["peak_inside_a_step"].assert_failed("over_peak", r"peaks at 1,\d+ MB. The budget is 700")
+    suite["peak_inside_a_step"].assert_failed("over_peak")
+    assert 1000 < suite["peak_inside_a_step"].entry["peak_host_mb"] < 2000
     parts = suite["peak_within_budget"].entry["ranks"][0]["breakdown_mb"]
     assert parts["optimizer state"] == pytest.approx(2 * parts["parameters"], abs=0.001)
 
@@ -125,3 +140,25 @@ def test_the_table_and_the_folder(suite):
     assert max(map(len, table)) <= 80
     written = {path.name for path in (suite.folder / "memleak-report").iterdir()}
     assert written == {"index.html", "report.json", "samples.csv", "summary.md"}
+
+
+@pytest.fixture(scope="module")
+def serving(run_suite):
+    plugins = ("-ppytest_asyncio.plugin", "-panyio.pytest_plugin")
+    return run_suite("serving", *plugins, files={"serve.py": (SUITES / "serve.py").read_text()})
+
+
+@pytest.mark.parametrize("plugin", ["asyncio", "anyio"])
+def test_a_handler_through_an_async_client(serving, plugin):
+    serving[f"{plugin}[0]"].assert_passed()
+    line = marked_line(SUITES / "serving.py", "handler")
+    serving[f"{plugin}[20000]"].assert_failed("leak")
+    finding = serving[f"{plugin}[20000]"].entry["findings"][0]
+    assert (finding["file"], finding["line"]) == ("test_serving.py", line)
+
+
+def test_a_command_from_a_test(serving):
+    serving["a_script[0]"].assert_passed()
+    serving["a_script[20000]"].assert_failed("leak")
+    assert serving["a_script[20000]"].entry["findings"][0]["holder"] == "kept"
+    serving["a_script_that_is_not_there"].assert_failed("error", "cannot start absent-command")

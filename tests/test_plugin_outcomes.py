@@ -17,7 +17,9 @@ def suite(run_suite):
     "name", ["caught[fresh]", "caught[here]", "in_a_thread", "caught_on_ranks"]
 )
 def test_a_swallowed_leak_fails(suite, name):
-    suite[name].assert_failed("leak", r"grows 2\d\S* MB", "A step is a call of the given function")
+    suite[name].assert_failed("leak")
+    assert suite[name].entry["host_mb_per_1k"] == pytest.approx(20.4, rel=0.1)
+    assert suite[name].text.splitlines()[0] == suite[name].entry["message"].splitlines()[0]
 
 
 def test_other_swallowed_failures(suite):
@@ -51,13 +53,18 @@ def test_the_log_of_a_subtest_is_no_leak(suite):
 def test_patches_change_no_verdict(suite, patch):
     suite[f"patched_clean[{patch}]"].assert_passed()
     leak = suite[f"patched_leak[{patch}]"]
-    leak.assert_failed("leak", "grows 40\\d MB", "max_seconds ran out", "`kept` holds")
+    leak.assert_failed("leak")
+    assert leak.entry["host_mb_per_1k"] == pytest.approx(400, rel=0.025)
+    assert leak.entry["findings"][0]["holder"] == "kept"
+    assert leak.entry["steps"] < 256  # It stopped at max_seconds, by a clock that no patch reaches.
 
 
 def test_patches_lose_no_outcome(suite):
     suite["patched_assertion"].assert_failed("error", "assert 0 == 2")
     for patch in ("open", "json"):
-        suite[f"patched_ranks[{patch}]"].assert_failed("leak", "on rank 1")
+        case = suite[f"patched_ranks[{patch}]"]
+        case.assert_failed("leak")
+        assert [rank["verdict"] for rank in case.entry["ranks"]] == ["pass", "leak"]
 
 
 def test_a_rank_that_reports_no_call_is_an_error(suite):

@@ -1,5 +1,6 @@
-"""Whole runs of pytest: reruns, seeds, timeouts, signals, much output and a report's root."""
+"""Whole runs of pytest: reruns, seeds, timeouts, signals, output, progress and the debug log."""
 
+import contextlib
 import json
 import os
 import re
@@ -58,7 +59,7 @@ def suite(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     (folder / "test_it.py").write_text(RERUNS)
     (folder / "log").touch()
-    return run_pytest(folder, *PLUGINS, "--reruns=2")
+    return run_pytest(folder, *PLUGINS, "--reruns=2", env={"PYTEST_MEMLEAK_DEBUG": "debug.log"})
 
 
 def processes(suite, name):
@@ -75,6 +76,7 @@ def test_each_attempt_has_a_fresh_process(suite):
 
 def test_an_attempt_in_the_same_process_clears_no_leak(suite):
     suite["cache[here]"].assert_failed("leak", "Not measured again")
+    assert len(processes(suite, "here")) == 1
 
 
 @pytest.mark.slow
@@ -177,3 +179,35 @@ def test_a_project_in_a_subfolder_on_github(tmp_path):
     assert merged.returncode == 1
     assert failed.stdout.count("::error file=sub/test_a.py,") == 1
     assert b"::error file=sub/test_a.py," in merged.stdout
+
+
+@pytest.mark.parametrize("variables", [{}, slow({"CI": "true"})])
+def test_progress_shows_on_a_terminal_but_not_in_ci(tmp_path, variables):
+    (tmp_path / "test_it.py").write_text(
+        "import time\ndef test_it(memleak): memleak(lambda: time.sleep(0.012))"
+    )
+    ours, theirs = os.openpty()
+    env = os.environ | ONLY_OURS | {"TERM": "xterm"} | variables
+    process = subprocess.Popen(
+        [sys.executable, "-m", "pytest"], cwd=tmp_path, env=env, stdout=theirs
+    )
+    os.close(theirs)
+    output = b""
+    with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while part := terminal.read(4096):
+            output += part
+    assert process.wait() == 0
+    assert (b"[step " in output) == (not variables)
+
+
+def test_a_debug_log_that_cannot_be_written_is_a_usage_error(pytester, monkeypatch):
+    monkeypatch.setenv("PYTEST_MEMLEAK_DEBUG", "absent/log")
+    result = pytester.runpytest_subprocess("-pno:randomly")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*cannot write PYTEST_MEMLEAK_DEBUG=*absent/log*"])
+
+
+def test_the_launcher_and_its_ranks_write_to_one_debug_log(suite):
+    lines = (suite.folder / "debug.log").read_text().splitlines()
+    writers = {line.split()[1] for line in lines}
+    assert writers >= {*processes(suite, "here"), *processes(suite, "fresh")}

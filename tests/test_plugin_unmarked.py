@@ -1,4 +1,4 @@
-"""--memleak-all on a suite without markers, async steps, and a command from a test."""
+"""--memleak-all on a suite without markers."""
 
 import pytest
 from harness import SUITES, marked_line
@@ -15,7 +15,9 @@ def suite(run_suite):
 def test_bodies_are_measured(suite):
     suite["clean"].assert_passed()
     for name in ("leaks", "async_leaks", "unittest_leaks"):
-        suite[name].assert_failed("leak", "grows 20", "A step is a run of the test's body")
+        suite[name].assert_failed("leak")
+        assert suite[name].entry["host_mb_per_1k"] == pytest.approx(20.4, rel=0.05)
+        assert suite[name].entry["step_is"] == "a run of the test's body"
     assert suite["leaks"].entry["findings"][0]["line"] == marked_line(
         SUITES / "unmarked.py", "unmarked"
     )
@@ -34,12 +36,14 @@ def test_each_run_has_fresh_fixtures(suite, name):
 
 
 def test_a_fixture_that_outlasts_the_test_can_leak(suite):
-    suite["fills_a_lasting_fixture"].assert_failed("leak", "`lasting` holds")
+    suite["fills_a_lasting_fixture"].assert_failed("leak")
+    assert suite["fills_a_lasting_fixture"].entry["findings"][0]["holder"] == "lasting"
 
 
 def test_our_tracing_is_not_the_tests_time(run_suite):
     suite = run_suite("unmarked", "--memleak-all", "--memleak-set=max_steps=300", "-k", "python")
-    suite["leaks_in_plain_python"].assert_failed("leak", "`kept` holds")
+    suite["leaks_in_plain_python"].assert_failed("leak")
+    assert suite["leaks_in_plain_python"].entry["findings"][0]["holder"] == "kept"
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,7 @@ def test_our_tracing_is_not_the_tests_time(run_suite):
     [
         ("makes_a_folder_for_good", "cannot be repeated: FileExistsError"),
         ("needs_the_test_before", "cannot be repeated: AssertionError"),
-        ("slow", "too slow: 256 runs would take about"),
+        ("slow", "Not measured, as it is too slow: 256 runs would take about"),
     ],
 )
 def test_a_test_that_cannot_be_measured_keeps_its_outcome(suite, name, why):
@@ -64,21 +68,3 @@ def test_a_run_that_measures_nothing_fails(run_suite):
     suite = run_suite("unmarked", *ALL, "-k", "for_good", "--memleak-set=isolate=false")
     assert (suite.code, suite["makes_a_folder_for_good"].outcome) == (1, "passed")
     assert "ERROR: nothing was measured" in suite.stdout
-
-
-@pytest.fixture(scope="module")
-def serving(run_suite):
-    return run_suite("serving", *ASYNC, files={"serve.py": (SUITES / "serve.py").read_text()})
-
-
-@pytest.mark.parametrize("plugin", ["asyncio", "anyio"])
-def test_a_handler_through_an_async_client(serving, plugin):
-    serving[f"{plugin}[0]"].assert_passed()
-    line = marked_line(SUITES / "serving.py", "handler")
-    serving[f"{plugin}[20000]"].assert_failed("leak", f"test_serving.py:{line} ")
-
-
-def test_a_command_from_a_test(serving):
-    serving["a_script[0]"].assert_passed()
-    serving["a_script[20000]"].assert_failed("leak", "`kept` holds")
-    serving["a_script_that_is_not_there"].assert_failed("error", "cannot start absent-command")

@@ -76,6 +76,16 @@ def test_loop_raises(memleak):
         assert index != 11
 
 
+@pytest.mark.memleak(max_steps=5000)
+def test_raises_when_lengthened(memleak):
+    """There are enough batches for a pass, but not to reach the evaluation that is seen ahead."""
+    batches, evaluations = [None] * 300, []
+    for index in memleak.steps():
+        batches.pop()
+        if index % 1000 == 999:
+            evaluations.append(index)
+
+
 def test_fails_afterwards(memleak):
     assert memleak(lambda: None).steps == 1
 
