@@ -8,10 +8,10 @@ import pickle
 import pytest
 from harness import SUITES, marked_line, slow
 
-from pytest_memleak.diagnose import blame, wording
-from pytest_memleak.diagnose.diagnosis import Diagnosis, Leak
-from pytest_memleak.diagnose.holder import Contents, Holder
-from pytest_memleak.diagnose.routes import Route
+from pytest_memleak.diagnose.diagnosis import Budget, Diagnosis, Leak
+from pytest_memleak.diagnose.heap_diff import blame
+from pytest_memleak.diagnose.heap_diff.holder import Contents, Gain, Holder, Location
+from pytest_memleak.diagnose.heap_diff.routes import Route
 from pytest_memleak.signals import LIVE
 
 
@@ -99,9 +99,10 @@ def test_another_tracer_is_put_back(suite):
 
 def test_a_search_for_the_line_says_when_its_time_ran_out():
     kept = collections.deque()
-    case = Diagnosis(Leak(LIVE, 1000), seconds=2, roots={}, deadline=0)
-    holder = Holder("kept", "kept", Route.to(kept), [Route.to(kept)], Contents.of(kept))
-    assert list(blame.lines(case, [holder], gap=4)) == []
-    assert list(wording.remarks(case)) == [
+    diagnosis = Diagnosis(Leak(LIVE, 1000), Budget(seconds=2, deadline=0), roots={})
+    location = Location("kept", Route.to(kept), [Route.to(kept)])
+    holder = Holder("kept", location, Contents.of(kept), Gain())
+    assert list(blame.find_lines(diagnosis, [holder], gap=4)) == []
+    assert diagnosis.remarks == [
         "The search for the line stopped because its time ran out (diagnose_seconds=2)."
     ]

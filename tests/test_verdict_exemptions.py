@@ -8,7 +8,7 @@ from harness import SUITES, marked_line
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_memleak.diagnose.allowed import pattern_for
+from pytest_memleak.diagnose.naming import pattern_for
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sets a limit on descriptors")
 

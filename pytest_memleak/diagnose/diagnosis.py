@@ -1,40 +1,51 @@
-"""What a diagnosis is told about a leak, the limits it works under, and what it has found."""
+"""The state that the searches share: the leak, their budget, and what they have found."""
 
 from __future__ import annotations
 
-import linecache
+import functools
 import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from .. import signals as s
 from ..lookahead.predictor import Limit
-from ..probes.probe_set import Probes
+from ..support import debug
 from ..support.unpatched import time
-from ..tracing.ownership import Place
-from ..verdict.decide import Decision
-from ..verdict.rules import Judgement
-from ..verdict.shape import STRAIGHT, Bend, Moves
-from .looking import forget_types
+from ..verdict.shape import STRAIGHT, Bend
+from .causes import Cause
+from .objects import forget_types
 
-Search = Generator[None, None, None]
+Steps = Generator[None, None, None]  # It yields whenever it wants the job to take one more step.
+Search = Steps  # for the old drivers
 
-# Growth that accounts for less of the leak than this is not worth reading about.
-LEAST_SHARE = 0.1
-# Once this much is accounted for, the search ends.
-EXPLAINS = 0.6
-_SAME_RATE = 0.15
-_MOST_BYTES = 10**9
-_MOST_HANDLES = 200
-_EPOCHS = 3  # to look for what one epoch keeps, beyond the steps of a first search
+# A rate matches the leak's if it is off by no more than this share. Both are measured, and a
+# search has only a few steps in which to measure its own.
+RATE_TOLERANCE = 0.3
+
+# A cause may also be one of several. These are shares of the leak's rate.
+MIN_SHARE = 0.1  # A smaller cause is not worth reading about.
+MIN_COUNTED_SHARE = 0.2  # A counter moves for other reasons too, so it has to show more.
+MAX_SHARE = 3  # A weight above this is of something else than the growth, such as old data.
+EXPLAINED_SHARE = 0.6  # Once this much is accounted for, the diagnosis ends.
+
+SHORT_GAP = 16  # steps between two looks, for a leak that comes at every step
+_LONG_GAP = 240  # and for one that may not
+# Two searches that weigh the same growth agree this closely.
+_SAME_GROWTH = 0.15
+
+
+def matches(measured: float, expected: float) -> bool:
+    """Returns True if a cause's rate or size is that of the leak, within `RATE_TOLERANCE`."""
+    return abs(measured - expected) <= RATE_TOLERANCE * expected
 
 
 class OutOfBudget(Exception):
-    """Its argument is the limit: "time" or "memory"."""
+    """The diagnosis must take no further step. The message completes "It stopped because"."""
+
+
+class CannotTell(Exception):
+    """A search could not be carried out, so it rules nothing out. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,7 @@ class Leak:
     cycle: float = 0.0  # steps between stairs, or in an epoch
     stairs: bool = False  # it comes once a cycle, not at every step
     fragmented: bool = False
-    within_epoch: bool = False  # the test passed: it is freed once a cycle
+    within_epoch: bool = False  # the test passed, as the memory is freed once a cycle
     family: str = "cuda"
     bend: Bend = STRAIGHT
 
@@ -57,166 +68,183 @@ class Leak:
         return "cpu" if self.signal.device is None else f"{self.family}:{self.signal.device}"
 
     @property
+    def in_malloc(self) -> bool:
+        """Whether most of it shows in this process's malloc or Python's own allocator."""
+        return self.is_mostly(self.rate_of(s.HEAP) + self.rate_of(s.OBJECTS))
+
+    @property
     def in_our_heap(self) -> bool:
-        ours = self.rate_of(s.HEAP) + self.rate_of(s.OBJECTS)
-        return self.signal == s.LIVE and ours > self.rate / 2
+        """Whether `heap.live_bytes` follows the signal that failed."""
+        return self.signal == s.LIVE and self.in_malloc
 
     def rate_of(self, spec: s.SignalSpec) -> float:
         return self.rates.get(spec, 0.0)
 
+    def is_mostly(self, rate: float) -> bool:
+        """Returns True if a part with this rate is more than half of the leak."""
+        return rate > self.rate / 2
 
-@dataclass(frozen=True)
-class Bound:
-    """Where a holder's growth would end."""
-
-    size: float  # bytes
-    step: int  # counted from the start of the diagnosis
-    limit: str  # as in "`maxlen=100`"
-    shown: bool | None = None  # that this frees memory; False if it was shown not to
-    rehearsed: bool = False  # it was shown in a copy, which going on to the limit would better
-
-
-@dataclass(frozen=True)
-class Terms:
-    """On which growth may be excused."""
-
-    allow: tuple[str, ...] = ()
-    most_bytes: float = 0
-    limits: tuple[Limit, ...] = ()  # in the source; their steps count from the run's start
-    now: int = 0  # the step at which the diagnosis starts
-    reachable: float = 0  # steps from then, which the run could afford to go on for
-    step: Callable[[], object] | None = None  # if a forked copy may call it
-
-
-@dataclass(frozen=True)
-class Growth:
-    """What a search found. `wording` has the sentences for each cause."""
-
-    cause: str
-    place: Place | None
-    rate: float | None  # the bytes a step that it accounts for, if they are known
-    path: str | None = None  # to the holder
-    facts: dict[str, Any] = field(default_factory=dict)
-    bound: Bound | None = None
-
-    @property
-    def source(self) -> str:
-        return linecache.getline(*self.place).strip()[:200] if self.place else ""
+    def may_include(self, rate: float, min_share: float = MIN_SHARE) -> bool:
+        """Returns True if growth at this rate is credible as one of the leak's causes."""
+        return min_share * self.rate <= rate <= MAX_SHARE * self.rate
 
 
 @dataclass
-class Diagnosis:
-    leak: Leak
+class Budget:
+    """The time and the steps that a diagnosis may take. Every step goes through `advance`."""
+
     seconds: float
-    roots: Mapping[str, object]
-    steps_left: float = math.inf  # before the leak takes more than a diagnosis may
+    steps_left: float = math.inf  # before the leak takes more memory than a diagnosis may
     step_seconds: float = 0.0
-    thaw: Callable[[], None] = lambda: None
-    artifact: Path | None = None  # where a CUDA snapshot goes
     deadline: float = math.inf
     steps_taken: int = 0
-    gentle: bool = False  # it may change neither the job's numbers nor when it collects garbage
-    paused: bool = False  # the growth was not there when it was looked for
-    buffered: bool = False  # something grew like the leak, but is emptied now and then
-    growths: list[Growth] = field(default_factory=list)
-    remarks: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    ruled_out: list[str] = field(default_factory=list)
-    terms: Terms = Terms()
-    slight: set[str] = field(default_factory=set)  # holders that grow too little to be reported
-    overran: set[str] = field(default_factory=set)  # holders whose limit the run has gone past
-    exempted: list[Growth] = field(
-        default_factory=list
-    )  # by an earlier search, and not found again
 
-    @classmethod
-    def of(
-        cls, decision: Decision, probes: Probes, roots: Mapping[str, object], step_seconds: float
-    ) -> Diagnosis | None:
-        """For a leak, or for the teeth of a run that passed."""
-        call, spec, shapes = decision
-        seconds, thaw = shapes.settings.diagnose_seconds, probes.thaw
-        for live in shapes.lives if call is Judgement.UNDER else ():
-            if sawtooth := shapes.sawtooth(live):
-                swing = np.ptp(shapes[s.CHILDREN].y) if s.CHILDREN in shapes else 0
-                outside = live == s.LIVE and swing > sawtooth.rate * sawtooth.cycle / 3
-                rates = {s.CHILDREN if outside else s.HEAP: sawtooth.rate}
-                leak = Leak(live, sawtooth.rate, rates, cycle=sawtooth.cycle, within_epoch=True)
-                return cls(leak, seconds, roots, _EPOCHS * sawtooth.cycle + 64, step_seconds, thaw)
-        if not decision.leaks:
-            return None
-        weighed = s.LIVE if spec in s.HANDLES else spec
-        shape, gross = shapes[weighed], shapes.gross[weighed]
-        rate, exempted = max(shape.drift.rate, 1.0), gross.drift.rate - shape.drift.rate
-        rates = {k: v.drift.rate * (k not in s.HANDLES or v.steady) for k, v in shapes.items()}
-        leak = Leak(
-            spec,
-            rate,
-            rates,
-            grown=float(shape.y[-1] - shape.y[1]),
-            cycle=shapes[spec].drift.cycle or shapes.schedule.period or 0,
-            stairs=Moves.of(gross.x, gross.y).pace - exempted < rate / 2,
-            fragmented=spec.on(None) in s.CEILINGS or (spec == s.RESIDENT and shapes.fragmented),
-            family=shapes.family,
-            bend=shapes.gross[s.LIVE.on(spec.device)].bend,
-        )
-        room = probes.room(s.LIVE, 0)
-        if spec.device is not None:
-            room = probes.cuda.free_bytes(probes.cuda.devices[spec.device])
-        limits = [min(room / 2, _MOST_BYTES) / rate]
-        for other in (other for other in (*s.HANDLES, s.RAM_FILES) if leak.rate_of(other) > 0):
-            gained = min((shapes[other].y[-1] - shapes[other].y[0]) / 2, _MOST_HANDLES)
-            spare = gained if other in s.HANDLES else probes.room(other, 0) / 2
-            limits.append(float(spare) / rates[other])
-        return cls(leak, seconds, roots, min(limits), step_seconds, thaw)
+    def start_clock(self) -> None:
+        self.deadline = time.monotonic() + self.seconds
 
-    @property
-    def explained(self) -> bool:
-        whole = self.leak.fragmented or self.leak.signal in s.HANDLES
-        shares = (g.facts.get("whole") or (g.rate or 0) / self.leak.rate for g in self.growths)
-        return bool(self.growths) and (whole or sum(shares) >= EXPLAINS)
-
-    def found(
-        self,
-        cause: str,
-        place: Place | None,
-        rate: float | None,
-        path: str | None = None,
-        bound: Bound | None = None,
-        **facts: Any,
-    ) -> None:
-        """The fact `whole` says that it accounts for everything, though its bytes are unknown."""
-        if path is None:
-            known = any(place and g.place == place for g in (*self.growths, *self.exempted))
-            # A count of bytes also finds the line that makes what an excused holder keeps.
-            rates = (g.rate for g in self.exempted if g.path and g.rate and g.place != place)
-            known |= any(math.isclose(rate or 0, theirs, rel_tol=_SAME_RATE) for theirs in rates)
-        else:  # one line may feed several holders
-            known = any(g.path == path for g in (*self.growths, *self.exempted))
-        if not known:
-            self.growths.append(Growth(cause, place, rate, path, facts, bound))
-
-    def remark(self, about: str, **facts: Any) -> None:
-        self.remarks.append((about, facts))
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
-            raise OutOfBudget("time")
+            raise OutOfBudget(f"its time ran out (diagnose_seconds={self.seconds:g})")
 
-    def advance(self, steps: int) -> Search:
+    def advance(self, steps: int) -> Steps:
+        """Yields for each of so many steps, or raises OutOfBudget."""
         for _ in range(steps):
             self.check_time()
             if self.steps_left < 1:
-                raise OutOfBudget("memory")
+                raise OutOfBudget("further steps would take too much memory")
             self.steps_left -= 1
             self.steps_taken += 1
             forget_types()
             yield
 
     def affords(self, steps: int) -> bool:
-        """Whether these steps would leave most of the time and memory to other searches."""
+        """Returns True if these steps would leave most of the time and memory to other searches."""
         return steps * self.step_seconds < self.seconds / 6 and steps < self.steps_left / 3
 
     def fitting(self, steps: int, times: int) -> int:
-        """At most `steps`, but few enough to be taken `times` times over."""
-        in_time = (self.deadline - time.monotonic()) / max(self.step_seconds, 1e-9)
-        return max(int(min(steps, min(self.steps_left, 0.8 * in_time) / times)), 1)
+        """Returns `steps`, or as many as can still be taken `times` times over, but at least 1."""
+        in_time = 0.8 * self.steps_in(self.seconds_left())
+        return max(int(min(steps, min(self.steps_left, in_time) / times)), 1)
+
+    def steps_in(self, seconds: float) -> float:
+        return seconds / max(self.step_seconds, 1e-9)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The terms on which growth may be exempted, and what has been exempted already."""
+
+    allow: tuple[str, ...] = ()
+    max_bytes: float = 0  # that bounded holders may still take up
+    limits: tuple[Limit, ...] = ()  # in the source; their steps count from the run's start
+    now: int = 0  # the step at which the diagnosis starts
+    steps_in_reach: float = 0  # from then on, which the run could afford to go on for
+    step: Callable[[], object] | None = None  # if a forked copy may call it
+    exempted: tuple[Cause, ...] = ()  # by an earlier diagnosis, and not to be found again
+    overran: frozenset[str] = frozenset()  # holders that grew on past their supposed limit
+
+
+@dataclass
+class Clues:
+    """What searches have learned short of a cause. The conditions of later searches read it."""
+
+    paused: bool = False  # the growth was not there when it was looked for
+    buffered: bool = False  # something grew like the leak, but is emptied now and then
+    is_even: bool = False  # every short stretch of steps gained at the leak's rate
+    long_gaps_tried: set[int] = field(default_factory=set)
+    suspects: list[Cause] = field(default_factory=list)  # reported if nothing better is found
+    slight_holders: set[str] = field(default_factory=set)  # they grow too little to be reported
+
+
+@dataclass
+class Diagnosis:
+    """One attempt to explain one leak.
+
+    `Investigation` makes it from a decision, and `plan.diagnose` passes it to each search in turn.
+    A search takes its steps from `budget`, and calls `add` for each cause that it finds. The
+    diagnosis is over once the leak is `explained`, a search calls `stop`, or the budget is spent.
+    `wording` can put it into words at any moment.
+    """
+
+    leak: Leak
+    budget: Budget
+    roots: Mapping[str, object]  # the objects that the caller gave us, by name
+    # If not, it changes neither the job's numbers nor when it collects garbage, and never forks.
+    may_experiment: bool = True
+    thaw: Callable[[], None] = lambda: None  # undoes our freeze of the collector
+    artifact: Path | None = None  # where a CUDA snapshot goes
+    terms: Terms = field(default_factory=Terms)
+    clues: Clues = field(default_factory=Clues)
+    causes: list[Cause] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # sentences for the report
+    ruled_out: list[str] = field(default_factory=list)  # what was looked for
+    stopped: bool = False
+
+    @property
+    def explained(self) -> bool:
+        if not self.causes:
+            return False
+        if self.leak.fragmented or self.leak.signal in s.HANDLES:  # It has no bytes to add up.
+            return True
+        if any(cause.explains_all for cause in self.causes):
+            return True
+        return sum(cause.rate or 0 for cause in self.causes) >= EXPLAINED_SHARE * self.leak.rate
+
+    @property
+    def has_a_line(self) -> bool:
+        return any(cause.place for cause in self.causes)
+
+    @property
+    def short_gap(self) -> int:
+        """The steps between two looks. Stairs show only in a gap that holds one."""
+        return math.ceil(self.leak.cycle) if self.leak.cycle and self.leak.stairs else SHORT_GAP
+
+    @functools.cached_property
+    def gap(self) -> int:
+        """The steps for a search to follow. It is chosen once, after the pace has been checked."""
+        gap = self.short_gap
+        if not self.clues.is_even and gap < _LONG_GAP and self.budget.affords(4 * _LONG_GAP):
+            return gap * math.ceil(_LONG_GAP / gap)
+        return gap
+
+    @property
+    def growths(self) -> list[Cause]:  # for the old drivers
+        return self.causes
+
+    def remark(self, about: str, error: str) -> None:  # for the old drivers
+        self.remarks.append(f"The diagnosis ended early, as a further step raised {error}.")
+
+    def add(self, cause: Cause) -> None:
+        """Adds a cause, unless it has been found before."""
+        if self._is_known(cause):
+            debug.log(f"diagnosis: the {cause.kind} at {cause.place} is known already")
+        else:
+            self.causes.append(cause)
+
+    def accept_suspects(self) -> None:
+        """Adds the causes for which the evidence is weak, if the leak is still unexplained."""
+        suspects, self.clues.suspects = self.clues.suspects, []
+        if not self.explained:
+            for suspect in suspects:
+                self.add(suspect)
+
+    def stop(self, reason: str) -> None:
+        """Says that no further search is worth running."""
+        debug.log(f"diagnosis: no further search runs, as {reason}")
+        self.stopped = True
+
+    def _is_known(self, cause: Cause) -> bool:
+        known = (*self.causes, *self.terms.exempted)
+        if cause.holder is not None:  # One line may feed several holders.
+            return any(other.holder == cause.holder for other in known)
+        if cause.place and any(other.place == cause.place for other in known):
+            return True
+        # A count of bytes also finds the line that makes what an exempted holder keeps.
+        return any(
+            math.isclose(cause.rate or 0, other.rate, rel_tol=_SAME_GROWTH)
+            for other in self.terms.exempted
+            if other.holder and other.rate and other.place != cause.place
+        )

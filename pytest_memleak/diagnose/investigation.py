@@ -1,8 +1,12 @@
-"""Diagnose a leak, excuse what is allowed or bounded, and judge and diagnose what remains."""
+"""Diagnoses a leak, exempts what is allowed or bounded, and judges and diagnoses what remains."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from .. import signals as s
 from ..lookahead.predictor import Limit
@@ -10,19 +14,46 @@ from ..probes import heap
 from ..probes.probe_set import Probes
 from ..recording import Exemption, Explanation, Recording, RunExtension, Setup
 from ..settings import MB, Settings
+from ..support import debug
 from ..verdict import exemptions
 from ..verdict.decide import Decision, decide
-from ..verdict.rules import bounded_growth
+from ..verdict.rules import Judgement, bounded_growth
 from ..verdict.schedule import Schedule
-from . import allowed, garbage, post_mortem, wording
-from .diagnosis import Diagnosis, Growth, Terms
-from .plan import diagnose, diagnose_at_rest
+from ..verdict.shape import Moves
+from . import naming, wording
+from .causes import Cause, HeldGrowth
+from .diagnosis import Budget, Diagnosis, Leak, Steps, Terms
+from .heap_diff import post_mortem
+from .plan import diagnose, diagnose_without_steps
+from .survivors import garbage
 
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4  # of diagnosing and exempting, in one search
 _MARGIN = 1.02  # on an estimate of the step at which a buffer is full
+# What the job may leak during a diagnosis.
+_MAX_BYTES = 10**9
+_MAX_HANDLES = 200
+# The steps for finding what one epoch keeps: so many epochs, beyond those of a first search.
+_EPOCHS = 3
+_FIRST_SEARCH_STEPS = 64
+
+
+class _Exempted(NamedTuple):
+    cause: Cause
+    exemption: Exemption
 
 
 class Investigation:
+    """All the diagnoses of one measurement, and what follows from them.
+
+    The measurement calls `search` when growth shows, and takes a step whenever that yields. It may
+    do so several times. If it has no steps left, it calls `post_mortem` instead. Afterwards:
+
+    - `exemptions` has the growth that is not to be counted, and `amended` puts it into a recording.
+    - `explanation` has the causes of the growth that remains.
+    - `extension` says how far the run should go on, if that would settle the verdict. A
+      measurement that follows it calls `start_over`.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -32,54 +63,54 @@ class Investigation:
         may_experiment: bool,
         artifact: Path | None = None,
     ) -> None:
-        self._probes, self._roots = probes, roots
-        self._may_experiment, self._artifact = may_experiment, artifact
-        self.case: Diagnosis | None = None  # of the growth that nothing excuses
-        self.old_ids: object = None  # of the objects from before the run, once those are thawed
-        self.exemptions: list[Exemption] = []
-        self.unused: tuple[str, ...] = ()
-        self.extension = RunExtension()  # to go on for, if that would settle it
+        self.unused: tuple[str, ...] = ()  # the patterns of `allow` that matched no holder
+        self.extension = RunExtension()
         self.needs_thaw = False  # our freeze of the collector made the growth
-        self._settings, self._setup = settings, setup
-        self._exempted: list[Growth] = []
-        self._rehearsed: list[int] = []  # steps at which buffers are full that only a copy filled
-        self._went_on = False
+        self._settings, self._setup, self._probes, self._roots = settings, setup, probes, roots
+        self._may_experiment, self._artifact = may_experiment, artifact
+        self._diagnosis: Diagnosis | None = None  # of the growth that nothing exempts
+        self._exempted: list[_Exempted] = []
+        self._old_ids: post_mortem.Ids | None = None
+        self._full_in_a_copy: list[int] = []  # when buffers fill up that only a copy has seen full
+        self._was_extended = False
+
+    @property
+    def exemptions(self) -> list[Exemption]:
+        return [exempted.exemption for exempted in self._exempted]
+
+    @property
+    def case(self) -> Diagnosis | None:  # for the old drivers
+        return self._diagnosis
+
+    @case.setter
+    def case(self, diagnosis: Diagnosis | None) -> None:
+        self._diagnosis = diagnosis
+
+    @property
+    def old_ids(self) -> object:  # for the old drivers
+        return self._old_ids
 
     def amended(self, recording: Recording) -> Recording:
+        """Returns the recording with what has been exempted."""
         return replace(recording, exemptions=tuple(self.exemptions), unused=self.unused)
 
     def explanation(self, root: Path) -> Explanation:
         """Returns what the last diagnosis found. Files under `root` are named relative to it."""
-        if not (case := self.case):
+        if not self._diagnosis:
             return Explanation()
-        findings, remarks = wording.findings(case, root, self._setup.rank), wording.remarks(case)
-        return Explanation(findings, remarks, not case.paused, case.leak.within_epoch)
+        return wording.explanation(self._diagnosis, root, self._setup.rank)
 
     def note_old_objects(self) -> None:
         """Notes which objects are from before the run, which a later thaw would hide."""
-        if self.old_ids is None:
-            self.old_ids = post_mortem.frozen(self._probes.thaw)
+        if self._old_ids is None:
+            self._old_ids = post_mortem.ids_of_frozen_objects(self._probes.thaw)
 
     def forget_diagnosis(self) -> None:
-        self.case = None
+        self._diagnosis = None
 
     def start_over(self) -> None:
-        """The run is measured anew, which it may be once for a limit, and once for a thaw."""
-        self.case, self.extension, self._went_on = None, RunExtension(), True
-
-    def post_mortem(self, decision: Decision) -> Decision:
-        """When there are no steps left to take."""
-        steps, earlier = decision.shapes.recording.steps, self.case
-        if earlier and any(growth.place for growth in earlier.growths):
-            return decision
-        if case := self._begin(decision, Terms(now=steps)):
-            case.gentle = False
-            diagnose_at_rest(case, steps, self.old_ids)
-            if earlier and earlier.growths and not case.growths:
-                self.case = earlier
-            if self._excuse(case):
-                case.growths = [g for g in case.growths if g not in self._exempted]
-        return decide(self.amended(decision.shapes.recording), self._settings)
+        """Notes that the run is measured anew. That happens once for a limit, once for a thaw."""
+        self._diagnosis, self.extension, self._was_extended = None, RunExtension(), True
 
     def search(
         self,
@@ -88,116 +119,230 @@ class Investigation:
         limits: Sequence[Limit],
         pace: float,
         step: Callable[[], object] | None = None,
-    ) -> Generator[None, None, None]:
-        """It yields for each further step. `now` steps have been taken, of `pace` seconds each."""
-        settings, recording, self.extension = (
-            self._settings,
-            decision.shapes.recording,
-            RunExtension(),
-        )
-        reachable = 0.0
-        if (schedule := Schedule.of(settings, self._setup)).adaptive and not self._went_on:
-            most = schedule.warmup + settings.max_steps if settings.max_steps else float("inf")
-            reachable = max(
-                min(settings.max_seconds / max(pace, 1e-9), most - now) - schedule.min_steps, 0
-            )
-        reach, live = now + reachable, heap.live_bytes()
-        for _ in range(_MOST_ROUNDS):
-            left = max(reach / _MARGIN - now, 0)
-            terms = Terms(limits=tuple(limits), now=now, reachable=left, step=step)
-            if not (case := self._begin(decision, terms)):
+    ) -> Steps:
+        """Diagnoses on further steps. `now` steps have been taken, of `pace` seconds each.
+
+        `step` is given if a forked copy of the process may call it.
+        """
+        self.extension = RunExtension()
+        recording, live_before = decision.shapes.recording, heap.live_bytes()
+        schedule = Schedule.of(self._settings, self._setup)
+        last_step = now + self._steps_in_reach(schedule, now, pace)
+        for _ in range(_MAX_ROUNDS):
+            in_reach = max(last_step / _MARGIN - now, 0)
+            terms = Terms(limits=tuple(limits), now=now, steps_in_reach=in_reach, step=step)
+            if not (diagnosis := self._begin(decision, terms, pace)):
                 break
-            case.step_seconds = pace
-            yield from diagnose(case)
-            now += case.steps_taken
-            if not decision.leaks or not self._excuse(case):
+            yield from diagnose(diagnosis)
+            now += diagnosis.budget.steps_taken
+            if not decision.leaks or not self._exempt(diagnosis):
                 break
-            decision = decide(self.amended(recording), settings)
+            decision = decide(self.amended(recording), self._settings)
             if not decision.leaks:
-                self.case = None
+                self._diagnosis = None
                 break
-        unheld = self.case and not any(growth.path for growth in self.case.growths)
-        suspect = unheld and decision.leaks and schedule.adaptive and not self.needs_thaw
-        if suspect and self.case and garbage.was_frozen(self.case, live):
-            self.needs_thaw, self.extension = (
-                True,
-                RunExtension(recording.extension.period, now, beyond=True),
-            )
+        if decision.leaks and schedule.adaptive and self._is_our_freeze(live_before):
+            debug.log("diagnosis: our freeze of the collector kept garbage, so the run starts over")
+            self.needs_thaw = True
+            self.extension = RunExtension(recording.extension.period, now, beyond=True)
         else:
-            self._go_on(decision, now, reach)
+            self.extension = self._extension(decision, now, last_step)
 
-    def _begin(self, decision: Decision, terms: Terms) -> Diagnosis | None:
-        pace = decision.shapes.recording.totals.pace or 0.0
-        self.case = Diagnosis.of(decision, self._probes, self._roots, pace)
-        if self.case:
-            self.case.gentle, self.case.artifact = not self._may_experiment, self._artifact
-            taken = sum(exemption.size or 0 for exemption in self.exemptions)
-            most = self._settings.max_bounded_mb * MB - taken
-            self.case.terms = replace(terms, allow=self._settings.allow, most_bytes=most)
+    def post_mortem(self, decision: Decision) -> Decision:
+        """Diagnoses without a further step, and returns the decision on what is not exempted."""
+        recording, earlier = decision.shapes.recording, self._diagnosis
+        if earlier and earlier.has_a_line:
+            return decision
+        terms = Terms(now=recording.steps)
+        if diagnosis := self._begin(decision, terms, recording.totals.pace or 0.0):
+            diagnosis.may_experiment = True  # The loop is over.
+            diagnose_without_steps(diagnosis, recording.steps, self._old_ids)
+            if earlier and earlier.causes and not diagnosis.causes:
+                self._diagnosis = earlier
+            if self._exempt(diagnosis):
+                exempted = [one.cause for one in self._exempted]
+                diagnosis.causes = [cause for cause in diagnosis.causes if cause not in exempted]
+        return decide(self.amended(recording), self._settings)
+
+    def _steps_in_reach(self, schedule: Schedule, now: int, pace: float) -> float:
+        """Returns how far the run could go on, and still have the steps for a new verdict."""
+        if not schedule.adaptive or self._was_extended:
+            return 0.0
+        settings = self._settings
+        last_step = schedule.warmup + settings.max_steps if settings.max_steps else math.inf
+        in_time = settings.max_seconds / max(pace, 1e-9)
+        return max(min(in_time, last_step - now) - schedule.min_steps, 0)
+
+    def _begin(self, decision: Decision, terms: Terms, pace: float) -> Diagnosis | None:
+        """Replaces the last diagnosis by a new one, or by None if nothing grows."""
+        self._diagnosis = None
+        if leak := _growth_within_an_epoch(decision):
+            steps_left = _EPOCHS * leak.cycle + _FIRST_SEARCH_STEPS
+        elif decision.leaks:
+            leak = _leak(decision)
+            steps_left = _steps_with_room(leak, decision, self._probes)
+        else:
+            return None
+        self._diagnosis = Diagnosis(
+            leak,
+            Budget(self._settings.diagnose_seconds, steps_left, pace),
+            self._roots,
+            self._may_experiment,
+            self._probes.thaw,
+            self._artifact,
+            self._completed(terms, decision.shapes.start),
+        )
+        return self._diagnosis
+
+    def _completed(self, terms: Terms, window_start: float) -> Terms:
+        """Adds the settings and the earlier exemptions to the terms."""
+        exempted, overran = [], set()
+        for cause, exemption in self._exempted:
             # Whatever still grows after the step at which it was to be full is a leak.
-            over = [e for e in self.exemptions if e.full_at and e.full_at <= decision.shapes.start]
-            self.case.exempted = [
-                g for g, e in zip(self._exempted, self.exemptions, strict=True) if e not in over
-            ]
-            self.case.overran = {exemption.holder for exemption in over}
-        return self.case
+            if exemption.full_at and exemption.full_at <= window_start:
+                overran.add(exemption.holder)
+            else:
+                exempted.append(cause)
+        taken = sum(exemption.size or 0 for exemption in self.exemptions)
+        return replace(
+            terms,
+            allow=self._settings.allow,
+            max_bytes=self._settings.max_bounded_mb * MB - taken,
+            exempted=tuple(exempted),
+            overran=frozenset(overran),
+        )
 
-    def _excuse(self, case: Diagnosis) -> bool:
-        """Whether anything new is excused."""
-        new, room, device = False, case.terms.most_bytes, case.leak.signal.device
+    def _exempt(self, diagnosis: Diagnosis) -> bool:
+        """Exempts each cause that is allowed or bounded. Returns True if there was one."""
+        if diagnosis.leak.within_epoch:
+            return False
+        allow, room, any_new = self._settings.allow, diagnosis.terms.max_bytes, False
+        names = [*diagnosis.clues.slight_holders, *(cause.name for cause in diagnosis.causes)]
         matched = {exemption.pattern for exemption in self.exemptions}
-        matched |= {allowed.pattern_for(name, self._settings.allow) for name in case.slight}
-        for growth in case.growths if not case.leak.within_epoch else ():
-            name, bound = growth.path or growth.source, growth.bound
-            pattern = allowed.pattern_for(name, self._settings.allow) if name else None
-            handles = growth.facts.get("handles", {})
-            whole = case.leak.rate if growth.facts.get("whole") else None
-            rate = growth.rate or growth.facts.get("weight", whole)
-            exemption = Exemption(name, rate or 0, device, pattern, handles)
-            matched.add(pattern)
-            if name in case.overran:
-                self._forget(name)
-                case.remark("overran", holder=name)
-                bound = None
-            if pattern and not (rate or handles):
-                case.remark("unweighed", holder=name)
-                continue
-            if not (pattern or growth.facts.get("of_a_test_tool")):
-                if not bound or bound.shown is False or bound.size > room:
-                    continue
-                room -= bound.size
-                claim = None if bound.shown else bound.limit
-                full_at = case.terms.now + bound.step
-                exemption = replace(exemption, size=bound.size, full_at=full_at, claim=claim)
-                self._rehearsed += [full_at] * bound.rehearsed
-            self.exemptions.append(exemption)
-            self._exempted.append(growth)
-            new = True
-        if not case.leak.within_epoch:
-            self.unused = tuple(p for p in self._settings.allow if p not in matched)
-        return new
+        matched |= {naming.pattern_for(name, allow) for name in names}
+        self.unused = tuple(pattern for pattern in allow if pattern not in matched)
+        for cause in diagnosis.causes:
+            if cause.name in diagnosis.terms.overran:
+                self._withdraw_exemption(cause.name, diagnosis)
+            if exemption := self._exemption(cause, diagnosis, room):
+                debug.log(f"diagnosis: {exemption} is granted")
+                self._exempted.append(_Exempted(cause, exemption))
+                room -= exemption.size or 0
+                any_new = True
+        return any_new
 
-    def _forget(self, holder: str) -> None:
-        at = [exemption.holder for exemption in self.exemptions].index(holder)
-        del self.exemptions[at], self._exempted[at]
+    def _withdraw_exemption(self, holder: str, diagnosis: Diagnosis) -> None:
+        debug.log(f"diagnosis: `{holder}` grew past its limit, and is no longer exempted")
+        self._exempted = [one for one in self._exempted if one.exemption.holder != holder]
+        diagnosis.remarks.append(
+            f"The run went on past what looked like a limit of `{holder}`, and it grew on."
+        )
 
-    def _go_on(self, decision: Decision, now: int, reach: float) -> None:
-        """To a limit that is only claimed, or past growth that has just come to its end."""
-        recording = decision.shapes.recording
+    def _exemption(self, cause: Cause, diagnosis: Diagnosis, room: float) -> Exemption | None:
+        """Returns None for a cause that counts as a leak. `room` is what a bound may take up."""
+        leak, terms = diagnosis.leak, diagnosis.terms
+        pattern = naming.pattern_for(cause.name, terms.allow)
+        exemption = replace(cause.exemption(leak.rate), device=leak.signal.device, pattern=pattern)
+        if pattern and not (exemption.rate or exemption.handles):
+            diagnosis.remarks.append(
+                f"`{cause.name}` is allowed, but its growth could not be weighed to subtract it."
+            )
+            return None
+        if pattern or (isinstance(cause, HeldGrowth) and cause.belongs_to_a_test_tool):
+            return exemption
+        bound = cause.bound if isinstance(cause, HeldGrowth) else None
+        if not bound or cause.name in terms.overran:
+            return None
+        if bound.frees_memory is False or bound.size > room:
+            debug.log(f"diagnosis: {bound} does not exempt `{cause.name}`, with room for {room}")
+            return None
+        full_at = terms.now + bound.step
+        if bound.shown_in_a_copy:
+            self._full_in_a_copy.append(full_at)
+        claim = None if bound.frees_memory else bound.limit
+        return replace(exemption, size=bound.size, full_at=full_at, claim=claim)
+
+    def _is_our_freeze(self, live_before: int) -> bool:
+        """Returns True if growth that has no holder went away when the collector was thawed."""
+        diagnosis = self._diagnosis
+        if not diagnosis or self.needs_thaw or any(cause.holder for cause in diagnosis.causes):
+            return False
+        return garbage.was_frozen(diagnosis, live_before)
+
+    def _extension(self, decision: Decision, now: int, last_step: float) -> RunExtension:
+        """Returns the way to a limit that is only claimed, or past growth that has just ended."""
+        recording, diagnosis = decision.shapes.recording, self._diagnosis
         claims = exemptions.unproven(self.exemptions, decision.shapes.start)
+        halfway = (now + last_step) / 2
         limits = [claim.full_at or 0 for claim in claims]
-        limits += [step for step in self._rehearsed if now < _MARGIN * step <= (now + reach) / 2]
-        period, start = recording.extension.period, 0
+        limits += [step for step in self._full_in_a_copy if now < _MARGIN * step <= halfway]
+        period = recording.extension.period
         if limits and not decision.leaks:
             start = max(int(_MARGIN * max(limits)), now)
-        elif self.case and not self.case.growths and (self.case.paused or _settles(decision)):
-            period, start = max(period, recording.steps // 4), now  # or a pause would pass
-        if 0 < start <= reach:
-            self.extension = RunExtension(period, start, beyond=True)
+        elif diagnosis and not diagnosis.causes and (diagnosis.clues.paused or _settles(decision)):
+            # In a run that was any shorter than the first, a mere pause would pass.
+            period, start = max(period, recording.steps // 4), now
+        else:
+            return RunExtension()
+        debug.log(f"diagnosis: the run should go on to step {start}, and can to {last_step:.0f}")
+        return (
+            RunExtension(period, start, beyond=True) if 0 < start <= last_step else RunExtension()
+        )
+
+
+def _growth_within_an_epoch(decision: Decision) -> Leak | None:
+    """Returns the growth of a run that passed, if its memory rises and falls like a sawtooth."""
+    shapes = decision.shapes
+    if decision.judgement is not Judgement.UNDER:
+        return None
+    for live in shapes.lives:
+        if sawtooth := shapes.sawtooth(live):
+            swing = np.ptp(shapes[s.CHILDREN].y) if s.CHILDREN in shapes else 0
+            in_children = live == s.LIVE and swing > sawtooth.rate * sawtooth.cycle / 3
+            rates = {s.CHILDREN if in_children else s.HEAP: sawtooth.rate}
+            return Leak(live, sawtooth.rate, rates, cycle=sawtooth.cycle, within_epoch=True)
+    return None
+
+
+def _leak(decision: Decision) -> Leak:
+    signal, shapes = decision.signal, decision.shapes
+    in_bytes = s.LIVE if signal in s.HANDLES else signal
+    shape, gross = shapes[in_bytes], shapes.gross[in_bytes]
+    rate, exempted = max(shape.drift.rate, 1.0), gross.drift.rate - shape.drift.rate
+    rates = {
+        spec: one.drift.rate for spec, one in shapes.items() if spec not in s.HANDLES or one.steady
+    }
+    return Leak(
+        signal,
+        rate,
+        rates,
+        grown=float(shape.y[-1] - shape.y[1]),
+        cycle=shapes[signal].drift.cycle or shapes.schedule.period or 0,
+        stairs=Moves.of(gross.x, gross.y).pace - exempted < rate / 2,
+        fragmented=signal.on(None) in s.CEILINGS or (signal == s.RESIDENT and shapes.fragmented),
+        family=shapes.family,
+        bend=shapes.gross[s.LIVE.on(signal.device)].bend,
+    )
+
+
+def _steps_with_room(leak: Leak, decision: Decision, probes: Probes) -> float:
+    """Returns the steps in which the leak takes up half of the room that it has left."""
+    if leak.signal.device is None:
+        room = probes.room(s.LIVE, 0)
+    else:
+        room = probes.cuda.free_bytes(probes.cuda.devices[leak.signal.device])
+    steps = [min(room / 2, _MAX_BYTES) / leak.rate]
+    if leak.rate_of(s.RAM_FILES) > 0:
+        steps.append(probes.room(s.RAM_FILES, 0) / 2 / leak.rate_of(s.RAM_FILES))
+    for spec in s.HANDLES:
+        if leak.rate_of(spec) > 0:  # They may gain half as many again as they did in the run.
+            counts = decision.shapes[spec].y
+            steps.append(min(float(counts[-1] - counts[0]) / 2, _MAX_HANDLES) / leak.rate_of(spec))
+    return min(steps)
 
 
 def _settles(decision: Decision) -> bool:
-    """Once a buffer is full, the heap fragments for a few of its turns, and then no more."""
+    """Returns True for fragmentation behind a buffer that has filled, which soon ends."""
     shapes = decision.shapes
     fragments = decision.leaks and decision.signal == s.RESIDENT and shapes.fragmented
     return fragments and bounded_growth(shapes[s.LIVE], shapes.budget(s.LIVE)) is not None

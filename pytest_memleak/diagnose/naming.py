@@ -1,4 +1,4 @@
-"""Write the way to an object as the user would, with no value of the run in it.
+"""Writes a holder's name as the user would, with no value of the run in it, and matches names.
 
 Reports get published, and a dict's key may be a token or a customer's name. So a key, or a name
 that was made while the job ran, is shown only if it stands in the source.
@@ -6,29 +6,39 @@ that was made while the job ran, is shown only if it stands in the source.
 
 import ast
 import contextvars
-import linecache
+import fnmatch
 import re
 import signal
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from ..tracing import source
 from ..tracing.ownership import is_user_module, is_user_module_name, running_user_frames
-from . import objects, source
-from .objects import Edge
+from . import objects
+from .objects import Edge, Link
 
-HIDDEN = "[...]"
-Link = tuple[Any, Edge]  # an object, and the edge that leads on from it
+HIDDEN = "[...]"  # stands for a key that is not shown
 
-_MOST_LINKS = 12
+_MAX_LINKS = 12  # A longer path is cut off at its start.
 _NAMES_IN_NODES = ("id", "attr", "arg", "name", "asname")
 _PLACEHOLDER = re.compile(r"%\d*d|\{[^{}]*\}")
 _PRIVATE_PREFIX = re.compile(r"^_[^_]\w*?(?=__)")  # which Python gives to `self.__name`
+# The start of a subscript in a holder's name. To fnmatch it would open a choice of characters.
+_SUBSCRIPT = re.compile(r"""\[(?=(?:\.\.\.|#|-?\d+|'[^']*'|"[^"]*")\])""")
+
+
+def pattern_for(name: str, patterns: Iterable[str]) -> str | None:
+    """Returns the first pattern of `allow` that is the name itself or matches it as in fnmatch."""
+    for pattern in patterns:
+        if name and (name == pattern or fnmatch.fnmatchcase(name, _SUBSCRIPT.sub("[[]", pattern))):
+            return pattern
+    return None
 
 
 class Names:
-    """Reads each source file once. It keeps none of the user's objects."""
+    """Writes paths to objects. It reads each source file once, and keeps none of the objects."""
 
     def __init__(self) -> None:
         self._words: dict[str, frozenset[object]] = {}  # by file
@@ -47,7 +57,7 @@ class Names:
         scope = ""
         for parent, edge in links:
             parts.append(self._part(parent, edge, wildcard))
-            if edge.kind == "name" or len(parts) == _MOST_LINKS:
+            if edge.kind == "name" or len(parts) == _MAX_LINKS:
                 scope = _scope(parent)
                 break
             is_users = is_user_module_name(type(parent).__module__)
@@ -73,24 +83,6 @@ class Names:
             model = dict(model.named_children()).get(name, model)
         return "".join(parts).lstrip(".")
 
-    def _part(self, parent: Any, edge: Edge, wildcard: bool, home: tuple[str, ...] = ()) -> str:
-        kind, key = edge
-        if kind == "item":
-            if key is None or (wildcard and type(key) is int):
-                return HIDDEN
-            is_position = objects.container_base(type(parent)) is not dict
-            key = key if is_position else self.shown(key, home)
-            return HIDDEN if key is None else f"[{key!r:.40}]"
-        if kind == "attribute":
-            if key.isdigit() and len(key) <= len(str(sum(1 for _ in objects.members(parent)))):
-                return f"[{key}]"  # a position, as in nn.Sequential
-            if type(parent) is not contextvars.ContextVar:
-                key = self.shown(_PRIVATE_PREFIX.sub("", key), _files_of(parent) + home)
-            return HIDDEN if key is None else f".{key}"
-        if kind == "name" and _has_globals(parent):
-            return str(self.shown(key, _files_of(parent)) or HIDDEN)
-        return key or ""
-
     def shown(self, key: str | int, files: tuple[str, ...] = ()) -> Any:
         """Returns what may be shown of a key, or None. `files` count besides the user's.
 
@@ -106,10 +98,30 @@ class Names:
                 self._shown[key, files] = None
         return self._shown[key, files]
 
+    def _part(self, parent: Any, edge: Edge, wildcard: bool, home: tuple[str, ...] = ()) -> str:
+        """Returns what one edge adds to a path."""
+        kind, key = edge
+        if kind == "item":
+            if key is None or (wildcard and type(key) is int):
+                return HIDDEN
+            is_position = objects.container_base(type(parent)) is not dict
+            key = key if is_position else self.shown(key, home)
+            return HIDDEN if key is None else f"[{key!r:.40}]"
+        if kind == "attribute":
+            if _is_position(parent, key):
+                return f"[{key}]"
+            if type(parent) is not contextvars.ContextVar:
+                key = self.shown(_PRIVATE_PREFIX.sub("", key), _files_of(parent) + home)
+            return HIDDEN if key is None else f".{key}"
+        if kind == "name" and _has_globals(parent):
+            return str(self.shown(key, _files_of(parent)) or HIDDEN)
+        return key or ""
+
     def _stands_in(self, word: str | int, files: tuple[str, ...]) -> bool:
-        plain = max(re.findall(r"\w+", str(word), re.ASCII), key=len, default="")  # never escaped
+        # A file is parsed only if it has the word's longest stretch that a literal never escapes.
+        plain = max(re.findall(r"\w+", str(word), re.ASCII), key=len, default="")
         for file in (*files, *self._user_files):
-            if file not in self._words and plain in "".join(linecache.getlines(file)):
+            if file not in self._words and plain in source.text(file):
                 self._words[file] = frozenset(_words(file))
             if word in self._words.get(file, ()):
                 return True
@@ -126,7 +138,16 @@ def _words(file: str) -> Iterator[object]:
             yield from (getattr(node, name) for name in _NAMES_IN_NODES if name in node._fields)
         elif node not in settings and type(node.value) in (str, int):
             yield node.value
-            yield _PLACEHOLDER.sub("", node.value) if isinstance(node.value, str) else None
+            if isinstance(node.value, str):
+                yield _PLACEHOLDER.sub("", node.value)
+
+
+def _is_position(parent: Any, attribute: str) -> bool:
+    """Returns True for a number that is short enough to be an index, as in nn.Sequential."""
+    if not attribute.isdigit():
+        return False
+    count = sum(1 for _ in objects.members(parent))
+    return len(attribute) <= len(str(count))
 
 
 def _files_of(owner: Any) -> tuple[str, ...]:
@@ -141,7 +162,7 @@ def _files_of(owner: Any) -> tuple[str, ...]:
 
 
 def _has_globals(parent: Any) -> bool:
-    """The names of any other scope are fixed by its code."""
+    """Returns True for a module, which alone can gain variables that its code does not name."""
     if type(parent) is types.FrameType:
         return parent.f_code.co_name == "<module>"
     # What a walk calls the members of `signal` are our own names for its handlers.
@@ -149,6 +170,7 @@ def _has_globals(parent: Any) -> bool:
 
 
 def _scope(parent: Any) -> str:
+    """Returns the name of a function or a module that has variables, or else no text."""
     if type(parent) is types.FrameType:
         name = parent.f_code.co_name
         return str(parent.f_globals.get("__name__")) if name == "<module>" else name

@@ -1,216 +1,230 @@
-"""The order of the searches: the likeliest and cheapest first, until the growth is explained."""
+"""The table of searches, and the loop that walks it until the growth is explained.
+
+To add a search, write a function that takes the `Diagnosis` and adds a `Cause` to it, and give it
+a row in `SEARCHES`.
+"""
 
 import contextlib
-import gc
-import itertools
-import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from .. import signals as s
-from ..compat.torch_private import loaded
-from ..probes import heap
+from ..compat.torch_private import profiler_records
 from ..probes.collector import collector_on, thaw
 from ..probes.workers import Request, SharedPage
-from ..support.codec import encode
+from ..support import debug
 from ..support.errors import from_a_signal_handler
-from ..support.unpatched import json, time
-from ..tracing import threads
-from . import (
-    cuda,
-    garbage,
-    handles,
-    holders,
-    looking,
-    native,
-    post_mortem,
-    retained,
-    survivors,
-    worker,
+from ..support.unpatched import time
+from . import objects, pace, workers
+from .by_line import cuda, handles, native, python_heap
+from .diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, OutOfBudget, Steps
+from .heap_diff import post_mortem
+from .heap_diff import search as holders
+from .survivors import garbage, retained, storages
+
+_MIN_STEPS = 3  # With fewer steps to spare, only the post-mortem is possible.
+
+
+def always(diagnosis: Diagnosis) -> bool:
+    return True
+
+
+def grows_in_children(diagnosis: Diagnosis) -> bool:
+    return diagnosis.leak.is_mostly(workers.rate_in_children(diagnosis.leak))
+
+
+def is_freed_each_epoch(diagnosis: Diagnosis) -> bool:
+    return diagnosis.leak.within_epoch
+
+
+def bypasses_the_cuda_allocator(diagnosis: Diagnosis) -> bool:
+    leak = diagnosis.leak
+    return leak.is_mostly(leak.rate_of(s.OUTSIDE.on(leak.signal.device)))
+
+
+def grows_in_ram_files(diagnosis: Diagnosis) -> bool:
+    return diagnosis.leak.rate_of(s.RAM_FILES) > MIN_COUNTED_SHARE * diagnosis.leak.rate
+
+
+def leaves_handles(diagnosis: Diagnosis) -> bool:
+    return any(diagnosis.leak.rate_of(spec) > 0 for spec in s.HANDLES)
+
+
+def may_keep_batches(diagnosis: Diagnosis) -> bool:
+    """A worker's batch holds a descriptor, and for those the holder says more than the line."""
+    leak = diagnosis.leak
+    return leaves_handles(diagnosis) and leak.is_mostly(leak.rate_of(s.SHARED))
+
+
+def leaves_unexplained_handles(diagnosis: Diagnosis) -> bool:
+    return leaves_handles(diagnosis) and not diagnosis.causes
+
+
+def collector_is_off(diagnosis: Diagnosis) -> bool:
+    return diagnosis.may_experiment and not collector_on()
+
+
+def passes_through_a_buffer(diagnosis: Diagnosis) -> bool:
+    return diagnosis.clues.buffered and diagnosis.short_gap < diagnosis.leak.cycle
+
+
+def is_live_memory(diagnosis: Diagnosis) -> bool:
+    return not diagnosis.leak.fragmented
+
+
+def is_live_host_memory(diagnosis: Diagnosis) -> bool:
+    return diagnosis.leak.device == "cpu" and is_live_memory(diagnosis)
+
+
+def profiler_is_on(diagnosis: Diagnosis) -> bool:
+    return is_live_host_memory(diagnosis) and profiler_records()
+
+
+def may_be_even(diagnosis: Diagnosis) -> bool:
+    return is_live_host_memory(diagnosis) and not diagnosis.clues.buffered
+
+
+def may_be_uneven(diagnosis: Diagnosis) -> bool:
+    """A leak that comes every so many steps, or passes through a buffer, misleads a short look."""
+    return not diagnosis.clues.is_even
+
+
+def has_suspects(diagnosis: Diagnosis) -> bool:
+    return bool(diagnosis.clues.suspects)
+
+
+def may_be_unowned(diagnosis: Diagnosis) -> bool:
+    """A compiled object that is kept says more than the line that allocates its memory."""
+    has_an_owner = any(isinstance(cause, retained.OpaqueObject) for cause in diagnosis.causes)
+    return is_live_host_memory(diagnosis) and not has_an_owner
+
+
+class Search(NamedTuple):
+    """A row of the table."""
+
+    name: str  # for the debug log
+    run: Callable[[Diagnosis], Steps | None]  # a generator, if it takes steps
+    applies: Callable[[Diagnosis], bool]
+    looks_for: str = ""  # for a report that has no cause to name
+
+
+_A_HOLDER = "a container, tensor or graph that grows"
+_A_SURVIVOR = "tensors and objects that compiled code keeps"
+
+SEARCHES = (
+    # The signal that grows says where to look.
+    Search("workers", workers.find, grows_in_children, "a cause inside the DataLoader workers"),
+    Search("other children", workers.leave_children, grows_in_children),
+    Search("holders within an epoch", holders.within_an_epoch, is_freed_each_epoch),
+    Search("CUDA driver", cuda.find_in_the_driver, bypasses_the_cuda_allocator),
+    Search("RAM files", handles.find_ram_files, grows_in_ram_files),
+    Search("holders of batches", holders.of_batches, may_keep_batches),
+    Search("handles", handles.find, leaves_unexplained_handles),
+    Search("garbage", garbage.find, collector_is_off, "uncollected garbage"),
+    # Most leaks are held by an object that the user's code can reach.
+    Search("holders", holders.over_a_short_gap, always, _A_HOLDER),
+    Search("holders over a cycle", holders.over_a_cycle, passes_through_a_buffer),
+    Search("profiler", native.find_profiler, profiler_is_on),
+    Search("pace", pace.check, may_be_even),
+    Search("holders over long gaps", holders.over_long_gaps, may_be_uneven),
+    # Compiled code keeps Python's objects.
+    Search("surviving tensors", storages.find, is_live_memory, _A_SURVIVOR),
+    Search("holders in old items", holders.in_old_items, has_suspects),
+    Search("retained objects", retained.find, is_live_memory, _A_SURVIVOR),
+    Search("suspected tensors", Diagnosis.accept_suspects, has_suspects),
+    # No owner shows, so only the line that allocates can be named.
+    Search(
+        "Python's heap", python_heap.find, may_be_unowned, "Python objects held by an extension"
+    ),
+    Search("malloc", native.find, may_be_unowned, "a single line or module that leaks natively"),
+    Search("holders at any cost", holders.over_untried_gaps, always),
 )
-from .diagnosis import Diagnosis, Growth, Leak, OutOfBudget, Search
-
-_GAP = 16
-_WIDER_GAPS = (128, 512)
-_LONG_LOOK = 240
-_AT_THE_TOP = 0.7  # of two stairs: with less gained, they may have ended
-# With fewer steps to spare than this, a search that takes none is used.
-_FEWEST_STEPS = 3
-_WORKER_BYTES = 500_000_000  # that a worker may leak meanwhile
 
 
-def diagnose(case: Diagnosis) -> Search:
-    if case.steps_left < _FEWEST_STEPS:
-        diagnose_at_rest(case, max(int(case.leak.grown / case.leak.rate), 1))
+def diagnose(diagnosis: Diagnosis) -> Steps:
+    """Runs each search that applies, until the growth is explained or the budget is spent."""
+    leak = diagnosis.leak
+    debug.log(f"diagnosis: begins for {leak}, with {diagnosis.budget}")
+    if diagnosis.budget.steps_left < _MIN_STEPS:
+        diagnose_without_steps(diagnosis, max(int(leak.grown / leak.rate), 1))
         return
-    with _guarded(case), cuda.recorded(case):
-        case.thaw()
-        for search in _searches(case):
-            yield from search
-            if case.explained:
-                break
+    with _guarded(diagnosis), cuda.allocations_recorded(diagnosis):
+        diagnosis.thaw()
+        try:
+            for search in SEARCHES:
+                if search.applies(diagnosis):
+                    with _logged(search.name, search.looks_for, diagnosis):
+                        if (steps := search.run(diagnosis)) is not None:
+                            yield from steps
+                if diagnosis.explained or diagnosis.stopped:
+                    break
+        finally:
+            diagnosis.accept_suspects()
 
 
-def diagnose_at_rest(case: Diagnosis, steps: int, old_ids: object = None) -> None:
-    with _guarded(case):
-        if not case.gentle:  # it tells new objects from old by a freeze
-            with looking.undisturbed():
-                post_mortem.find(case, steps, old_ids)
-            case.ruled_out.append("at-rest")
-        if not any(growth.place for growth in case.growths):
-            case.remark("no-room" if case.steps_left < _FEWEST_STEPS else "no-steps")
+def diagnose_without_steps(
+    diagnosis: Diagnosis, steps: int, old_ids: post_mortem.Ids | None = None
+) -> None:
+    """Looks for what has grown over the `steps` that the run has taken."""
+    with _guarded(diagnosis):
+        if diagnosis.may_experiment:  # It tells new objects from old by our freeze of the old.
+            looks_for = "a container or graph that your code can reach"
+            with _logged("post-mortem", looks_for, diagnosis), objects.undisturbed():
+                post_mortem.find(diagnosis, steps, old_ids)
+        if not diagnosis.has_a_line:
+            diagnosis.remarks.append(
+                "No steps could be traced, as they would take too much memory."
+                if diagnosis.budget.steps_left < _MIN_STEPS
+                else "No steps were left to trace. In a longer loop the line can be found."
+            )
 
 
 def in_worker(dataset: Any, request: Request, page: SharedPage) -> Iterator[None]:
-    """A DataLoader worker's side, where one fetch is a step."""
-    rate, seconds, fetches = request
-    leak, steps = Leak(s.LIVE, rate, {s.HEAP: rate}), min(_WORKER_BYTES / rate, fetches)
-    case = Diagnosis(leak, seconds, {"dataset": dataset}, steps, gentle=page.gentle)
-    case.thaw = case.thaw if page.gentle else thaw
-    yield from diagnose(case)
-    for growth in case.growths:
-        growth.facts["worker"] = loaded().utils.data.get_worker_info().id
-    page.post(json.dumps(encode(case.growths[:3])).encode())
+    """Diagnoses a DataLoader worker from within, where one fetch is a step."""
+    diagnosis = workers.requested_diagnosis(dataset, request, may_experiment=not page.gentle)
+    if diagnosis.may_experiment:
+        diagnosis.thaw = thaw
+    yield from diagnose(diagnosis)
+    workers.answer(page, diagnosis.causes)
 
 
 @contextlib.contextmanager
-def _guarded(case: Diagnosis) -> Iterator[None]:
-    """Whatever goes wrong in here becomes one line under the real failure."""
-    case.deadline = time.monotonic() + case.seconds
+def _guarded(diagnosis: Diagnosis) -> Iterator[None]:
+    """Starts the clock, and turns whatever goes wrong into one line under the real failure."""
+    diagnosis.budget.start_clock()
     try:
         yield
-    except OutOfBudget as limit:
-        case.remark("stopped", limit=str(limit))
+    except OutOfBudget as reason:
+        diagnosis.remarks.append(f"The diagnosis stopped because {reason}.")
     except Exception as error:
         if from_a_signal_handler(error):
             raise
-        case.remark("failed", error=f"{error!r:.200}")
+        debug.log_suppressed(error)
+        diagnosis.remarks.append(f"The diagnosis itself failed: {error!r:.200}")
     finally:
-        looking.forget_types()
+        objects.forget_types()
 
 
-def _searches(case: Diagnosis) -> Iterator[Search]:
-    leak = case.leak
-    in_children = max(leak.rate_of(s.CHILDREN), leak.rate * (leak.signal == s.CHILDREN_RESIDENT))
-    if in_children > leak.rate / 2:
-        yield worker.find(case, in_children)
-        if not case.growths:
-            case.remark("other-child")
-        if in_children > 0.8 * leak.rate:
-            return
-    if leak.within_epoch:  # a look that spans the end of an epoch finds nothing
-        gap = min(max(int(leak.cycle / 8), 1), _GAP)
-        yield from (holders.find(case, case.fitting(gap, 4), thorough=False) for _ in range(3))
-        return
-    if (outside := leak.rate_of(s.OUTSIDE.on(leak.signal.device))) > leak.rate / 2:
-        yield cuda.outside(case, outside)
-    if leak.rate_of(s.RAM_FILES) > leak.rate / 5:
-        yield native.ram_files(case)
-    if any(leak.rate_of(spec) > 0 for spec in s.HANDLES):
-        yield _handles(case)
-    if not collector_on() and not case.gentle:
-        yield garbage.find(case)
-        case.ruled_out.append("garbage")
-    # Stairs show only in a gap that holds one.
-    gap = math.ceil(leak.cycle) if leak.cycle and leak.stairs else _GAP
-    live, began = heap.live_bytes(), case.steps_taken
-    yield holders.find(case, case.fitting(gap, 4), thorough=False)
-    steps = case.steps_taken - began
-    if leak.stairs and leak.in_our_heap and case.terms.reachable and steps >= 2 * leak.cycle > 0:
-        case.paused = (
-            not case.growths and heap.live_bytes() - live < _AT_THE_TOP * leak.rate * steps
-        )
-        if case.paused:
-            return
-    if case.buffered and gap < leak.cycle and case.affords(2 * math.ceil(leak.cycle)):
-        yield holders.find(case, math.ceil(leak.cycle), thorough=False)  # where it is emptied into
-    case.ruled_out.append("holders")
-    on_heap = leak.device == "cpu" and not leak.fragmented
-    if on_heap:
-        yield native.profiler(case)
-    # A leak that comes every so many steps, or passes through a buffer, misleads a short look.
-    gains: list[float] = []
-    if on_heap and not case.buffered:
-        yield _gains_in_short_stretches(case, gains)
-    if (
-        (case.gentle or case.terms.reachable)
-        and gains
-        and not leak.stairs
-        and max(gains) < leak.rate / 5
-    ):
-        case.paused = leak.in_our_heap
-        if case.paused:
-            return
-    even = bool(gains) and all(0.5 < gain / leak.rate < 1.5 for gain in gains)
-    wider = {gap: holders.find(case, gap, thorough=gap == _WIDER_GAPS[0]) for gap in _WIDER_GAPS}
-    yield from (wider.pop(width) for width in _WIDER_GAPS if not even and case.affords(2 * width))
-    if not even and gap < _LONG_LOOK and case.affords(4 * _LONG_LOOK):
-        gap *= math.ceil(_LONG_LOOK / gap)
-    if not leak.fragmented:
-        yield _out_of_reach(case, gap)
-        case.ruled_out.append("survivors")
-    if on_heap and not any(growth.cause == "retained-opaque" for growth in case.growths):
-        yield native.python_allocations(case, max(gap, 32))
-        yield _native(case, gap)
-        case.ruled_out.append("native")
-    yield from (search for width, search in wider.items() if case.steps_left >= 3 * width)
-
-
-def _out_of_reach(case: Diagnosis, gap: int) -> Search:
-    """A tensor that outlives its step is better explained by an object that does."""
-    weak: list[Growth] = []
+@contextlib.contextmanager
+def _logged(name: str, looks_for: str, diagnosis: Diagnosis) -> Iterator[None]:
+    """Notes what one search has ruled out, and logs what it cost and found."""
+    began, steps_before = time.monotonic(), diagnosis.budget.steps_taken
+    known, outcome = len(diagnosis.causes), "ran"
     try:
-        yield from survivors.find(case, gap, weak)
-        if weak and not case.explained:  # it may be inside an old item of a long container
-            yield from holders.find(case, case.fitting(gap, 4), thorough=True, libraries=False)
-        if not case.explained:
-            yield from retained.find(case, gap)
+        yield
+    except CannotTell as reason:
+        outcome = f"could not tell, as {reason},"
+    except BaseException as error:
+        outcome = f"was ended by {error!r:.200}"
+        raise
+    else:
+        if looks_for:
+            diagnosis.ruled_out.append(looks_for)
+            outcome = f"looked for {looks_for}"
     finally:
-        for growth in weak if not case.explained else ():
-            case.found(growth.cause, growth.place, growth.rate, **growth.facts)
-
-
-def _gains_in_short_stretches(case: Diagnosis, gains: list[float]) -> Search:
-    """Of live bytes that nothing excuses, per step."""
-    steps, readings = case.fitting(8, 12), []
-    for _ in range(4):
-        yield from case.advance(steps)
-        if collector_on() and not case.gentle:
-            gc.collect(1)
-        readings.append(heap.live_bytes())
-    exempted = sum(growth.rate or 0 for growth in case.exempted)
-    gains += ((after - before) / steps - exempted for before, after in itertools.pairwise(readings))
-
-
-def _handles(case: Diagnosis) -> Search:
-    """Kept batches hold descriptors too, and for them the holder says more than the line."""
-    if case.leak.rate_of(s.SHARED) > case.leak.rate / 2:
-        yield from holders.find(case, case.fitting(_GAP, 6), thorough=False)
-    if not case.growths:
-        yield from handles.find(case)
-
-
-def _native(case: Diagnosis, gap: int) -> Search:
-    (lines, is_native), leakers = (yield from native.malloc_lines(case, gap)), []
-    if loaded() and not case.gentle:  # a loop that is only watched is never forked
-        from . import modules
-
-        leakers = yield from modules.find(case)
-    sites = yield from native.memray_sites(case, gap)
-    function = sites[0].function if sites else ""
-    # Another thread's allocations are charged to whichever line is running here.
-    if not lines or threads.other_threads():
-        lines = [(site.place, site.rate) for site in sites if site.place] or lines
-    for name, weight, _, place in leakers[:1]:
-        rate = sum(leaker.bytes_per_call * leaker.calls for leaker in leakers)
-        others, place = (
-            [leaker.name for leaker in leakers[1:4]],
-            lines.pop(0)[0] if lines else place,
-        )
-        case.found("module", place, rate, name, per_call=weight, others=others, function=function)
-    if loaded() and loaded().cuda.is_initialized() and loaded().backends.cudnn.enabled:
-        case.remark("cudnn")
-    for line, rate in lines:
-        case.found(
-            "native" if is_native or function else "allocation", line, rate, function=function
-        )
+        if debug.is_on():
+            steps, seconds = diagnosis.budget.steps_taken - steps_before, time.monotonic() - began
+            debug.log(
+                f"diagnosis: search {name!r} {outcome} in {steps} steps and {seconds:.2f} s, "
+                f"and found {diagnosis.causes[known:] or 'nothing'}"
+            )

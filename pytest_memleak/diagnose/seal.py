@@ -1,4 +1,4 @@
-"""Cut a forked copy of this process off from the user's files, sockets and shared memory.
+"""Cuts a forked copy of this process off from the user's files, sockets and shared memory.
 
 Compiled code can reach those past any hook in Python, so the kernel enforces it: a seccomp filter
 allows the copy only the system calls that change nothing outside it.
@@ -106,16 +106,19 @@ _SET_DEATH_SIGNAL, _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVILEGES = 1, 4, 2
 _FILTER_MODE, _MAP_FIXED = 2, 0x10
 
 _SHARED = re.compile(rb"^(\w+)-(\w+) (.).(.)s", re.MULTILINE)
-_MOST_COPIED_BYTES = 64_000_000  # more would take long, and could be a dataset of any size
+_MAX_COPIED_BYTES = 64_000_000  # more would take long, and could be a dataset of any size
 
 
 def can_seal() -> bool:
-    is_64_bit = ctypes.sizeof(ctypes.c_void_p) == 8
+    is_64_bit = ctypes.sizeof(ctypes.c_void_p) == ctypes.sizeof(ctypes.c_int64)
     return sys.platform == "linux" and platform.machine() in _MACHINES and is_64_bit
 
 
 def seal(answer: int, prepare: Callable[[], object]) -> None:
-    """Raises OSError if the kernel refuses. Only `answer` and what `prepare` opens stay open."""
+    """Seals this process, or raises OSError if the kernel refuses.
+
+    Only the descriptor `answer`, and what `prepare` opens, still lead anywhere.
+    """
     _prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {answer, nowhere}:
@@ -133,7 +136,10 @@ def seal(answer: int, prepare: Callable[[], object]) -> None:
 
 
 def _filter(machine: str) -> list[tuple[int, int, int, int]]:
-    """Each instruction is an operation, how many to skip if true and if false, and an operand."""
+    """Returns the seccomp program for a machine.
+
+    Each instruction is an operation, how many to skip if true and if false, and an operand.
+    """
     column = list(_MACHINES).index(machine)
     outcomes = {numbers[column]: _ALLOW for numbers in _HARMLESS.values()}
     outcomes |= {numbers[column]: _FAIL | EMFILE for numbers in _OPENS.values()}
@@ -149,8 +155,8 @@ def _filter(machine: str) -> list[tuple[int, int, int, int]]:
 
 
 def _make_mappings_private() -> None:
-    """Small shared mappings are replaced by copies. A write to a large one ends the process."""
-    c, room = _libc(), _MOST_COPIED_BYTES
+    """Replaces small shared mappings by copies, and makes the others read-only."""
+    c, room = _libc(), _MAX_COPIED_BYTES
     mappings = [
         (int(end, 16) - int(start, 16), int(start, 16))
         for start, end, readable, executable in _SHARED.findall(read_bytes("/proc/self/maps"))
@@ -167,8 +173,8 @@ def _make_mappings_private() -> None:
         ctypes.memmove(address, contents, length)
 
 
-def _prctl(option: int, *arguments: int) -> None:
-    _checked(_libc().prctl(option, *(*arguments, 0, 0, 0, 0)[:4]))
+def _prctl(option: int, first: int, second: int = 0) -> None:
+    _checked(_libc().prctl(option, first, second, 0, 0))
 
 
 def _checked(result: int) -> None:

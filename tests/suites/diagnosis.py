@@ -336,7 +336,7 @@ def test_a_further_step_raises(memleak):
 
 @pytest.mark.memleak(steps=40)
 def test_own_error(memleak, monkeypatch):
-    monkeypatch.setattr("pytest_memleak.diagnose.holders.find", None)
+    monkeypatch.setattr("pytest_memleak.diagnose.heap_diff.snapshot.take", None)
     memleak(lambda: libc.malloc(20_000))
 
 

@@ -1,36 +1,41 @@
-"""Name the submodule that leaks natively, by replaying each alone on its inputs.
+"""Names the submodule that leaks natively, by replaying each alone on its inputs.
 
 A replay draws random numbers and updates statistics, so it runs only in a sealed copy of the
 process. The copy is made as the step calls a model, and so has that call's inputs.
 """
 
+from __future__ import annotations
+
 import collections
 import gc
 import itertools
+import statistics
 import sys
 from collections.abc import Generator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import nn
+from ...compat import frames
+from ...compat.torch_private import MODULE_CALL, loaded
+from ...probes import heap
+from ...probes.collector import collector_on
+from ...tracing import ownership, tracer
+from ...tracing.ownership import Place
+from .. import sandbox
+from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis
+from ..naming import Names
 
-from ..compat import frames
-from ..compat.torch_private import MODULE_CALL
-from ..probes import heap
-from ..probes.collector import collector_on
-from ..tracing import ownership, tracer
-from ..tracing.ownership import Place
-from . import sandbox
-from .diagnosis import Diagnosis
-from .naming import Names
+if TYPE_CHECKING:
+    from torch import nn
 
-_CALLS = 6
-_MOST_MODELS = 8  # each takes a fork
+_REPLAYS = 6  # of each submodule
+_MAX_MODELS = 8  # Each takes a fork.
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 class Leaker(NamedTuple):
+    """A module that leaks, while none of its children does."""
+
     name: str
     bytes_per_call: float
     calls: int  # a step
@@ -38,14 +43,20 @@ class Leaker(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """One call of a module."""
+
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     place: Place | None
 
 
-def find(case: Diagnosis) -> Generator[None, None, list[Leaker]]:
-    counts: collections.Counter[int] = collections.Counter()  # of each model's calls in a step
+def find(diagnosis: Diagnosis) -> Generator[None, None, list[Leaker]]:
+    """Counts each model's calls in one step, and replays its submodules during the next."""
+    if not (loaded() and diagnosis.may_experiment):
+        return []
+    counts: collections.Counter[int] = collections.Counter()  # These two are by a model's id.
     tried: dict[int, list[Leaker]] = {}
+    min_rate = MIN_COUNTED_SHARE * diagnosis.leak.rate
 
     def count(place: Place | None, frame: FrameType, returned: object) -> None:
         if (model := _model_entered(frame)) is not None:
@@ -53,18 +64,18 @@ def find(case: Diagnosis) -> Generator[None, None, list[Leaker]]:
 
     def replay(place: Place | None, frame: FrameType, returned: object) -> None:
         model = _model_entered(frame)
-        if model is None or id(model) in tried or len(tried) == _MOST_MODELS:
+        if model is None or id(model) in tried or len(tried) == _MAX_MODELS:
             return
         given, calls = frames.variables(frame), max(counts[id(model)], 1)
         call = _Call(given["args"], given["kwargs"], ownership.user_place(frame))
         found = sandbox.result_in_a_copy(
-            case, list[Leaker], lambda: _leakers(case, model, call, calls)
+            diagnosis, list[Leaker], lambda: _leakers(model, call, calls, min_rate)
         )
         tried[id(model)] = [one._replace(name=_shown(model, one.name)) for one in found or ()]
 
     for observe in (count, replay):
         with tracer.lines(observe, also=MODULE_CALL, overrides=True):
-            yield from case.advance(1)
+            yield from diagnosis.budget.advance(1)
     return [leaker for leakers in tried.values() for leaker in leakers]
 
 
@@ -81,17 +92,18 @@ def _model_entered(frame: FrameType) -> nn.Module | None:
 
 
 def _communicates(module: nn.Module) -> bool:
-    kinds = nn.parallel.DistributedDataParallel | nn.SyncBatchNorm
-    return any(isinstance(part, kinds) for part in module.modules())
+    kinds = loaded().nn.parallel.DistributedDataParallel, loaded().nn.SyncBatchNorm
+    return any(issubclass(type(part), kinds) for part in module.modules())
 
 
-def _leakers(case: Diagnosis, model: nn.Module, call: _Call, calls_a_step: int) -> list[Leaker]:
-    """Runs in the copy. It returns the deepest modules that leak, by their paths in `model`."""
-    calls, counts = {model: call}, collections.Counter({model: calls_a_step})
+def _leakers(model: nn.Module, call: _Call, calls_per_step: int, min_rate: float) -> list[Leaker]:
+    """Returns the deepest modules that leak, by their paths in `model`. It runs only in a copy."""
+    torch = loaded()
+    calls, counts = {model: call}, collections.Counter({model: calls_per_step})
 
     def record(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         calls[module] = _Call(arguments, dict(keywords), ownership.user_place(sys._getframe()))
-        counts[module] += calls_a_step
+        counts[module] += calls_per_step
 
     parts = (m for m in [*model.modules()][1:] if not isinstance(m, torch.jit.ScriptModule))
     hooks = [part.register_forward_pre_hook(record, with_kwargs=True) for part in parts]
@@ -101,37 +113,36 @@ def _leakers(case: Diagnosis, model: nn.Module, call: _Call, calls_a_step: int) 
         hook.remove()
 
     def descend(module: nn.Module, name: str) -> list[Leaker]:
-        """A clean module's children need no replay."""
         call = calls.get(module)
-        weight = _replay(module, call) if call else None
-        if weight is not None and weight * counts[module] < case.leak.rate / 5:
-            return []
+        size = _bytes_per_call(module, call) if call else None
+        if size is not None and size * counts[module] < min_rate:
+            return []  # The children of a clean module need no replay.
         below = [
             leaker
             for key, child in module.named_children()
             for leaker in descend(child, f"{name}.{key}".lstrip("."))
         ]
-        if below or not call or weight is None:
+        if below or not call or size is None:
             return below
-        return [Leaker(name, weight, counts[module], call.place)]
+        return [Leaker(name, size, counts[module], call.place)]
 
     return descend(model, "")
 
 
-def _replay(module: nn.Module, call: _Call) -> float | None:
+def _bytes_per_call(module: nn.Module, call: _Call) -> float | None:
     """Returns the bytes left behind by each call, or None if the module cannot run alone."""
     readings = []
-    for _ in range(_CALLS):
+    for _ in range(_REPLAYS):
         try:
-            with torch.no_grad():
+            with loaded().no_grad():
                 module(*call.arguments, **call.keywords)
-        except Exception:
+        except Exception:  # A sealed copy cannot write to the debug log.
             return None
         if collector_on():
             gc.collect(0)
         readings.append(heap.live_bytes())
-    gains = sorted(after - before for before, after in itertools.pairwise(readings))
-    return float(gains[len(gains) // 2])
+    gains = [after - before for before, after in itertools.pairwise(readings)]
+    return float(statistics.median(gains))
 
 
 def _shown(model: nn.Module, path: str) -> str:

@@ -1,4 +1,4 @@
-"""Find an object again at a later step, without keeping it alive until then."""
+"""Finds an object again at a later step, without keeping it alive until then."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..probes.collector import objects_but_tuples
-from ..support.debug import suppressed
-from ..tracing.ownership import running_user_frames
-from . import objects
-from .objects import Edge
+from ...probes.collector import objects_but_tuples
+from ...support.debug import suppressed
+from ...tracing.ownership import running_user_frames
+from .. import objects
+from ..objects import UNNAMED, Edge
 
 _FRAME_OF = {
     types.GeneratorType: "gi_frame",
@@ -23,7 +23,7 @@ _FRAME_OF = {
     types.AsyncGeneratorType: "ag_frame",
 }
 _CAN_BE_SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_MOST_ITEMS = 100_000  # that are gone through to find one which has no key
+_MAX_ITEMS = 100_000  # that are gone through to find one which has no key
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,18 +35,20 @@ class Route:
 
     parent: Route | None
     edge: Edge
-    identity: int
+    identity: int | None  # the id of the object, or None for whatever the edge leads to
     shortcut: Callable[[], Any] | None = None  # it returns None once the object has died
 
     @classmethod
-    def to(cls, value: Any, parent: Route | None = None, edge: Edge = Edge("")) -> Route:  # noqa: B008
+    def to(cls, value: Any, parent: Route | None = None, edge: Edge = UNNAMED) -> Route:
+        """Returns the route to this very object, which `edge` leads to from `parent`."""
         return cls(parent, edge, id(value), _shortcut(value))
 
     def then(self, edge: Edge | None) -> Route:
         """Returns the route to whatever that variable or item holds at the time."""
-        return Route(self, edge, 0) if edge else self
+        return Route(self, edge, None) if edge else self
 
     def find(self) -> Any:
+        """Returns the object, or None if it cannot be reached any more."""
         return Finder().find(self)
 
 
@@ -68,7 +70,7 @@ class Finder:
         if route.parent is None or (parent := self.find(route.parent)) is None:
             return None
         value = None if route.edge.key is None else objects.follow(parent, route.edge)
-        if route.edge.kind in ("name", "attribute") or route.identity in (0, id(value)):
+        if route.edge.is_variable or route.identity in (None, id(value)):
             return value
         # It has no key, or it has moved to another index.
         if id(parent) not in self._parts:
@@ -77,20 +79,22 @@ class Finder:
 
 
 def _parts_of(parent: Any) -> list[Any]:
-    if not objects.container_base(type(parent)):
+    if not objects.is_container(parent):
         return [part for _, part in objects.members(parent)]
-    return gc.get_referents(parent) if objects.length(parent) <= _MOST_ITEMS else []
+    return gc.get_referents(parent) if objects.length(parent) <= _MAX_ITEMS else []
 
 
 def _shortcut(value: Any) -> Callable[[], Any] | None:
+    """Returns a function that finds an object without keeping it alive, if there is a way."""
     if type(value) is not types.FrameType:
         with suppressed(TypeError):
             return weakref.ref(value)
         return None
     # A frame that waits for its next turn is on no stack, but its generator still has it.
-    for owner in objects_but_tuples() if value.f_code.co_flags & _CAN_BE_SUSPENDED else ():
-        if (name := _FRAME_OF.get(type(owner))) and getattr(owner, name) is value:
-            return functools.partial(_frame_of, weakref.ref(owner), name)
+    if value.f_code.co_flags & _CAN_BE_SUSPENDED:
+        for owner in objects_but_tuples():
+            if (name := _FRAME_OF.get(type(owner))) and getattr(owner, name) is value:
+                return functools.partial(_frame_of, weakref.ref(owner), name)
     return functools.partial(_running_frame, id(value), value.f_code)
 
 

@@ -1,0 +1,1 @@
+"""Finds what no variable leads to, by following the objects that outlive their step."""

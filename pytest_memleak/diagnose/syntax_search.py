@@ -1,0 +1,122 @@
+"""Finds a line by reading the user's source, for when tracing the steps cannot show it."""
+
+import ast
+import functools
+import re
+import sys
+from collections.abc import Callable
+
+from ..tracing import source
+from ..tracing.ownership import Place, is_user_module, user_frames
+
+_METHODS_THAT_ADD = {
+    *("append", "appendleft", "extend", "insert", "add", "update"),
+    *("setdefault", "put", "put_nowait", "write"),
+}
+
+
+def names(code: str) -> list[str]:
+    """Returns the words of a path or a line. Those of `a.b['c'][0]` are a, b and c."""
+    return re.findall(r"[A-Za-z_]\w*", code)
+
+
+def last_name(path: str) -> str:
+    found = names(path)
+    return found[-1] if found else ""
+
+
+def line_that_feeds(
+    path: str, module: str, wanted: Callable[[Place], bool] | None = None
+) -> Place | None:
+    """Returns the line that adds to the last name in a holder's path, if only one does."""
+    name = last_name(path)
+
+    def feeds(node: ast.AST) -> bool:
+        match node:
+            case ast.Call(ast.Attribute(target, method)):
+                return method in _METHODS_THAT_ADD and _name_of(target) == name
+            case ast.AugAssign(target, ast.Add()) | ast.Assign([ast.Subscript(target)]):
+                return _name_of(target) == name
+            case ast.Assign([target], value):
+                return _name_of(target) == name and name in map(_name_of, ast.walk(value))
+        return False
+
+    return _only_line(feeds, module, wanted) if name else None
+
+
+def line_that_makes(path: str) -> Place | None:
+    """Returns the only line that gives the result of a call to one of the names in a path."""
+
+    def makes(name: str, node: ast.AST) -> bool:
+        match node:
+            case ast.Assign([target], ast.Call()) | ast.With([ast.withitem(ast.Call(), target)]):
+                return target is not None and _name_of(target) == name
+        return False
+
+    places = (_only_line(functools.partial(makes, name)) for name in reversed(names(path)))
+    return next(filter(None, places), None)
+
+
+def line_that_links(attribute: str, module: str) -> Place | None:
+    """Returns the only line that assigns to an attribute.
+
+    Assigning a mere name does not count, as that is a constructor which stores its argument.
+    """
+
+    def links(node: ast.AST) -> bool:
+        match node:
+            case ast.Assign([ast.Attribute(_, name)], value):
+                return name == attribute and not isinstance(value, ast.Name | ast.Constant)
+        return False
+
+    return _only_line(links, module)
+
+
+def line_that_starts_a_profiler() -> Place | None:
+    def starts(node: ast.AST) -> bool:
+        match node:
+            case ast.Call(ast.Attribute(owner, "start" | "__enter__")):
+                return "prof" in _name_of(owner)
+        return False
+
+    def makes(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and _name_of(node.func) == "profile"
+
+    return _only_line(starts) or _only_line(makes)
+
+
+def added_name(place: Place) -> str | None:
+    """Returns the variable that a line adds to a sum, if it adds one."""
+    file, line = place
+    for node in source.nodes(file):
+        match node:
+            case ast.AugAssign(_, ast.Add(), ast.Name(name)) if node.lineno == line:
+                return name
+            case ast.BinOp(_, ast.Add(), ast.Name(name)) if node.lineno == line:
+                return name
+    return None
+
+
+def _name_of(node: ast.AST) -> str:
+    """Returns the last name in an expression, which is b for both `a.b[0]` and `a["b"]`."""
+    while isinstance(node, ast.Subscript):
+        if isinstance(key := getattr(node.slice, "value", None), str):
+            return key
+        node = node.value
+    return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
+def _only_line(
+    matches: Callable[[ast.AST], bool],
+    module: str | None = None,
+    wanted: Callable[[Place], bool] | None = None,
+) -> Place | None:
+    """Returns the only match in `module`, or else in the running files, or else in any file."""
+    running = {frame.f_code.co_filename for frame in user_frames(sys._getframe())}
+    modules = [module for module in list(sys.modules.values()) if is_user_module(module)]
+    home = {str(m.__file__) for m in modules if m.__name__ == module}
+    for files in (home, running, {str(module.__file__) for module in modules}):
+        lines = {(file, n.lineno) for file in files for n in source.nodes(file) if matches(n)}
+        if found := [place for place in lines if wanted is None or wanted(place)]:
+            return found[0] if len(found) == 1 else None
+    return None
