@@ -5,11 +5,11 @@ import json
 
 import pytest
 from harness import SUITES, Watched, marked_line, slow
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_memleak.lookahead import linear
-from pytest_memleak.lookahead.syntax import Kind, Site
+from pytest_memleak.lookahead.conditions import Condition, Kind
 
 SPELLINGS = ["modulo", "countdown", "deadline", "triggers", "epochs", "late", "generator"]
 SPELLINGS += ["comprehension", "in_a_range", "tokens", "any_of", "stages", "ramp"]
@@ -175,8 +175,9 @@ TESTS = [
 
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.sampled_from(TESTS), *[st.integers(1, 90)] * 3, st.integers(1, 3))
+@example("int(i / n) >= 2", 1, 3, 1, 1)  # (1 - 1/3) / (1/3) is a little more than 2
 def test_the_predicted_turns_are_those_of_running_it(source, i, n, k, slope):
-    site = Site(Kind.TEST, ast.parse(source, mode="eval").body, 1)
+    condition = Condition(Kind.TEST, ast.parse(source, mode="eval").body, 1)
     values = {
         "i": linear.LinearValue(i, slope),
         "n": linear.LinearValue(n),
@@ -184,9 +185,10 @@ def test_the_predicted_turns_are_those_of_running_it(source, i, n, k, slope):
     }
     leaves = {
         leaf: values[leaf.id] if isinstance(leaf, ast.Name) else linear.LinearValue(leaf.value)
-        for leaf in site.leaves
+        for leaf in condition.leaves
     }
     code = compile(source, "", "eval")
     truths = [bool(eval(code, {"i": i + slope * v, "n": n, "k": k})) for v in range(200)]
     turns = [v for v in range(1, 200) if truths[v] != truths[v - 1]]
-    assert [v for v in linear.flips(site.test, leaves) if v < 200] == turns[: linear.FLIPS]
+    predicted = linear.truth_changes(condition.expression, leaves)
+    assert [visit for visit in predicted if visit < 200] == turns[: linear.MAX_CHANGES]

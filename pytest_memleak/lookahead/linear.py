@@ -1,32 +1,29 @@
-"""From a few readings of a test's operands to the visits at which its truth will change.
+"""Works out from a few readings of a condition's leaves when its truth will change.
 
-A value is followed as a line until the next visit at which it could bend, so a change that is
-millions of visits away is found as soon as the next one.
+Each leaf is taken to go on in a straight line. An expression of such lines is itself made of
+straight pieces: `step % 1000` rises for 1,000 visits and then drops. So an expression is evaluated
+to a value, a slope, and the number of visits for which that piece lasts. By going from the end of
+one piece to the next, a change that is millions of visits away is found as fast as a near one.
 """
 
 import ast
 import bisect
+import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .syntax import operands
+from .values import NONE, SOMETHING, RandomDraw, Reading, is_number
 
-
-class Chance(NamedTuple):
-    """A random number below this."""
-
-    limit: float
-
-
-# A string stands for anything that can only be equal or not, and None for what is not known.
-Reading = int | float | str | Chance | range | frozenset[int] | None
-NONE, SOMETHING = "", "?"
-FLIPS = 8  # so many, and it is taken to go on for ever
-_MOST_PIECES = 400
-_CLOCK_TOLERANCE = 0.3
-_COMPARE = {
+MAX_CHANGES = 8  # A truth that changes this often is taken to go on changing for ever.
+_MAX_PIECES = 400  # This bounds the work for an expression that bends often and never changes.
+_MAX_EXPONENT = 64  # A higher power could take long to calculate, and is no count of steps.
+_MIN_UNEVEN_READINGS = 3  # Any two different numbers would look like a rising or a falling sum.
+_CLOCK_TOLERANCE = 0.3  # The job reads its clock at a slightly different moment than we read ours.
+_ROUNDING_ERROR = 1e-9  # This is far above that of a few float operations, relative to the result.
+_COMPARISONS = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
@@ -39,182 +36,267 @@ _COMPARE = {
 
 
 class LinearValue(NamedTuple):
+    """A value at one visit, and how it goes on from there."""
+
     value: Any
     slope: float = 0  # per visit
-    lasts: float = math.inf  # visits, this one included, for which the line holds
+    lasts: float = math.inf  # the visits, this one included, for which the slope holds
 
 
+# Here and below, None stands for a value that is not known.
 Leaves = Mapping[ast.expr, LinearValue | None]
 
 
-def by_visit(readings: Sequence[Reading], gap: int) -> LinearValue | None:
-    """The line through readings taken `gap` steps apart, from the last on."""
-    *earlier, last = readings
-    if last is None or all(reading == last for reading in earlier):
-        return None if last is None else LinearValue(last)
-    numbers = [reading for reading in readings if type(reading) in (int, float)]
-    if len(numbers) < len(readings):
+def fit_exactly(readings: Sequence[Reading], gap: int) -> LinearValue | None:
+    """Returns the line of a constant or a counter, from readings that are `gap` steps apart."""
+    last = readings[-1]
+    if last is None:
         return None
-    rises: list[Any] = [*map(operator.sub, numbers[1:], numbers)]
-    even = all(math.isclose(rise, rises[0], rel_tol=1e-9) for rise in rises)
-    # Any two numbers lie on a line, so two must move as a counter does.
-    counts = len(rises) > 1 or abs(rises[0]) in (1, gap)
-    return LinearValue(last, rises[0]) if even and counts and math.isfinite(rises[0]) else None
-
-
-def on_average(readings: Sequence[Reading]) -> LinearValue | None:
-    """For a sum that rises unevenly, such as a count of tokens."""
-    counts = [reading for reading in readings if type(reading) is int]
-    if len(counts) < max(len(readings), 3) or not all(map(operator.lt, counts, counts[1:])):
+    if all(reading == last for reading in readings[:-1]):
+        return LinearValue(last)
+    if not all(map(is_number, readings)):
         return None
-    return LinearValue(counts[-1], (counts[-1] - counts[0]) / (len(counts) - 1))
+    rise, *other_rises = _differences(readings)
+    if other_rises:
+        is_a_line = all(math.isclose(other, rise, rel_tol=_ROUNDING_ERROR) for other in other_rises)
+    else:  # Any two numbers lie on a line, so two must move as a counter does.
+        is_a_line = abs(rise) in (1, gap)
+    return LinearValue(last, rise) if is_a_line and math.isfinite(rise) else None
 
 
-def by_clock(readings: Sequence[Any], times: Sequence[float], tick: float) -> LinearValue | None:
-    """If it keeps pace with the clock, its line for visits that are `tick` seconds apart."""
-    if not all(type(reading) is float for reading in readings):
+def fit_on_average(readings: Sequence[Reading]) -> LinearValue | None:
+    """Returns the mean line of a sum that rises unevenly, such as a count of tokens."""
+    if len(readings) < _MIN_UNEVEN_READINGS or any(type(r) is not int for r in readings):
         return None
-    rises, waits = (map(operator.sub, values[1:], values) for values in (readings, times))
-    pairs = zip(rises, waits, strict=True)
-    paced = all(abs(rise - wait) < _CLOCK_TOLERANCE * wait for rise, wait in pairs)
-    return LinearValue(readings[-1], tick) if paced else None
+    rises = _differences(readings)
+    return LinearValue(readings[-1], sum(rises) / len(rises)) if min(rises) > 0 else None
 
 
-def flips(test: ast.expr, leaves: Leaves) -> list[int]:
-    """The coming visits at which the truth differs from that at the visit before."""
-    found: list[int] = []
+def fit_to_clock(
+    readings: Sequence[Reading], times: Sequence[float], tick_seconds: float
+) -> LinearValue | None:
+    """Returns the line of a value that keeps pace with `times`, for visits one tick apart."""
+    if any(type(reading) is not float for reading in readings):
+        return None
+    pairs = zip(_differences(readings), _differences(times), strict=True)
+    keeps_pace = all(abs(rise - wait) < _CLOCK_TOLERANCE * wait for rise, wait in pairs)
+    return LinearValue(readings[-1], tick_seconds) if keeps_pace else None
+
+
+def truth_changes(test: ast.expr, leaves: Leaves) -> list[int]:
+    """Returns the visits, counted from the last one read, at which a test's truth will change."""
+    changes: list[int] = []
     visit, before = 0, None
-    for _ in range(_MOST_PIECES):
-        now = _truth(_course(test, leaves, visit))
-        if now is None:
+    for _ in range(_MAX_PIECES):
+        truth = _truth(_evaluate(test, leaves, visit))
+        if truth is None:
             break
-        found += [visit] * (before is not None and now.value != before)
-        if now.lasts == math.inf or len(found) == FLIPS:
+        if before is not None and truth.value != before:
+            changes.append(visit)
+        if truth.lasts == math.inf or len(changes) == MAX_CHANGES:
             break
-        visit, before = visit + int(now.lasts), now.value
-    return found
+        visit, before = visit + int(truth.lasts), truth.value
+    return changes
 
 
-def chance(test: ast.expr, leaves: Leaves) -> float | None:
-    """Of the rarer outcome, for a random number against a constant."""
+def probability(test: ast.expr, leaves: Leaves) -> float | None:
+    """Returns the probability of the rarer outcome of a test such as `random() < 0.01`."""
     for node in ast.walk(test):
         if isinstance(node, ast.Compare) and len(node.ops) == 1:
-            sides = [_course(side, leaves, 0) for side in operands(node)]
+            sides = [_evaluate(side, leaves, 0) for side in operands(node)]
             values = [side.value for side in sides if side and not side.slope]
-            bars = [value for value in values if type(value) is float and 0 < value < 1]
-            if bars and any(type(value) is Chance for value in values):
-                return min(bars[0], 1 - bars[0])
+            thresholds = [value for value in values if type(value) is float and 0 < value < 1]
+            if thresholds and any(type(value) is RandomDraw for value in values):
+                return min(thresholds[0], 1 - thresholds[0])
     return None
 
 
-def _course(node: ast.expr, leaves: Leaves, visit: int) -> LinearValue | None:
+def _differences(numbers: Sequence[Any]) -> list[float]:
+    return [later - earlier for earlier, later in itertools.pairwise(numbers)]
+
+
+def _whole_visits(visits: float) -> int:
+    """Rounds the length of a piece up, unless only a rounding error puts it above a whole number.
+
+    A piece that ends too soon is merely evaluated again, but one that ends late hides a change.
+    """
+    return max(math.ceil(visits * (1 - _ROUNDING_ERROR)), 1)
+
+
+def _evaluate(node: ast.expr, leaves: Leaves, visit: int) -> LinearValue | None:
+    """Returns the piece of an expression that begins at a coming visit."""
     if node in leaves:
         leaf = leaves[node]
-        return leaf._replace(value=leaf.value + leaf.slope * visit) if leaf and leaf.slope else leaf
-    parts = [_course(part, leaves, visit) for part in operands(node)]
+        if leaf and leaf.slope:
+            return leaf._replace(value=leaf.value + leaf.slope * visit)
+        return leaf
+    parts = [_evaluate(part, leaves, visit) for part in operands(node)]
     try:
-        match node:
-            case ast.BoolOp(kind):
-                return _joined([*map(_truth, parts)], isinstance(kind, ast.Or))
-            case ast.Compare(_, kinds):
-                return _joined([*map(_compared, parts, kinds, parts[1:])], decisive=False)
-            case ast.UnaryOp(ast.Not()):
-                truth = _truth(parts[0])
-                return truth and truth._replace(value=not truth.value)
-            case ast.Call(ast.Name("bool")):
-                return _truth(parts[0])
-        numbers = [p for p in parts if p and isinstance(p.value, int | float)]
-        return _calculated(node, *numbers) if len(numbers) == len(parts) else None
-    except (ArithmeticError, ValueError):
+        return _apply(node, parts)
+    except (ArithmeticError, ValueError):  # The job's own code would fail at this visit too.
         return None
 
 
-def _truth(course: LinearValue | None) -> LinearValue | None:
-    if course is None or type(course.value) is Chance:
+def _apply(node: ast.expr, parts: list[LinearValue | None]) -> LinearValue | None:
+    """Applies a node's operator or function to the values of its operands."""
+    match node:
+        case ast.BoolOp(connective):
+            return _connect(list(map(_truth, parts)), decisive=isinstance(connective, ast.Or))
+        case ast.Compare(_, comparisons):
+            return _connect(list(map(_compare, parts, comparisons, parts[1:])), decisive=False)
+        case ast.UnaryOp(ast.Not()):
+            truth = _truth(parts[0])
+            return truth._replace(value=not truth.value) if truth else None
+        case ast.Call(ast.Name("bool")):
+            return _truth(parts[0])
+    numbers = [part for part in parts if part and isinstance(part.value, int | float)]
+    if len(numbers) < len(parts):
         return None
-    if not course.slope:
-        return course._replace(value=bool(course.value))
-    return _compared(course, ast.NotEq(), LinearValue(0))
+    match node:
+        case ast.UnaryOp(ast.USub()):
+            return _negate(numbers[0])
+        case ast.BinOp(op=operation):
+            return _calculate(numbers[0], operation, numbers[1])
+        case ast.Call(ast.Name(name)):
+            return _call_builtin(name, numbers)
+    return None
 
 
-def _joined(truths: Sequence[LinearValue | None], decisive: bool) -> LinearValue | None:
-    """`and` or `or`. A part that is not known is taken to leave it to the others."""
+def _truth(value: LinearValue | None) -> LinearValue | None:
+    if value is None or type(value.value) is RandomDraw:
+        return None
+    if not value.slope:
+        return value._replace(value=bool(value.value))
+    return _compare(value, ast.NotEq(), LinearValue(0))
+
+
+def _connect(truths: Sequence[LinearValue | None], decisive: bool) -> LinearValue | None:
+    """Returns `or` if one True is `decisive`, and `and` if one False is.
+
+    A part that is not known is taken to leave the decision to the others.
+    """
     known = [truth for truth in truths if truth]
     if deciding := [truth.lasts for truth in known if truth.value == decisive]:
         return LinearValue(decisive, 0, max(deciding))
     return LinearValue(not decisive, 0, min(truth.lasts for truth in known)) if known else None
 
 
-def _compared(
-    left: LinearValue | None, kind: ast.cmpop, right: LinearValue | None
+def _compare(
+    left: LinearValue | None, comparison: ast.cmpop, right: LinearValue | None
 ) -> LinearValue | None:
     if left is None or right is None:
         return None
-    a, b, lasts = left.value, right.value, min(left.lasts, right.lasts)
-    numbers = isinstance(a, int | float), isinstance(b, int | float)
-    if isinstance(kind, ast.In | ast.NotIn):
-        if not (isinstance(a, int) and isinstance(b, range | frozenset)) or left.slope < 0:
-            return None
-        members = b if isinstance(b, range) else sorted(b)
-        ahead = members[bisect.bisect_right(members, a) :][:1] if left.slope else []
-        until = min((math.ceil((member - a) / left.slope) for member in ahead), default=math.inf)
-        inside = a in b
-        until = 1 if inside and left.slope else until
-        return LinearValue(inside == isinstance(kind, ast.In), 0, min(until, lasts))
-    compare = _COMPARE[type(kind)]
-    if not all(numbers):
-        known = compare in (operator.eq, operator.ne) and (
-            NONE in (a, b) or SOMETHING not in (a, b)
-        )
-        return LinearValue(compare(a, b), 0, lasts) if known else None
-    slope = left.slope - right.slope
-    meets = (b - a) / slope if slope else -1
-    until = max(math.ceil(meets), 1) if 0 <= meets < math.inf else math.inf
-    return LinearValue(compare(a, b), 0, min(until, lasts))
+    if isinstance(comparison, ast.In | ast.NotIn):
+        return _is_member(left, right, negated=isinstance(comparison, ast.NotIn))
+    compare, a, b = _COMPARISONS[type(comparison)], left.value, right.value
+    lasts = min(left.lasts, right.lasts)
+    if not (isinstance(a, int | float) and isinstance(b, int | float)):
+        # Of an object that was read as SOMETHING, we know only that it is not None.
+        can_tell = NONE in (a, b) or SOMETHING not in (a, b)
+        is_equality = compare in (operator.eq, operator.ne)
+        return LinearValue(compare(a, b), 0, lasts) if can_tell and is_equality else None
+    if closing_speed := left.slope - right.slope:
+        visits_until_equal = (b - a) / closing_speed
+        if 0 <= visits_until_equal < math.inf:
+            lasts = min(lasts, _whole_visits(visits_until_equal))
+    return LinearValue(compare(a, b), 0, lasts)
 
 
-def _calculated(node: ast.expr, *parts: LinearValue) -> LinearValue | None:
-    (a, da, _), (b, db, _) = parts[0], parts[-1]
-    lasts = min(part.lasts for part in parts)
-    match node:
-        case ast.UnaryOp(ast.USub()):
-            return LinearValue(-a, -da, lasts)
-        case ast.BinOp(op=ast.Add()):
-            return LinearValue(a + b, da + db, lasts)
-        case ast.BinOp(op=ast.Sub()):
-            return LinearValue(a - b, da - db, lasts)
-        case ast.BinOp(op=ast.Mult()) if not (da and db):
-            return LinearValue(a * b, a * db + b * da, lasts)
-        case ast.BinOp(op=ast.Div()) if not db:
-            return LinearValue(a / b, da / b, lasts)
-        case ast.BinOp(op=ast.Pow() | ast.LShift() as kind) if not (da or db) and abs(b) < 64:
-            return LinearValue(a**b if isinstance(kind, ast.Pow) else a * 2**b, 0, lasts)
-        case ast.BinOp(op=ast.Mod() | ast.FloorDiv() as kind) if not db and b > 0:
-            return _divided(parts[0], b, lasts)[isinstance(kind, ast.Mod)]
-        case ast.BinOp(op=ast.BitAnd()) if not db and type(b) is int and b > 0 == b & (b + 1):
-            return _divided(parts[0], b + 1, lasts)[1]
-        case ast.Call(ast.Name("int")) if da % 1:
-            return _divided(parts[0], 1, lasts)[0]
-        case ast.Call(ast.Name("int" | "float" as name)):
-            return LinearValue(int(a) if name == "int" else a, da, lasts)
-        case ast.Call(ast.Name("abs")):
-            return _chosen([parts[0], LinearValue(-a, -da, lasts)], ast.GtE(), max)
-        case ast.Call(ast.Name("min" | "max" as name)) if len(parts) > 1:
-            return _chosen(parts, *((ast.LtE(), min) if name == "min" else (ast.GtE(), max)))
+def _is_member(item: LinearValue, container: LinearValue, negated: bool) -> LinearValue | None:
+    """Returns `item in container` for a whole number that stands still or rises."""
+    number, members = item.value, container.value
+    if not (isinstance(number, int) and isinstance(members, range | frozenset)) or item.slope < 0:
+        return None
+    is_inside, lasts = number in members, min(item.lasts, container.lasts)
+    if item.slope and is_inside:
+        lasts = 1
+    elif item.slope:
+        ordered = members if isinstance(members, range) else sorted(members)
+        if ahead := ordered[bisect.bisect_right(ordered, number) :]:
+            lasts = min(lasts, math.ceil((ahead[0] - number) / item.slope))
+    return LinearValue(is_inside != negated, 0, lasts)
+
+
+def _calculate(a: LinearValue, operation: ast.operator, b: LinearValue) -> LinearValue | None:
+    """Returns the result of a binary operator, if that is made of straight pieces."""
+    lasts = min(a.lasts, b.lasts)
+    match operation:
+        case ast.Add():
+            return LinearValue(a.value + b.value, a.slope + b.slope, lasts)
+        case ast.Sub():
+            return LinearValue(a.value - b.value, a.slope - b.slope, lasts)
+        case ast.Mult() if not (a.slope and b.slope):
+            return LinearValue(a.value * b.value, a.value * b.slope + b.value * a.slope, lasts)
+    if b.slope:
+        return None
+    return _calculate_with_constant(a._replace(lasts=lasts), operation, b.value)
+
+
+def _calculate_with_constant(a: LinearValue, operation: ast.operator, b: Any) -> LinearValue | None:
+    match operation:
+        case ast.Div():
+            return LinearValue(a.value / b, a.slope / b, a.lasts)
+        case ast.Pow() if not a.slope and abs(b) < _MAX_EXPONENT:
+            return a._replace(value=a.value**b)
+        case ast.LShift() if not a.slope and abs(b) < _MAX_EXPONENT:
+            return a._replace(value=a.value * 2**b)
+        case ast.FloorDiv() if b > 0:
+            return _divide(a, b).quotient
+        case ast.Mod() if b > 0:
+            return _divide(a, b).remainder
+        case ast.BitAnd() if _is_a_mask_of_low_bits(b):
+            return _divide(a, b + 1).remainder
     return None
 
 
-def _chosen(parts: Sequence[LinearValue], kind: ast.cmpop, choose: Any) -> LinearValue:
-    best: LinearValue = choose(parts)
-    holds = (_compared(best, kind, other) for other in parts)
-    return best._replace(lasts=min(truth.lasts for truth in holds if truth))
+def _is_a_mask_of_low_bits(number: object) -> bool:
+    return type(number) is int and number > 0 and number & (number + 1) == 0
 
 
-def _divided(course: LinearValue, by: float, lasts: float) -> tuple[LinearValue, LinearValue]:
-    """The quotient and the remainder."""
-    (whole, rest), slope = divmod(course.value, by), course.slope
-    if not slope % by:
-        return LinearValue(whole, slope // by, lasts), LinearValue(rest, 0, lasts)
-    until = math.ceil((by - rest) / slope) if slope > 0 else rest // -slope + 1
-    lasts = min(max(until, 1), lasts)
-    return LinearValue(whole, 0, lasts), LinearValue(rest, slope, lasts)
+def _call_builtin(name: str, arguments: list[LinearValue]) -> LinearValue | None:
+    first = arguments[0]
+    match name:
+        case "int" if first.slope % 1:
+            return _divide(first, 1).quotient
+        case "int":
+            return first._replace(value=int(first.value))
+        case "float":
+            return first
+        case "abs":
+            return _largest([first, _negate(first)])
+        case "max" if len(arguments) > 1:
+            return _largest(arguments)
+        case "min" if len(arguments) > 1:
+            return _negate(_largest(list(map(_negate, arguments))))
+    return None
+
+
+def _negate(number: LinearValue) -> LinearValue:
+    return LinearValue(-number.value, -number.slope, number.lasts)
+
+
+def _largest(numbers: Sequence[LinearValue]) -> LinearValue:
+    """Returns the largest number, for as long as no other overtakes it."""
+    largest = max(numbers)  # Of equal values, this is the one that rises fastest.
+    leads = (_compare(largest, ast.GtE(), other) for other in numbers)
+    return largest._replace(lasts=min(lead.lasts for lead in leads if lead))
+
+
+class _Division(NamedTuple):
+    """The two results of `divmod`."""
+
+    quotient: LinearValue
+    remainder: LinearValue
+
+
+def _divide(number: LinearValue, divisor: float) -> _Division:
+    """Returns `divmod` by a positive constant, until the remainder next wraps round."""
+    quotient, remainder = divmod(number.value, divisor)
+    slope, lasts = number.slope, number.lasts
+    if slope % divisor == 0:  # The remainder is the same at every visit.
+        return _Division(
+            LinearValue(quotient, slope // divisor, lasts), LinearValue(remainder, 0, lasts)
+        )
+    wraps_in = (divisor - remainder) / slope if slope > 0 else remainder // -slope + 1
+    lasts = min(lasts, _whole_visits(wraps_in))
+    return _Division(LinearValue(quotient, 0, lasts), LinearValue(remainder, slope, lasts))
