@@ -81,7 +81,7 @@ def test_a_count_of_pinned_bytes_that_never_falls(fake, held, never_falls):
     stats = {f"{held}_bytes": {"current": 4096}, f"{never_falls}_bytes": {"current": 10**9}}
     fake(torch.cuda, is_initialized=lambda: True, host_memory_stats_as_nested_dict=lambda: stats)
     fake(pinned, _other_signals=list)
-    pinned.Pinned().add_to(sample := {})
+    pinned.PinnedProbe().add_to_sample(0, sample := {})
     assert sample == {s.PINNED: 4096}
 
 
@@ -136,8 +136,8 @@ def test_a_ceiling_fails_only_if_it_keeps_rising(law):
             "growing": 1e7 + np.arange(10_001) * rng.uniform(1e4, 1e5),
         }[law]
         peaks = np.maximum.accumulate(sizes)[::50]
-        call = judge_ceiling(Shape(x, peaks, 4000, None), 5000, Ending.LENGTH)
-        assert call is (Judgement.OVER if law == "growing" else Judgement.UNDER)
+        judgement = judge_ceiling(Shape(x, peaks, 4000, None), 5000, Ending.LENGTH)
+        assert judgement is (Judgement.OVER if law == "growing" else Judgement.UNDER)
 
 
 def test_each_rank_gets_a_device(fake):

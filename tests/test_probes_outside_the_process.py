@@ -42,9 +42,9 @@ def test_a_mapped_file_counts_once(suite):
     assert suite["mapped_counts_once"].entry["host_mb_per_1k"] == pytest.approx(16.4, rel=0.1)
 
 
-@pytest.mark.parametrize("witness", ["kernel", "container"])
-def test_a_neighbour_fails_nothing(suite, witness):
-    case = ran(suite[f"neighbour[{witness}]"])
+@pytest.mark.parametrize("system", ["kernel", "container"])
+def test_a_neighbour_fails_nothing(suite, system):
+    case = ran(suite[f"neighbour[{system}]"])
     case.assert_passed()
     assert case.entry["steps"] == 256
 

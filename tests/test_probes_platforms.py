@@ -32,7 +32,10 @@ def test_the_counters_of_an_old_glibc_are_followed_past_4_gib():
 
 
 READS_OBJECTS = """
-import json
+import json, sys, types
+# This Python may have no numpy, which these two import and the reader does not need.
+for name in ("pytest_memleak.signals", "pytest_memleak.probes.probe"):
+    sys.modules[name] = types.SimpleNamespace(Sample=dict, Probe=object)
 from pytest_memleak.probes.objects import python_objects
 before = python_objects().read().used
 kept = [bytes(20_000) for _ in range(1000)]

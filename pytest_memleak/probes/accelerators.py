@@ -1,4 +1,4 @@
-"""Devices other than CUDA's, such as XPU and MPS. A build of torch has one kind at most."""
+"""Reads devices other than CUDA's, such as XPU and MPS. A build of torch has one kind at most."""
 
 import functools
 import sys
@@ -9,26 +9,35 @@ from ..compat import torch_private
 from ..support.debug import suppressed
 from .collector import objects_but_tuples
 
+# Modules that add devices which are not of torch's own accelerator.
 _BACKENDS = {"torch_xla", torch_private.LAZY_BACKEND, "torch_directml"}
-_LACKING = (AttributeError, RuntimeError)  # NotImplementedError is one
+# A backend or a torch that lacks a function raises one of these, or NotImplementedError.
+_LACKING = (AttributeError, RuntimeError)
 
 
 def in_use(torch: Any) -> Iterator[tuple[str, int, bool]]:
-    """The family and index of each, and whether torch counts its bytes."""
-    if family := _family(torch):
-        module = getattr(torch, family)
-        started = getattr(module, "is_initialized", None) or getattr(
-            module, "current_allocated_memory", lambda: True
-        )
-        for index in range(module.device_count() if started() else 0):
-            if not (counted := stats(torch, index)) and not index:
-                yield family, index, False
-            elif counted.get("allocated_bytes", {}).get("all", {}).get("peak"):
-                yield family, index, True
+    """Yields the family and index of each device in use, and whether torch counts its bytes."""
+    family = _family(torch)
+    if not family or not _has_started(module := getattr(torch, family)):
+        return
+    for index in range(module.device_count()):
+        counted = stats(torch, index)
+        if not counted and index == 0:  # without counters, only the first is taken to be in use
+            yield family, index, False
+        elif counted.get("allocated_bytes", {}).get("all", {}).get("peak"):
+            yield family, index, True
+
+
+def _has_started(module: Any) -> bool:
+    if hasattr(module, "is_initialized"):
+        return bool(module.is_initialized())
+    if hasattr(module, "current_allocated_memory"):  # MPS
+        return bool(module.current_allocated_memory())
+    return True
 
 
 def stats(torch: Any, index: int) -> dict[str, Any]:
-    """Nested, as CUDA's are."""
+    """Returns the allocator's statistics, nested as CUDA's are."""
     nested: dict[str, Any] = {}
     with suppressed(*_LACKING):
         for key, value in torch.accelerator.memory_stats(index).items():
@@ -45,6 +54,7 @@ def total(torch: Any, index: int) -> int | None:
 
 @functools.cache
 def _family(torch: Any) -> str | None:
+    """Returns the kind of accelerator that this build of torch has, unless that is CUDA."""
     if torch.version.cuda or torch.version.hip:
         return None
     with suppressed(*_LACKING):  # torch.accelerator is from 2.6

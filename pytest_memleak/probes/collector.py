@@ -1,5 +1,9 @@
-"""Python's collector. Freezing what exists cuts a collection from 0.1 s to microseconds."""
+"""Controls Python's garbage collector, so that garbage is not measured as growth.
 
+Freezing the objects that exist cuts a collection from 0.1 s to microseconds.
+"""
+
+import enum
 import gc
 import itertools
 import operator
@@ -10,8 +14,18 @@ from ..support.debug import suppressed
 
 # Python 3.12 starts with a few hundred objects frozen; a user's freeze takes in far more.
 _FROZEN_BY_PYTHON = 2000
-_OLDEST = 2  # generation
-_state: set[str] = set()  # "collecting" for us, or "thawed" for a collection of the job
+_OLDEST_GENERATION = 2
+
+
+class _Collection(enum.Enum):
+    """Which collection is running, as far as that matters to the freeze."""
+
+    NONE = enum.auto()
+    OURS = enum.auto()
+    THE_JOBS = enum.auto()  # its own call of `gc.collect()`, for which everything is thawed
+
+
+_running = _Collection.NONE
 
 
 def collector_on() -> bool:
@@ -19,17 +33,18 @@ def collector_on() -> bool:
 
 
 def may_freeze() -> bool:
-    """A freeze can only be undone as a whole, so the user's own is left alone."""
+    """Whether the user has frozen nothing. We could undo our freeze only together with theirs."""
     return gc.get_freeze_count() < _FROZEN_BY_PYTHON
 
 
 def collect() -> None:
     """Collects the garbage that is not frozen."""
-    _state.add("collecting")
+    global _running
+    _running = _Collection.OURS
     try:
         gc.collect()
     finally:
-        _state.discard("collecting")
+        _running = _Collection.NONE
 
 
 def freeze() -> None:
@@ -50,34 +65,38 @@ def thaw() -> None:
 
 
 def stay_frozen() -> None:
-    """For when no more code of the job will run, since a process ends sooner frozen."""
-    with suppressed(ValueError):
+    """Stops thawing for the job, once none of its code will run. A frozen process ends sooner."""
+    if _on_collection in gc.callbacks:
         gc.callbacks.remove(_on_collection)
 
 
 def _on_collection(phase: str, info: dict[str, int]) -> None:
+    """Thaws everything for a full collection that the job has asked for, and freezes it after."""
+    global _running
     if phase == "stop":
-        if "thawed" in _state:
-            _state.discard("thawed")
+        if _running is _Collection.THE_JOBS:
+            _running = _Collection.NONE
             gc.freeze()
-    elif info["generation"] == _OLDEST and "collecting" not in _state:
-        automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
-        if not automatic:
-            _state.add("thawed")
+    elif info["generation"] == _OLDEST_GENERATION and _running is not _Collection.OURS:
+        is_automatic = collector_on() and gc.get_count()[0] > gc.get_threshold()[0]
+        if not is_automatic:
+            _running = _Collection.THE_JOBS
             gc.unfreeze()
 
 
 def objects_but_tuples(*generation: int) -> list[Any]:
-    """Another thread may be building a tuple, and fails if that has gained a reference.
+    """Returns what `gc.get_objects` does, without the tuples.
 
-    So they are dropped in one compiled call, within which no other thread runs.
+    Another thread may be building a tuple, and fails if that has gained a reference. So the list
+    is fetched, filtered and emptied by lazy iterators, which one call of `list` then drives. That
+    runs no bytecode, so no other thread runs meanwhile.
     """
     everything: list[Any] = []
     fill = map(everything.extend, itertools.starmap(gc.get_objects, [generation]))
-    wanted = map(operator.is_not, map(type, everything), itertools.repeat(tuple))
-    drop = itertools.starmap(everything.clear, [()])
-    kept = itertools.compress(everything, wanted)
-    found = list(itertools.chain(filter(None, fill), kept, filter(None, drop)))
+    is_wanted = map(operator.is_not, map(type, everything), itertools.repeat(tuple))
+    wanted = itertools.compress(everything, is_wanted)
+    empty = itertools.starmap(everything.clear, [()])
+    found = list(itertools.chain(filter(None, fill), wanted, filter(None, empty)))
     # It may hold itself, and would then keep everything until the next collection.
     with suppressed(ValueError):
         del found[operator.indexOf(map(operator.is_, found, itertools.repeat(found)), True)]

@@ -1,11 +1,12 @@
-"""A process's GPU memory as the NVIDIA driver sees it, through NVML."""
+"""Reads a process's GPU memory as the NVIDIA driver sees it, through NVML."""
 
 from typing import Any
 
 from ..support.debug import suppressed
 from ..support.unpatched import os
 
-_MUST_SHOW_BYTES = 8 * 2**20  # the driver hands out 2 MiB at a time
+# The driver hands out 2 MiB at a time, so it must show it if torch reserves this much more.
+_MUST_SHOW_BYTES = 8 * 2**20
 
 
 class Unavailable(Exception):
@@ -13,7 +14,11 @@ class Unavailable(Exception):
 
 
 class Driver:
-    """NVML may be absent, older than its binding, or blind inside a container."""
+    """A connection to NVML.
+
+    NVML may be absent, older than its binding, or unable to tell processes apart in a container.
+    Each method raises `Unavailable` then.
+    """
 
     def __init__(self) -> None:
         import pynvml
@@ -52,7 +57,8 @@ class Driver:
         own = held.get(self.own_ids[uuid], 0)
         first_own, first_reserved = self._first.setdefault(uuid, (own, reserved))
         stands_still = own == first_own and reserved - first_reserved > _MUST_SHOW_BYTES
-        if not own or (self.own_ids[uuid] != os.getpid() and (own < reserved or stands_still)):
+        is_a_guess = self.own_ids[uuid] != os.getpid()
+        if not own or (is_a_guess and (own < reserved or stands_still)):
             raise Unavailable("NVML does not say which memory is this process's, as in containers")
         return own
 

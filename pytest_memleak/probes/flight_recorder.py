@@ -1,4 +1,4 @@
-"""Keep torch's record of recent collectives from looking like a leak.
+"""Keeps torch's record of recent collectives from looking like a leak.
 
 It is a ring that fills over a job's first 2,000 collectives. It can be turned off only before a
 process group is made, and a job may need it to debug a hang. So its size is worked out from its
@@ -11,23 +11,32 @@ from dataclasses import dataclass
 from .. import signals as s
 from ..compat import torch_private
 from ..support.unpatched import os
+from .probe import Probe
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _USUAL_SIZE = 2000
 # Measured on torch 2.13 and 2.14: an entry's place in a vector, its own parts, and each frame of
 # its Python stack. Both vectors double as they grow.
 _SLOT_BYTES, _ENTRY_BYTES, _FRAME_BYTES = 512, 224, 16
-_MOST_STACKS = 256  # that are read, since a thousand take seconds
+# The stacks are read only up to this many entries, since a thousand take seconds.
+_MOST_STACKS = 256
+# The key of our own group among those of the job, which are keyed by their ids.
+_OUR_GROUP = 0
 
 
 @dataclass
 class _Ring:
+    """What was learned from reading one backend's record."""
+
     uncounted: int  # entries beyond the collectives that were counted; negative if there are fewer
     entry_bytes: float | None  # None if it records nothing
 
 
-class FlightRecorder:
+class FlightRecorderProbe(Probe):
+    """Subtracts the record from `heap` and `resident`. It has no signal of its own."""
+
     def __init__(self, votes: Callable[[], int]) -> None:
+        """`votes` counts our own collectives, which torch may record too."""
         size = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), "")
         self._size = int(size) if size.strip().isdigit() else _USUAL_SIZE
         self._votes = votes
@@ -35,23 +44,25 @@ class FlightRecorder:
         self._first: dict[str, int] = {}
         self._rings: dict[str, _Ring] = {}
 
-    def subtract_from(self, sample: s.Sample) -> None:
-        if size := self._size and sum(self._bytes(*pair) for pair in self._collectives().items()):
+    def add_to_sample(self, step: int, sample: s.Sample) -> None:
+        if not self._size:  # the job has turned it off
+            return
+        if size := sum(self._bytes(*pair) for pair in self._collectives().items()):
             for spec in sample.keys() & {s.HEAP, s.RESIDENT}:
                 sample[spec] -= size
 
     def _collectives(self) -> dict[str, int]:
-        """gloo and NCCL have a ring each."""
+        """Returns the number of collectives so far by backend, as each has a ring of its own."""
         for group in torch_private.process_groups():
             for name, backend in torch_private.recording_backends(group).items():
                 counted = torch_private.collectives_started(backend)
                 self._counts.setdefault(name, {})[id(group)] = counted
         if self._counts and torch_private.records_unregistered_groups():
-            self._counts.setdefault("gloo", {})[0] = self._votes()
+            self._counts.setdefault("gloo", {})[_OUR_GROUP] = self._votes()
         return {name: sum(groups.values()) for name, groups in self._counts.items()}
 
     def _bytes(self, backend: str, counted: int) -> int:
-        """The ring is read once, when the steps have made some collectives."""
+        """Returns what a ring has gained. It is read once, when the steps have added to it."""
         new = counted - self._first.setdefault(backend, counted)
         if new > 0 and backend not in self._rings:
             depths = torch_private.recorded_stack_depths(backend, counted <= _MOST_STACKS)
@@ -69,4 +80,5 @@ class FlightRecorder:
 
 
 def _power_of_two(count: int) -> int:
-    return count and 1 << (count - 1).bit_length()
+    """Returns the capacity of a vector that has doubled until it holds `count` items."""
+    return 1 << (count - 1).bit_length() if count else 0

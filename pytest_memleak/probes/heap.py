@@ -1,4 +1,4 @@
-"""Bytes in use in malloc, checked before being trusted."""
+"""Reads the bytes in use in malloc, from whichever allocator's statistics are shown to work."""
 
 import ctypes
 import functools
@@ -10,44 +10,94 @@ from typing import Any
 import numpy as np
 import psutil
 
+from .. import signals as s
 from ..compat.torch_private import loaded
-from .objects import Usage, libc, python_objects
+from .objects import ObjectsProbe, Usage, libc, python_objects
+from .probe import Probe
 
-# Freeing a block of over 128 KiB would make glibc keep all blocks up to that size from then on.
+# Statistics are tested with a block of this size. Freeing one of over 128 KiB would make glibc
+# keep all blocks up to that size from then on.
 TEST_BYTES = 100_000
+# They must move by this share of it in one of this many tries, as other threads may free memory.
+_TEST_SHARE = 0.9
+_TEST_TRIES = 3
+
 OLD_GLIBC = "glibc before 2.33"
+_MALLINFO_FIELDS = (
+    *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+    *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+)
 
 Reader = Callable[[], Usage]
 
 
 @dataclass(frozen=True)
 class Heap:
+    """The statistics of the allocator that this process uses."""
+
     name: str
     read: Reader
-    sees_tensors: bool
-    knows_reserved: bool
+    sees_tensors: bool  # torch has no allocator of its own beside this one
+    knows_reserved: bool  # it also tells what it keeps of freed memory
+
+
+class HeapProbe(Probe):
+    """Reads `heap` and, if the allocators tell what they reserve, `free_heap` and `mapped`.
+
+    It is read after `objects`, and after the probe that reads the address space.
+    """
+
+    def __init__(self, heap: Heap | None, objects: ObjectsProbe) -> None:
+        self._heap, self._objects = heap, objects
+
+    def add_to_sample(self, step: int, sample: s.Sample) -> None:
+        if not self._heap:
+            return
+        used, reserved = self._heap.read()
+        sample[s.HEAP] = used
+        if self._heap.knows_reserved and self._objects.knows_reserved:
+            sample[s.FREE_HEAP] = reserved - used
+            sample[s.MAPPED] = sample[s.ADDRESS] - reserved - self._objects.reserved
+
+    def notes(self) -> Iterator[str]:
+        if self._heap and self._heap.name == OLD_GLIBC:
+            yield "Before glibc 2.33, the heap is misread if it moves by 2 GiB between two samples."
 
 
 @functools.cache
 def find_heap() -> Heap | None:
-    """The statistics that move when memory is allocated. Under another malloc, glibc's don't."""
-    partial, torch = None, loaded()
+    """Returns the statistics that move when memory is allocated, with a tensor if torch is loaded.
 
-    def allocate() -> object:
-        return torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu") if torch else _malloc()
-
+    They have to be tried, since those of glibc stand still under another malloc.
+    """
+    without_tensors = None
     for name, read in _candidates():
-        if _moves(read, allocate):
+        if _moves(read, _tensor if loaded() else _malloc):
             return Heap(name, read, sees_tensors=True, knows_reserved=name.startswith("glibc"))
-        if partial is None and _moves(read, _malloc):
-            partial = Heap(name, read, sees_tensors=False, knows_reserved=False)
-    return partial
+        if without_tensors is None and _moves(read, _malloc):
+            without_tensors = Heap(name, read, sees_tensors=False, knows_reserved=False)
+    return without_tensors
+
+
+def sees_tensors(heap: Heap | None) -> bool:
+    return heap is not None and heap.sees_tensors
+
+
+def live_bytes() -> int:
+    """Returns all that this process has allocated and not freed, as far as its allocators tell."""
+    heap = find_heap()
+    return (heap.read().used if heap else 0) + python_objects().read().used
 
 
 def trim() -> None:
-    """Give free heap back to the system, so that a leak cannot hide in it."""
+    """Gives free heap back to the system, so that a leak cannot hide in it."""
     if hasattr(psutil, "heap_trim"):
         psutil.heap_trim()
+
+
+def _tensor() -> object:
+    torch = loaded()
+    return torch.empty(TEST_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def _malloc() -> object:
@@ -55,23 +105,18 @@ def _malloc() -> object:
 
 
 def _moves(read: Reader, allocate: Callable[[], object]) -> bool:
-    for _ in range(3):  # another thread may free memory at the same moment
+    for _ in range(_TEST_TRIES):
         before = read().used
         held = allocate()
         moved = read().used - before
         del held
-        if moved >= 0.9 * TEST_BYTES:
+        if moved >= _TEST_SHARE * TEST_BYTES:
             return True
     return False
 
 
-_MALLINFO_FIELDS = (
-    *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
-    *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
-)
-
-
 def _candidates() -> Iterator[tuple[str, Reader]]:
+    """Yields each allocator that the process has loaded, those that replace glibc's first."""
     c = libc()
     if hasattr(c, "mallctl"):
         yield "jemalloc", _jemalloc(c.mallctl)
@@ -97,7 +142,7 @@ def _glibc(mallinfo: Any, counter: Any) -> Reader:
 
 
 def _unwrapped(read: Reader) -> Reader:
-    """Follows counters of 32 bits, provided that they move by under 2 GiB between readings."""
+    """Follows counters of 32 bits as they wrap, if they move by under 2 GiB between readings."""
     last = Usage(0, 0)
 
     def follow() -> Usage:
@@ -137,9 +182,3 @@ def _tcmalloc(get: Any) -> Reader:
         return Usage(value.value, value.value)
 
     return read
-
-
-def live_bytes() -> int:
-    """All that this process has allocated and not freed, as far as its allocators tell."""
-    heap = find_heap()
-    return (heap.read().used if heap else 0) + python_objects().read().used

@@ -1,4 +1,4 @@
-"""How much memory and how many handles the process may still take."""
+"""Reads how much memory and how many handles the process may still take."""
 
 import re
 import sys
@@ -11,13 +11,14 @@ from ..support.debug import suppressed
 from ..support.unpatched import os, read_bytes
 from .process import PROC, kilobytes
 
-# The limit, the usage, and the page cache in it, all of which the kernel can take back.
+# The files with the limit and the usage, and the key of the page cache. That is part of the usage,
+# but the kernel can take it back.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", rb"total_(?:in)?active_file")
 _CGROUP_V2 = ("memory.max", "memory.current", rb"(?:in)?active_file")
 
 
 def host_room() -> Room:
-    """The tightest of the machine's memory, the cgroups' limits and the resource limits."""
+    """Returns the tightest of the machine's memory, the cgroups' limits and the resource limits."""
     if not PROC:
         machine = psutil.virtual_memory()
         return Room(machine.available, machine.total)
@@ -26,7 +27,7 @@ def host_room() -> Room:
 
 
 def oom_kills(root: str = "/") -> int | None:
-    """How many processes the kernel has killed for memory: in our cgroup, or else anywhere."""
+    """Counts the processes that the kernel has killed for memory, in our cgroup or else in all."""
     nearest = _cgroups(root, "memory")[::-1]
     files = [f"{f}/{name}" for f in nearest for name in ("memory.events", "memory.oom_control")]
     for file in (*files, f"{root}/proc/vmstat"):
@@ -37,12 +38,11 @@ def oom_kills(root: str = "/") -> int | None:
 
 
 def shared_room() -> int:
-    """Free space in /dev/shm, which containers often keep at 64 MB."""
-    try:
+    """Returns the free space in /dev/shm, which containers often keep at 64 MB."""
+    with suppressed(OSError, AttributeError):
         space = os.statvfs("/dev/shm")
-    except (OSError, AttributeError):
-        return UNLIMITED
-    return space.f_bavail * space.f_frsize
+        return space.f_bavail * space.f_frsize
+    return UNLIMITED
 
 
 def descriptor_limit() -> int:
@@ -55,7 +55,7 @@ def descriptor_limit() -> int:
 
 
 def task_room(root: str = "/") -> int:
-    """How many more threads and processes the cgroups allow."""
+    """Returns how many more threads and processes the cgroups allow."""
     room = UNLIMITED
     for folder in _cgroups(root, "pids"):
         with suppressed(OSError, ValueError):
@@ -64,6 +64,7 @@ def task_room(root: str = "/") -> int:
 
 
 def cgroup_rooms(root: str = "/") -> Iterator[Room]:
+    """Yields the room in each cgroup around this process that limits memory."""
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, cache_key in (_CGROUP_V2, _CGROUP_V1):
             with suppressed(OSError, ValueError):  # absent, or "max"
@@ -83,11 +84,10 @@ def _figures(path: str, key: bytes) -> list[int]:
 
 
 def _cgroups(root: str, controller: str) -> list[str]:
-    """This process's cgroup, last, and those above it. A container sees its own as the top one."""
-    try:
+    """Returns the folders of the cgroups from the top one, or a container's own, down to ours."""
+    lines = []
+    with suppressed(OSError):
         lines = os.fsdecode(read_bytes(f"{root}/proc/self/cgroup")).splitlines()
-    except OSError:
-        return []
     folders = []
     for line in lines:
         _, controllers, path = line.split(":", 2)

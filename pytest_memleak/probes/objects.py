@@ -1,12 +1,18 @@
-"""Bytes in use in Python's own allocator, where malloc cannot see."""
+"""Reads the bytes in use in Python's own allocator, where malloc cannot see."""
 
 import ctypes
 import functools
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .. import signals as s
+from .probe import Probe
+
+# Where the allocator's table cannot be read, each block is taken to have this typical size.
 GUESSED_BLOCK_BYTES = 64
+_TABLE_BYTES = 16384  # several times the table's length
 _PYMALLOC = re.compile(
     rb"bytes/arena += +(?P<reserved>[\d,]+)\s+# bytes in allocated blocks += +(?P<used>[\d,]+)"
 )
@@ -14,17 +20,22 @@ _MIMALLOC = re.compile(rb"Overhead: (?P<used>\d+)\s+Bytes Reserved: (?P<reserved
 
 
 class Usage(NamedTuple):
+    """An allocator's bytes."""
+
     used: int
     reserved: int  # used, plus what the allocator keeps for later
 
 
 def libc() -> Any:
-    # PyDLL keeps the interpreter lock, so no Python thread allocates in the middle of a reading.
+    """Returns the C library, or None on Windows.
+
+    Its calls keep the interpreter lock, so no Python thread allocates in the middle of a reading.
+    """
     return None if sys.platform == "win32" else ctypes.PyDLL(None)
 
 
 class PythonObjects:
-    """pymalloc keeps objects of up to 512 bytes, and mimalloc all of them.
+    """Reads Python's allocator: pymalloc, for objects of up to 512 bytes, or mimalloc, for all.
 
     CPython tells their size only in a printed table, so that is printed into a buffer.
     """
@@ -32,7 +43,7 @@ class PythonObjects:
     def __init__(self) -> None:
         self._libc = libc()
         self._print = getattr(ctypes.pythonapi, "_PyObject_DebugMallocStats", None)
-        self._buffer = ctypes.create_string_buffer(16384)
+        self._buffer = ctypes.create_string_buffer(_TABLE_BYTES)
         table = self._table()
         self.mimalloc = bool(_MIMALLOC.search(table))  # whose table is of one thread only
         self._totals = _MIMALLOC if self.mimalloc else _PYMALLOC
@@ -64,3 +75,25 @@ class PythonObjects:
 @functools.cache
 def python_objects() -> PythonObjects:
     return PythonObjects()
+
+
+class ObjectsProbe(Probe):
+    """Reads `objects`."""
+
+    def __init__(self) -> None:
+        self._objects = python_objects()
+        self.sees_one_thread_only = self._objects.mimalloc
+        self.knows_reserved = not (self._objects.guessed or self._objects.mimalloc)
+        self.reserved = 0  # bytes, at the last reading
+
+    def add_to_sample(self, step: int, sample: s.Sample) -> None:
+        sample[s.OBJECTS], self.reserved = self._objects.read()
+
+    def notes(self) -> Iterator[str]:
+        if self._objects.mimalloc:
+            yield (
+                "Python's objects are in mimalloc, where those of any size count as small ones. "
+                "Its statistics cover one thread only, so resident memory is judged too."
+            )
+        if self._objects.guessed:
+            yield f"Small Python objects are counted at {GUESSED_BLOCK_BYTES} bytes each."

@@ -1,27 +1,49 @@
-"""All the probes of one rank."""
+"""Reads all the probes of one rank, and keeps our own doings out of their numbers."""
 
 import contextlib
 import mmap
 import socket
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from .. import signals as s
-from ..compat.torch_private import loaded
-from ..recording import Copying, Totals
-from ..support import text
+from ..recording import Totals
+from ..support import debug, text
 from ..support.errors import MemleakError, from_a_signal_handler
 from . import collector, heap, limits, process
+from .children import ChildrenProbe
 from .cuda import CudaProbe
-from .diagnosis_overhead import DiagnosisOverhead
-from .flight_recorder import FlightRecorder
-from .host import HostProbe
-from .pinned import Pinned
+from .flight_recorder import FlightRecorderProbe
+from .heap import HeapProbe
+from .objects import ObjectsProbe
+from .pinned import PinnedProbe
+from .probe import Probe
+from .process import ProcessProbe
+from .shared_memory import SharedMemoryProbe
+from .tensors import TensorsProbe
 
 # Untouched address space, given back when the run ends, so that running out can still be reported.
 _RESERVE_BYTES = 64_000_000
+# A diagnosis raises these signals with memory of its own.
+_RAISED_BY_DIAGNOSIS = (
+    *(s.HEAP, s.OBJECTS, s.CHILDREN, s.RESIDENT, s.CHILDREN_RESIDENT),
+    *(s.ADDRESS, s.MAPPED, s.FREE_HEAP),
+)
+_PEAK_NOT_RESET = (
+    "This system cannot reset its record of the peak, so one inside a step is not seen."
+)
 
 
-class Probes:
+class ProbeSet:
+    """All the probes of one rank.
+
+    A measurement calls `prepare` before the first step, and then `collect` and `read` for each
+    sample. Between samples it may take a `quick_sample`. A diagnosis that runs while samples are
+    taken lies between `begin_diagnosis` and `end_diagnosis`. `totals` completes a recording for a
+    verdict, and `close` puts the process back as it was.
+    """
+
     def __init__(
         self,
         *,
@@ -29,128 +51,73 @@ class Probes:
         may_collect: bool,
         local_ranks: int,
         exact_peak: bool,
-        votes: Callable[[], int] = int,
+        votes: Callable[[], int] = lambda: 0,
         is_rank: Callable[[int], bool] = lambda pid: False,
     ) -> None:
-        """`local_ranks` share this machine. `exact_peak` is worth losing the process's own record.
+        """Makes the probes for this process.
 
-        `votes` counts the collectives that we make ourselves. A child that `is_rank` is left out.
+        `fresh`: the process was made for this measurement.
+        `may_collect`: we may collect garbage, freeze the collector and trim the heap.
+        `local_ranks`: how many ranks share this machine's memory.
+        `exact_peak`: a peak budget makes it worth resetting the process's own record of its peak.
+        `votes`: counts the collectives that we make ourselves.
+        `is_rank`: tells a child process that measures itself, and so is not counted here.
         """
-        self.host, self.cuda, self._pinned = HostProbe(), CudaProbe(), Pinned()
-        self.host.children.is_rank = is_rank
+        self.heap = heap.find_heap()
+        self.cuda = CudaProbe()
+        self._process, objects, children = ProcessProbe(), ObjectsProbe(), ChildrenProbe(is_rank)
+        # They are read in this order, since a later one may use or correct an earlier one.
+        self._probes: list[Probe] = [
+            objects,
+            self._process,
+            children,
+            SharedMemoryProbe(self._process, children),
+            TensorsProbe(self.heap),
+            HeapProbe(self.heap, objects),
+            PinnedProbe(),
+            FlightRecorderProbe(votes),
+            self.cuda,
+        ]
+        # If some live bytes are out of sight, resident memory has to stand in for them.
+        self.misses_live_bytes = not heap.sees_tensors(self.heap) or objects.sees_one_thread_only
         self.quick_sample = process.quick_sample
-        self._may_collect = may_collect
-        self._fresh, self._local_ranks, self._exact_peak = fresh, local_ranks, exact_peak
-        self._own_peak, self._freezes = fresh, may_collect and (fresh or collector.may_freeze())
-        self._thawed = False
-        self._flight_recorder = FlightRecorder(votes)
+
+        self._fresh, self._may_collect = fresh, may_collect
+        self._local_ranks, self._exact_peak = local_ranks, exact_peak
+        self._may_freeze = may_collect and (fresh or collector.may_freeze())
+        self._was_thawed = False
+        self._peak = _ResidentPeak(is_this_runs=fresh)
         self._overhead = DiagnosisOverhead()
-        self._peak = 0  # resident, without what a diagnosis has added
-        self._peak_of_a_diagnosis = 0  # the kernel's record, if one has raised that
-        self._copying: list[Copying | None] = []  # before the first diagnosis
         self._reserve = contextlib.ExitStack()
+        self.host = self  # TEMPORARY
 
     def prepare(self, cuda_peak_budget: float) -> None:
+        """Brings the process into a state from which growth and peaks can be measured."""
         if self._may_collect:
-            self._make_room()
+            self._reserve.enter_context(mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY))
+            self.collect(freeze=True)
+            # A process that was made for this test has the free heap of the one it was forked
+            # from. Any later trimming would hide fragmentation, and change the job's peak.
+            if self._fresh:
+                heap.trim()
         self.cuda.prepare(self._fresh, cuda_peak_budget)
-        if not self._fresh:
-            self._own_peak = self._exact_peak and process.reset_peak_resident()
-
-    def _make_room(self) -> None:
-        self._reserve.enter_context(mmap.mmap(-1, _RESERVE_BYTES, access=mmap.ACCESS_COPY))
-        self.collect(freeze=True)
-        # A process that was made for this test has the free heap of the one it was forked from.
-        # Any later trimming would hide fragmentation, and change the job's peak.
-        if self._fresh:
-            heap.trim()
-
-    def release_reserve(self) -> None:
-        """Gives back the spare address space, so that running out of memory can be reported."""
-        self._reserve.close()
-
-    def close(self) -> None:
-        for part in (self._reserve, self.host, self.cuda):
-            part.close()
-        if not self._fresh:
-            self.thaw()
-        elif self._thawed:  # a fresh process ends with its test, and ends sooner frozen
-            collector.freeze()
-
-    def collect(self, freeze: bool) -> None:
-        if self._overhead.at_work or not self._may_collect:
-            return
-        if (
-            collector.collector_on()
-        ):  # if the user turned it off, garbage piles up in production too
-            collector.collect()
-        if freeze and self._freezes:
-            self.cuda.look_for_unknown_devices()  # since nothing that is frozen can be found
-            collector.freeze()
-
-    def thaw(self) -> None:
-        if self._freezes:
-            self._thawed = True
-            collector.thaw()
-
-    def stop_freezing(self) -> None:
-        self.thaw()
-        self._freezes = False
-
-    def keep_peak(self) -> int:
-        """Returns the job's peak. Call it before the kernel's record is raised or reset by us."""
-        if (record := process.peak_resident()) > self._peak_of_a_diagnosis:
-            self._peak = max(self._peak, record)
-        return self._peak
-
-    def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
-        """One that runs while samples are taken."""
-        self._overhead.begin(rates)
-        self.keep_peak()
-        # A worker's walk over its objects copies their pages.
-        self._copying = self._copying or [self.host.children.copying(step)]
-
-    def end_diagnosis(self, step: int) -> None:
-        discount, self._overhead = self._overhead, DiagnosisOverhead()
-        self.collect(freeze=True)
-        discount.end(step, self._read(step))
-        self._overhead = discount
-        # The record is the job's too, so it is not reset. Until it moves on, samples stand in.
-        if (record := process.peak_resident()) > self._peak:
-            self._peak_of_a_diagnosis = record
+        if self._exact_peak and not self._fresh:
+            self._peak.is_this_runs = process.reset_peak_resident()
+        debug.log(
+            f"probes: allocator {self.heap.name if self.heap else None}, "
+            f"misses live bytes {self.misses_live_bytes}, may collect {self._may_collect}, "
+            f"may freeze {self._may_freeze}, own peak {self._peak.is_this_runs}"
+        )
 
     def read(self, step: int) -> s.Sample:
-        sample, status = self._overhead.applied(step, self._read(step)), self.host.status
-        if self._peak_of_a_diagnosis:
-            files = status.quick_sample[1] - status.resident
-            self._peak = max(self._peak, int(sample[s.RESIDENT]) + files)
+        """Takes a sample, less the memory that diagnoses have taken."""
+        sample = self._overhead.subtracted(step, self._read_probes(step))
+        self._peak.add_sample(sample, self._process.status)
         return sample
 
-    def _read(self, step: int) -> s.Sample:
-        try:
-            sample = self.host.read(step)
-            self._pinned.add_to(sample)
-            self._flight_recorder.subtract_from(sample)
-            return sample | self.cuda.read()
-        except (OSError, TypeError, ValueError, AttributeError) as error:
-            if from_a_signal_handler(error):
-                raise
-            raise MemleakError(
-                f"memory could not be read, so nothing was measured ({text.exception(error)}); "
-                "if the test patches the standard library, keep the patch inside the step"
-            ) from error
-
-    @property
-    def misses_live_bytes(self) -> bool:
-        return self.host.misses_live_bytes
-
-    @property
-    def peak_at_last_sample(self) -> int:
-        return self.host.status.peak
-
     def room(self, spec: s.SignalSpec, value: float) -> float:
-        """How much a signal that reads `value` could still gain."""
-        if spec.device is not None:  # the whole card: a neighbour must not move a verdict
+        """Returns how much a signal that reads `value` could still gain."""
+        if spec.device is not None:  # the whole card, since a neighbour must not move a verdict
             return self.cuda.devices[spec.device].total - value
         if spec == s.DESCRIPTORS:
             return limits.descriptor_limit() - value
@@ -160,20 +127,180 @@ class Probes:
         return (limits.shared_room() if shared else limits.host_room().free) / self._local_ranks
 
     def totals(self, step: int) -> Totals:
-        blunt = "This system cannot reset its record of the peak, so one inside a step is not seen."
-        peak = self._peak if self._overhead.at_work else self.keep_peak()
-        return Totals(
-            peak_resident=peak if self._own_peak else None,
+        """Reads what is too slow for each sample, and is needed only for a verdict."""
+        peak = self._peak.highest if self._overhead.at_work else self.keep_peak()
+        totals = Totals(
+            peak_resident=peak if self._peak.is_this_runs else None,
             host_room=limits.host_room(),
             descriptor_limit=limits.descriptor_limit(),
-            gpus=self.cuda.gpus(),
-            visible_gpus=loaded().cuda.device_count() if self.cuda.devices else 0,
-            growing_children=tuple(self.host.children.growing()),
-            copying=self._copying[0] if self._copying else self.host.children.copying(step),
-            notes=(
-                *self.host.notes,
-                *self.cuda.notes,
-                *[blunt] * (self._exact_peak > self._own_peak),
-            ),
             host=socket.gethostname(),
         )
+        notes: list[str] = []
+        for probe in self._probes:
+            totals = probe.add_to_totals(step, totals)
+            notes += probe.notes()
+        if self._exact_peak and not self._peak.is_this_runs:
+            notes.append(_PEAK_NOT_RESET)
+        return replace(totals, notes=tuple(notes))
+
+    @property
+    def peak_at_last_sample(self) -> int:
+        return self._process.status.peak
+
+    def keep_peak(self) -> int:
+        """Returns the job's peak. Call it before we raise or reset the kernel's record."""
+        return self._peak.update()
+
+    def collect(self, freeze: bool) -> None:
+        """Collects garbage if we may. A `freeze` of what is left makes the next time quick."""
+        if self._overhead.at_work or not self._may_collect:
+            return
+        # If the user has turned the collector off, garbage piles up in production too.
+        if collector.collector_on():
+            collector.collect()
+        if freeze and self._may_freeze:
+            self.cuda.look_for_unknown_devices()  # since nothing that is frozen can be found
+            collector.freeze()
+
+    def thaw(self) -> None:
+        """Undoes our freeze, until the next one."""
+        if self._may_freeze:
+            self._was_thawed = True
+            collector.thaw()
+
+    def stop_freezing(self) -> None:
+        self.thaw()
+        self._may_freeze = False
+
+    def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
+        """Takes all growth beyond `rates`, which are a step, for a diagnosis's own."""
+        self._overhead.begin(rates)
+        self.keep_peak()
+        for probe in self._probes:
+            probe.before_diagnosis(step)
+
+    def end_diagnosis(self, step: int) -> None:
+        """Weighs what the diagnosis has left behind, which later samples then leave out."""
+        trend = self._overhead.end()
+        self.collect(freeze=True)
+        self._overhead.weigh_leftovers(trend, step, self._read_probes(step))
+        self._peak.disown_record()
+
+    def release_reserve(self) -> None:
+        """Gives back the spare address space, so that running out of memory can be reported."""
+        self._reserve.close()
+
+    def close(self) -> None:
+        self._reserve.close()
+        for probe in self._probes:
+            probe.close()
+        if not self._fresh:
+            self.thaw()
+        elif self._was_thawed:  # a fresh process ends with its test, and ends sooner frozen
+            collector.freeze()
+
+    def _read_probes(self, step: int) -> s.Sample:
+        sample: s.Sample = {}
+        try:
+            for probe in self._probes:
+                probe.add_to_sample(step, sample)
+        except (OSError, TypeError, ValueError, AttributeError) as error:
+            if from_a_signal_handler(error):
+                raise
+            raise MemleakError(
+                f"memory could not be read, so nothing was measured ({text.exception(error)}); "
+                "if the test patches the standard library, keep the patch inside the step"
+            ) from error
+        return sample
+
+
+Probes = ProbeSet  # TEMPORARY
+
+
+class _ResidentPeak:
+    """The job's highest resident memory, without what a diagnosis has added.
+
+    It follows the kernel's record. A diagnosis may raise that, and we do not reset it, since it is
+    the job's too. So until the job raises it further, the samples stand in.
+    """
+
+    def __init__(self, is_this_runs: bool) -> None:
+        self.is_this_runs = is_this_runs  # the record holds nothing from before the run
+        self.highest = 0
+        self._record_of_a_diagnosis = 0
+
+    def update(self) -> int:
+        if (record := process.peak_resident()) > self._record_of_a_diagnosis:
+            self.highest = max(self.highest, record)
+        return self.highest
+
+    def disown_record(self) -> None:
+        """Takes any rise of the record since the last `update` for a diagnosis's."""
+        if (record := process.peak_resident()) > self.highest:
+            self._record_of_a_diagnosis = record
+
+    def add_sample(self, sample: s.Sample, status: process.Status) -> None:
+        if self._record_of_a_diagnosis:
+            files = status.resident_with_files - status.resident  # which the record includes
+            self.highest = max(self.highest, int(sample[s.RESIDENT]) + files)
+
+
+class _Trend(NamedTuple):
+    """The line that memory followed before a diagnosis began."""
+
+    step: int
+    sample: s.Sample
+    rates: s.Sample
+
+    def at(self, step: int) -> s.Sample:
+        return {
+            spec: self.sample[spec] + max(self.rates.get(spec, 0), 0) * (step - self.step)
+            for spec in _RAISED_BY_DIAGNOSIS
+            if spec in self.sample
+        }
+
+
+class DiagnosisOverhead:
+    """Keeps a diagnosis that runs during the measurement out of its samples.
+
+    While one is at work, whatever lies above the earlier trend is taken for its own. What lies
+    above the trend when it ends is subtracted from then on.
+    """
+
+    def __init__(self) -> None:
+        self._last_step = 0
+        self._last_sample: s.Sample = {}
+        self._trend: _Trend | None = None
+        self._leftovers: s.Sample = {}
+
+    @property
+    def at_work(self) -> bool:
+        return self._trend is not None
+
+    def begin(self, rates: s.Sample) -> None:
+        self._trend = _Trend(self._last_step, self._last_sample, rates)
+
+    def end(self) -> _Trend | None:
+        """Returns the trend, for `weigh_leftovers` once the diagnosis's garbage is collected."""
+        trend, self._trend = self._trend, None
+        return trend
+
+    def weigh_leftovers(self, trend: _Trend | None, step: int, sample: s.Sample) -> None:
+        self._leftovers = self._excess(trend, step, sample)
+
+    def subtracted(self, step: int, sample: s.Sample) -> s.Sample:
+        """Subtracts the overhead from `sample` itself, and returns it."""
+        for spec, excess in self._excess(self._trend, step, sample).items():
+            if spec in sample:
+                sample[spec] -= excess
+        self._last_step, self._last_sample = step, sample
+        return sample
+
+    def _excess(self, trend: _Trend | None, step: int, sample: s.Sample) -> s.Sample:
+        if trend is None:
+            return self._leftovers
+        return self._leftovers | {
+            spec: max(round(sample[spec] - expected), self._leftovers.get(spec, 0))
+            for spec, expected in trend.at(step).items()
+            if spec in sample
+        }

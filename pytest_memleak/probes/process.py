@@ -1,4 +1,4 @@
-"""What the operating system says about one process.
+"""Reads what the operating system says about a process.
 
 On Linux psutil is not asked, since it reads /proc through an `open` that tests may have mocked.
 """
@@ -6,16 +6,21 @@ On Linux psutil is not asked, since it reads /proc through an `open` that tests 
 import mmap
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import psutil
 
+from .. import signals as s
 from ..support.debug import suppressed
 from ..support.unpatched import io, os, read_bytes
+from .probe import Probe
 
 PROC = os.path.exists("/proc/self/statm")
+# Reading a process that has ended raises one of these.
 GONE = (OSError, psutil.Error)
-# gVisor has /proc, but neither of these.
+# Whether the system tells memory from mapped files, and private pages from shared ones. gVisor has
+# /proc, but tells neither.
 TELLS_ANONYMOUS = b"RssAnon" in read_bytes("/proc/self/status") if PROC else sys.platform == "win32"
 TELLS_PRIVATE = os.path.exists("/proc/self/smaps_rollup")
 
@@ -24,36 +29,71 @@ _SHARED = re.compile(
     rb"^(\w+)-(\w+) ...s (\w+) \S+ (\d+) +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)",
     re.MULTILINE,
 )
+# Places among the fields of /proc/PID/stat that follow the command's name.
+_PARENT, _SESSION, _MINOR_FAULTS = 1, 3, 7
+_RESET_PEAK = b"5"  # a command for /proc/PID/clear_refs
+
+# The size of each mapped segment of shared memory, by its inode and offset.
+Segments = dict[tuple[bytes, bytes], int]
 
 
 class Status(NamedTuple):
+    """A process's memory in bytes, and its threads."""
+
     resident: int  # anonymous pages, swapped ones included; mapped files are not counted
     address: int  # private writable address space
     other_mappings: int  # the rest of the address space
     threads: int
-    quick_sample: tuple[int, int]  # as `glance` reads it
-    peak: int = 0  # resident, where the kernel tells it here
+    resident_with_files: int
+    peak: int = 0  # resident, with files, where the kernel tells it here
+
+
+class ProcessProbe(Probe):
+    """Reads this process's `resident`, `address`, `descriptors` and `threads`."""
+
+    def __init__(self) -> None:
+        self._process = Process(os.getpid())
+        # These two are of the last reading.
+        self.status = self._process.status()
+        self.descriptors = 0
+
+    def add_to_sample(self, step: int, sample: s.Sample) -> None:
+        status = self.status = self._process.status()
+        sample[s.RESIDENT], sample[s.ADDRESS] = status.resident, status.address
+        sample[s.DESCRIPTORS] = self.descriptors = self._process.descriptors()
+        sample[s.THREADS] = status.threads
+
+    def shared_segments(self) -> Segments:
+        return self._process.shared_segments(self.status)
+
+    def notes(self) -> Iterator[str]:
+        if not TELLS_ANONYMOUS:
+            yield (
+                "Resident memory includes mapped files on this system, so reading a memory-mapped "
+                "dataset can look like growth."
+            )
 
 
 def kilobytes(path: str, name: bytes) -> int:
+    """Returns, in bytes, the sum of the fields of that name, which /proc gives in KiB."""
     found = re.findall(rb"^" + name + rb":\s+(\d+)", read_bytes(path), re.MULTILINE)
     return 1024 * sum(map(int, found))
 
 
 class Process:
-    """Readings raise one of `GONE` once the process has ended."""
+    """One process. Reading it raises one of `GONE` once it has ended."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._psutil: Any = None if PROC else psutil.Process(pid)
-        self._segments: dict[tuple[bytes, bytes], int] = {}
-        self._segments_read_at = -1
+        self._segments: Segments = {}
+        self._segments_read_at = -1  # the value of `Status.other_mappings` then
 
     def status(self) -> Status:
         if not PROC:
             info = self._psutil.memory_info()
             resident = int(getattr(info, "private", info.rss))
-            return Status(resident, resident, 0, self._psutil.num_threads(), (info.vms, info.rss))
+            return Status(resident, resident, 0, self._psutil.num_threads(), info.rss)
         fields = dict(_STATUS.findall(read_bytes(f"/proc/{self.pid}/status")))
         if not int(fields.get(b"VmSize", 0)):
             raise ProcessLookupError(self.pid)  # a zombie
@@ -64,14 +104,14 @@ class Process:
             1024 * data,
             1024 * (total - data),
             int(fields[b"Threads"]),
-            (1024 * total, 1024 * int(fields[b"VmRSS"])),
+            1024 * int(fields[b"VmRSS"]),
             1024 * int(fields.get(b"VmHWM", 0)),
         )
 
-    def shared_segments(self, status: Status) -> dict[tuple[bytes, bytes], int]:
-        """Sizes of mapped shared memory, keyed so that two processes' views of one agree.
+    def shared_segments(self, status: Status) -> Segments:
+        """Returns the mapped shared memory, keyed so that two processes' views of it agree.
 
-        Mapped, not resident: a batch that nobody read is resident in no process, yet it is held.
+        All that is mapped counts, since a batch that nobody read is held, yet resident nowhere.
         """
         if PROC and status.other_mappings != self._segments_read_at:
             self._segments = {
@@ -91,7 +131,7 @@ class Process:
         return os.stat(folder).st_size or len(os.listdir(folder))
 
     def open_descriptors(self) -> set[int]:
-        """Returns this process's own. Where the system only counts them, they are numbered."""
+        """Returns our own process's descriptors, or as many numbers where they are only counted."""
         if not PROC:
             return set(range(self.descriptors()))
         os.close(listing := os.open(os.devnull, os.O_RDONLY))  # the number that the listing takes
@@ -103,11 +143,11 @@ class Process:
         return {*map(int, os.listdir(f"/proc/{self.pid}/task"))}
 
     def faulted_bytes(self) -> int:
-        """An upper bound on the pages that copy-on-write has copied. Cheap; Linux only."""
-        return int(_stat(self.pid)[7]) * mmap.PAGESIZE
+        """Returns an upper bound on what copy-on-write has copied. It is quick, and needs Linux."""
+        return int(_stat(self.pid)[_MINOR_FAULTS]) * mmap.PAGESIZE
 
     def private_bytes(self) -> int:
-        """Written pages that no other process shares. Walks the page tables, so it is slow."""
+        """Returns the written pages that no other process shares. Counting them is slow."""
         return kilobytes(f"/proc/{self.pid}/smaps_rollup", b"Private_Dirty")
 
 
@@ -120,11 +160,11 @@ def pids() -> set[int]:
 
 
 def lineage(pid: int) -> tuple[int, int]:
-    """A process's parent, and the leader of its session where that is known."""
+    """Returns a process's parent, and the leader of its session where that is known."""
     if not PROC:
         return psutil.Process(pid).ppid(), 0
     fields = _stat(pid)
-    return int(fields[1]), int(fields[3])
+    return int(fields[_PARENT]), int(fields[_SESSION])
 
 
 def command(pid: int) -> list[str]:
@@ -134,7 +174,7 @@ def command(pid: int) -> list[str]:
 
 
 def peak_resident() -> int:
-    """The highest resident memory of this process, as the kernel recorded it."""
+    """Returns the highest resident memory of this process, as the kernel recorded it."""
     if PROC and (peak := kilobytes("/proc/self/status", b"VmHWM")):
         return peak
     if sys.platform == "win32":
@@ -146,13 +186,14 @@ def peak_resident() -> int:
 
 
 def reset_peak_resident() -> bool:
+    """Resets the kernel's record of the peak. Returns False where that cannot be done."""
     with suppressed(OSError), io.FileIO("/proc/self/clear_refs", "w") as file:
-        return bool(file.write(b"5"))
+        return bool(file.write(_RESET_PEAK))
     return False
 
 
 def quick_sample() -> tuple[int, int]:
-    """Address space and resident memory, in microseconds."""
+    """Returns the address space and the resident memory. It takes microseconds."""
     if not PROC:
         info = psutil.Process().memory_info()
         return info.vms, info.rss

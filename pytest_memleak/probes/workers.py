@@ -1,4 +1,4 @@
-"""A hook inside DataLoader workers, which reads their allocators from within.
+"""Hooks DataLoader workers, to read their allocators from within.
 
 From outside only a worker's resident memory shows, and a leak can hide from that in free heap
 inherited from the parent. The hook is put in place before they start and lies dormant until the
@@ -29,55 +29,67 @@ from ..support.unpatched import io, os, temporary_folder
 from . import collector, heap
 from .objects import python_objects
 
-_SLOTS = 4096
+# The page holds a header, a slot for each worker, the answer of a diagnosis, and a token.
+_HEADER = struct.Struct("qddd")  # a count of the requests, and the `Request` for a diagnosis
 _SLOT = struct.Struct("qqq")  # pid, worker id, live bytes gained since its first fetch
-_HEADER = struct.Struct("qddd")  # request counter, and the Request for a diagnosis
+_SLOTS = 4096  # a pid picks its slot, so there are enough for two workers seldom to share one
 _MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
 _MAIL_BYTES = 65536
 _TOKEN_AT = _MAIL_AT + _MAIL_BYTES
+_TOKEN_BYTES = 16
 
 
 class Request(NamedTuple):
+    """Asks the workers to diagnose their growth."""
+
     rate: float = 0.0  # bytes a fetch; without one, only a reading is asked for
     seconds: float = 0.0
     fetches: float = math.inf  # in a worker's life
 
 
-# Run inside a worker, one `next` per fetch, on its dataset.
-Inquiry = Callable[[Any, Request, "SharedPage"], Iterator[None]]
+# Diagnoses a worker's dataset from within. The iterator is advanced once at each fetch.
+Diagnose = Callable[[Any, Request, "SharedPage"], Iterator[None]]
 
 
 class SharedPage:
+    """The memory through which a process asks its workers, and they answer.
+
+    The parent calls `request`, and later `reading` or `mail`. A worker calls `before_fetch`, which
+    answers the newest request, and its diagnosis calls `post`.
+    """
+
     current: SharedPage | None = None
 
-    def __init__(self, inquiry: Inquiry, descriptor: int, gentle: bool) -> None:
-        self.gentle = gentle  # the workers' garbage is left alone
+    def __init__(self, diagnose: Diagnose, descriptor: int, may_collect: bool) -> None:
+        self.may_collect = may_collect  # the workers' garbage
+        self.gentle = not may_collect  # TEMPORARY
         self._memory = mmap.mmap(descriptor, _TOKEN_AT)
-        self._inquiry = inquiry
+        self._diagnose = diagnose
         # The rest is each worker's own copy.
-        self._baseline: int | None = None
-        self._answered = -1
+        self._baseline: int | None = None  # live bytes at its first fetch
+        self._answered = -1  # the count of the last request that it answered
         self._expected = 0.0  # live bytes during a diagnosis, had the growth merely gone on
         self._diagnosis: Iterator[None] | None = None
 
     def request(self, diagnosis: Request | None = None) -> None:
-        """Ask for a reading at each worker's next fetch. A diagnosis lasts until it is reset."""
+        """Asks for a reading at each worker's next fetch. A diagnosis lasts until it is reset."""
         counter, *asked = _HEADER.unpack_from(self._memory)
         if diagnosis and diagnosis.rate:
             self._memory[_MAIL_AT:_TOKEN_AT] = bytes(_MAIL_BYTES)
         _HEADER.pack_into(self._memory, 0, counter + 1, *(diagnosis or asked))
 
     def reading(self, pid: int) -> tuple[int, int] | None:
-        """A worker's id and the live bytes it has gained, if it is one of ours and has answered."""
+        """Returns a worker's id and the live bytes that it has gained, if it has answered."""
         owner, number, grown = _SLOT.unpack_from(self._memory, self._slot(pid))
         return (number, grown) if owner == pid else None
 
     def workers(self) -> int:
-        """How many a loader has, going by the highest id that has answered."""
+        """Returns how many a loader has, going by the highest id that has answered."""
         slots = _SLOT.iter_unpack(self._memory[_HEADER.size : _MAIL_AT])
         return max((number + 1 for pid, number, _ in slots if pid), default=0)
 
     def post(self, message: bytes) -> None:
+        """Leaves a diagnosis's answer for the parent, unless another worker was first."""
         if not self.mail() and len(message) < _MAIL_BYTES:
             self._memory[_MAIL_AT + 1 : _MAIL_AT + len(message)] = message[1:]
             self._memory[_MAIL_AT] = message[0]  # last, so that a reader never sees half
@@ -90,27 +102,30 @@ class SharedPage:
         if info is None:
             return
         counter, *fields = _HEADER.unpack_from(self._memory)
-        request = Request(*fields)
         if self._baseline is None:
-            if not self.gentle:
+            if self.may_collect:
                 collector.freeze()  # or each collection would copy the parent's objects
             self._baseline = self._live()
+        request = Request(*fields)
         if request.rate:
-            if not self._diagnosis:
-                self._diagnosis = self._inquiry(dataset, request, self)
-                self._expected = self._live()
-            self._expected += request.rate
-            next(self._diagnosis, None)
-        elif self._diagnosis:  # what it has left behind is not the job's
+            self._advance_diagnosis(dataset, request)
+        elif self._diagnosis:  # it is over, and what it has left behind is not the job's
             self._diagnosis = None
             self._baseline += max(self._live() - int(self._expected), 0)
         if counter != self._answered:
             self._answered, pid = counter, os.getpid()
-            live = int(min(self._live(), self._expected if self._diagnosis else math.inf))
+            live = min(self._live(), int(self._expected)) if self._diagnosis else self._live()
             _SLOT.pack_into(self._memory, self._slot(pid), pid, info.id, live - self._baseline)
 
+    def _advance_diagnosis(self, dataset: Any, request: Request) -> None:
+        if not self._diagnosis:
+            self._diagnosis = self._diagnose(dataset, request, self)
+            self._expected = self._live()
+        self._expected += request.rate
+        next(self._diagnosis, None)
+
     def _live(self) -> int:
-        if gc.isenabled() and not (self.gentle or self._diagnosis):
+        if self.may_collect and gc.isenabled() and not self._diagnosis:
             collector.collect()
         return heap.live_bytes()
 
@@ -120,51 +135,59 @@ class SharedPage:
 
 
 @contextlib.contextmanager
-def hooked(inquiry: Inquiry, may_collect: bool = True) -> Iterator[None]:
-    """Workers that start inside this block carry the hook. Spawned ones do on Linux only."""
-    found = heap.find_heap()
-    if SharedPage.current or not hasattr(os, "fork") or not (found and found.sees_tensors):
+def hooked(diagnose: Diagnose, may_collect: bool = True) -> Iterator[None]:
+    """Hooks the workers that start inside this block. Spawned ones are hooked on Linux only.
+
+    It does nothing unless torch is loaded.
+    """
+    can_hook = loaded() and hasattr(os, "fork") and heap.sees_tensors(heap.find_heap())
+    if SharedPage.current or not can_hook:
         yield
         return
-    token, gentle = os.urandom(16), not may_collect
+    token = os.urandom(_TOKEN_BYTES)
     # It has no name, so nothing is ever left behind.
     with tempfile.TemporaryFile(dir=temporary_folder()) as file:
         os.pwrite(file.fileno(), token, _TOKEN_AT)
-        loop = _Loop(inquiry, f"/proc/{os.getpid()}/fd/{file.fileno()}", token, gentle)
+        main = _WorkerMain(diagnose, f"/proc/{os.getpid()}/fd/{file.fileno()}", token, may_collect)
         with (
-            patched_loader("worker", loop.replacing),
-            _fetching(SharedPage(inquiry, file.fileno(), gentle)),
+            patched_loader("worker", main.replacing),
+            _fetch_hooked(SharedPage(diagnose, file.fileno(), may_collect)),
         ):
             yield
 
 
-class _Loop:
+class _WorkerMain:
     """A worker's main function. Pickled, it takes the hook to a worker that is not forked."""
 
     _original: Any = None  # on the class, so that it is not pickled
     _own_token = b""  # of the page that this process made, or was forked with
 
-    def __init__(self, inquiry: Inquiry, path: str, token: bytes, gentle: bool) -> None:
-        self._inquiry, self._path, self._token, self._gentle = inquiry, path, token, gentle
+    def __init__(self, diagnose: Diagnose, path: str, token: bytes, may_collect: bool) -> None:
+        self._diagnose, self._may_collect = diagnose, may_collect
+        self._path, self._token = path, token
 
-    def replacing(self, original: Any) -> _Loop:
-        _Loop._original, _Loop._own_token = original, self._token
+    def replacing(self, original: Any) -> _WorkerMain:
+        _WorkerMain._original, _WorkerMain._own_token = original, self._token
         return self
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        with contextlib.ExitStack() as stack:
-            if _Loop._own_token != self._token:
-                with suppressed(OSError), io.open(self._path, "r+b") as file:
-                    # By now the descriptor's number may stand for another file.
-                    if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
-                        stack.enter_context(
-                            _fetching(SharedPage(self._inquiry, file.fileno(), self._gentle))
-                        )
-            (_Loop._original or getattr(*loader_parts()["worker"][0]))(*arguments, **keywords)
+    def __call__(self, *arguments: object, **keywords: object) -> None:
+        """Passes torch's arguments on to torch's own main function."""
+        is_hooked = _WorkerMain._own_token == self._token
+        page = None if is_hooked else self._open_page()
+        with _fetch_hooked(page) if page else contextlib.nullcontext():
+            [(owner, name)] = loader_parts()["worker"]
+            (_WorkerMain._original or getattr(owner, name))(*arguments, **keywords)
+
+    def _open_page(self) -> SharedPage | None:
+        with suppressed(OSError), io.open(self._path, "r+b") as file:
+            # By now the descriptor's number may stand for another file.
+            if os.pread(file.fileno(), len(self._token), _TOKEN_AT) == self._token:
+                return SharedPage(self._diagnose, file.fileno(), self._may_collect)
+        return None
 
 
 @contextlib.contextmanager
-def _fetching(page: SharedPage) -> Iterator[None]:
+def _fetch_hooked(page: SharedPage) -> Iterator[None]:
     before_fetch = without_compiler(page.before_fetch)
 
     def wrap(original: Any) -> Any:
@@ -177,7 +200,7 @@ def _fetching(page: SharedPage) -> Iterator[None]:
         never_compile(hooked_fetch)
         return hooked_fetch
 
-    python_objects()
+    python_objects()  # made now, so that a worker does not count it as growth
     SharedPage.current = page
     try:
         with patched_loader("fetch", wrap):

@@ -1,4 +1,7 @@
-"""Find out which files under a folder this process and its children write."""
+"""Finds out which files under a folder this process and its children write.
+
+`Fanotify` asks the kernel. Where that is refused, `AuditHook` sees what Python code opens.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +23,21 @@ _ON_CHILD, _ON_DIR = 0x08000000, 0x40000000
 _MARK_ADD, _CURRENT_FOLDER = 1, -100
 _EVENT = struct.Struct("IBBHQii")  # length, version, unused, own length, mask, descriptor, pid
 _HANDLE_AT = _EVENT.size + 12  # past the header of the record that follows, and its file system
+_HANDLE_HEADER = struct.Struct("Ii")  # of a file handle: its length and type
 _HANDLE_BYTES = 128
+_READ_BYTES = 16384
 
 
 class Write(NamedTuple):
+    """A process has made or changed a file."""
+
     path: str
     created: bool
     ours: bool
 
 
-class Kernel:
-    """fanotify, which sees compiled code too. Containers usually forbid it: then this raises."""
+class Fanotify:
+    """Sees every write, of compiled code too. Making one raises OSError in most containers."""
 
     def __init__(self) -> None:
         self._libc = libc()
@@ -43,8 +50,10 @@ class Kernel:
         self._poll.register(self._descriptor, select.POLLIN)
 
     def watch(self, folder: str) -> bool:
+        """Adds a folder, without those inside it. Returns False if that is refused."""
         name, mount = os.fsencode(folder), ctypes.c_int()
-        handle = ctypes.create_string_buffer(struct.pack("I", _HANDLE_BYTES), 8 + _HANDLE_BYTES)
+        header = _HANDLE_HEADER.pack(_HANDLE_BYTES, 0)
+        handle = ctypes.create_string_buffer(header, len(header) + _HANDLE_BYTES)
         mask = ctypes.c_uint64(_MODIFY | _MOVED_TO | _CREATE | _ON_CHILD | _ON_DIR)
         if self._libc.name_to_handle_at(_CURRENT_FOLDER, name, handle, ctypes.byref(mount), 0):
             return False
@@ -54,48 +63,53 @@ class Kernel:
         )
 
     def writes(self, is_ours: Callable[[int], bool]) -> Iterator[Write]:
-        with suppressed(BlockingIOError):
-            while (
-                self._poll.poll(0)
-                and self._is_open()
-                and (events := os.read(self._descriptor, 16384))
-            ):
-                at = 0
-                while at < len(events):
-                    length, _, _, _, mask, _, pid = _EVENT.unpack_from(events, at)
-                    record, at = events[at + _HANDLE_AT : at + length], at + length
-                    if record and (folder := self._folders.get(handle := _handle(record))):
-                        name = os.fsdecode(record[len(handle) :].partition(b"\0")[0])
-                        created = bool(mask & (_CREATE | _MOVED_TO))
-                        yield Write(f"{folder}/{name}", created, is_ours(pid))
+        """Yields the writes since the last call."""
+        for mask, pid, record in self._events():
+            if record and (folder := self._folders.get(handle := _handle(record))):
+                name = os.fsdecode(record[len(handle) :].partition(b"\0")[0])
+                yield Write(f"{folder}/{name}", bool(mask & (_CREATE | _MOVED_TO)), is_ours(pid))
 
     def close(self) -> None:
         if self._is_open():
             os.close(self._descriptor)
 
+    def _events(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yields each waiting event's mask, its process, and its folder's handle and file name."""
+        with suppressed(BlockingIOError):
+            while self._poll.poll(0) and self._is_open():
+                if not (events := os.read(self._descriptor, _READ_BYTES)):
+                    return
+                at = 0
+                while at < len(events):
+                    length, _, _, _, mask, _, pid = _EVENT.unpack_from(events, at)
+                    yield mask, pid, events[at + _HANDLE_AT : at + length]
+                    at += length
+
     def _is_open(self) -> bool:
-        """A program may close descriptors that it does not know, and reuse their numbers."""
+        """Whether the descriptor is still ours. A program may close it, and reuse its number."""
         with suppressed(OSError):
             return "[fanotify]" in os.readlink(f"/proc/self/fd/{self._descriptor}")
         return False
 
 
 def _handle(data: bytes) -> bytes:
-    return data[: 8 + struct.unpack_from("I", data)[0]]
+    """Returns the file handle at the start of `data`."""
+    length, _ = _HANDLE_HEADER.unpack_from(data)
+    return data[: _HANDLE_HEADER.size + length]
 
 
-class Interpreter:
-    """What this process's Python code opens for writing, through an audit hook."""
+class AuditHook:
+    """Sees what this process's Python code opens for writing. The newest one gets the events."""
 
-    _active: Interpreter | None = None
+    _active: AuditHook | None = None
     _hooked = False  # which cannot be undone
 
     def __init__(self, folder: str) -> None:
         self._prefix = f"{folder}/"
         self._writes: dict[str, Write] = {}
-        self._outer, Interpreter._active = Interpreter._active, self
-        if not Interpreter._hooked:
-            Interpreter._hooked = True
+        self._outer, AuditHook._active = AuditHook._active, self
+        if not AuditHook._hooked:
+            AuditHook._hooked = True
             sys.addaudithook(_audit)
             with suppressed(ImportError):
                 _audit_shm_open(__import__("_posixshmem"))
@@ -105,7 +119,7 @@ class Interpreter:
             yield self._writes.popitem()[1]
 
     def close(self) -> None:
-        Interpreter._active = self._outer
+        AuditHook._active = self._outer
 
     def note(self, path: object) -> None:
         if isinstance(path, str | bytes | os.PathLike):
@@ -115,14 +129,14 @@ class Interpreter:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and Interpreter._active and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        Interpreter._active.note(arguments[0])
-    elif event == "os.rename" and Interpreter._active:
-        Interpreter._active.note(arguments[1])
+    if event == "open" and AuditHook._active and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        AuditHook._active.note(arguments[0])
+    elif event == "os.rename" and AuditHook._active:
+        AuditHook._active.note(arguments[1])
 
 
 def _audit_shm_open(module: Any) -> None:
-    """multiprocessing.shared_memory goes through this function, which raises no audit event."""
+    """Wraps the function behind multiprocessing.shared_memory, which raises no audit event."""
     original = module.shm_open
 
     def shm_open(path: str, flags: int, mode: int = 0o777) -> Any:

@@ -87,7 +87,7 @@ def _even_bins(x: Array) -> Indices:
     if len(x) <= BINS:
         return np.arange(len(x), dtype=np.int64)
     age = x[-1] - x
-    return np.minimum(age * BINS // age[0], BINS - 1).astype(np.int64)
+    return np.asarray(np.minimum(age * BINS // age[0], BINS - 1), dtype=np.int64)
 
 
 def _bins_by_period(x: Array, period: int | None) -> tuple[Indices, int] | None:

@@ -26,7 +26,7 @@ def witness(request, monkeypatch):
         monkeypatch.setattr(writers, "libc", object)
         return
     try:
-        writers.Kernel().close()
+        writers.Fanotify().close()
     except OSError:
         pytest.skip("this system refuses fanotify")
 

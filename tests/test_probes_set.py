@@ -1,0 +1,115 @@
+"""The set of probes: its protocol, its work without torch, and a diagnosis's own memory."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from pytest_memleak import MemleakError
+from pytest_memleak import signals as s
+from pytest_memleak.probes import probe_set
+from pytest_memleak.probes.probe import Probe
+from pytest_memleak.probes.probe_set import DiagnosisOverhead, ProbeSet
+
+
+@pytest.fixture
+def with_probe(monkeypatch):
+    """Makes a set in which the given probe has the place of the one for pinned memory."""
+    made = []
+
+    def make(probe):
+        monkeypatch.setattr(probe_set, "PinnedProbe", lambda: probe)
+        made.append(ProbeSet(fresh=False, may_collect=False, local_ranks=1, exact_peak=False))
+        return made[-1]
+
+    yield make
+    for probes in made:
+        probes.close()
+
+
+def test_a_probe_needs_only_one_method(with_probe):
+    class Least(Probe):
+        def add_to_sample(self, step, sample):
+            sample[s.PINNED] = 10 * step
+
+    probes = with_probe(Least())
+    probes.begin_diagnosis(0, {})
+    probes.end_diagnosis(0)
+    assert probes.read(7)[s.PINNED] == 70
+    assert probes.totals(7).host
+
+
+def test_a_probe_is_taken_through_its_life_cycle(with_probe):
+    calls = []
+
+    class Whole(Probe):
+        def add_to_sample(self, step, sample):
+            calls.append(("sample", step, s.RESIDENT in sample))
+
+        def before_diagnosis(self, step):
+            calls.append(("diagnosis", step))
+
+        def add_to_totals(self, step, totals):
+            return replace(totals, parts={"mine": step})
+
+        def notes(self):
+            yield "A note."
+
+        def close(self):
+            calls.append("closed")
+
+    probes = with_probe(Whole())
+    probes.read(1)
+    probes.begin_diagnosis(2, {})
+    totals = probes.totals(3)
+    probes.close()
+    assert calls == [("sample", 1, True), ("diagnosis", 2), "closed"]
+    assert totals.parts == {"mine": 3}
+    assert "A note." in totals.notes
+
+
+def test_a_probe_that_fails_measures_nothing(with_probe):
+    class Broken(Probe):
+        def add_to_sample(self, step, sample):
+            raise OSError("mocked")
+
+    with pytest.raises(MemleakError) as raised:
+        with_probe(Broken()).read(0)
+    assert isinstance(raised.value.__cause__, OSError)
+
+
+def test_what_a_diagnosis_takes_is_left_out_and_the_leak_is_not():
+    overhead = DiagnosisOverhead()
+    overhead.subtracted(10, {s.HEAP: 1000})
+    overhead.begin({s.HEAP: 100})
+    assert overhead.subtracted(11, {s.HEAP: 1100 + 5000}) == {s.HEAP: 1100}
+    overhead.weigh_leftovers(overhead.end(), 12, {s.HEAP: 1200 + 70})
+    assert overhead.subtracted(13, {s.HEAP: 9000 + 70}) == {s.HEAP: 9000}
+
+
+WITHOUT_TORCH = """
+import sys
+from pytest_memleak import signals as s
+from pytest_memleak.probes import heap, workers
+from pytest_memleak.probes.probe_set import ProbeSet
+
+if sys.argv[1] == "unknown":
+    heap._candidates = lambda: iter(())
+with workers.hooked(None):
+    probes = ProbeSet(fresh=True, may_collect=True, local_ranks=1, exact_peak=True)
+    probes.prepare(float("inf"))
+    signal = s.RESIDENT if probes.misses_live_bytes else s.HEAP
+    before = probes.read(0)[signal]
+    kept = b"x" * 10_000_000
+    print(probes.read(1)[signal] - before)
+    assert not probes.totals(1).gpus
+    probes.close()
+assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("allocator", ["usual", "unknown"])
+def test_host_memory_is_read_without_torch(allocator):
+    gained = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, allocator])
+    assert int(gained) == pytest.approx(10_000_000, rel=0.05)
