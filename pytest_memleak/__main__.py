@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .command import cli, nodes
-from .command.instrument import script_name
+from .command.names import script_name
 from .command.watching import Command, refuse_launch_keywords
 from .report import console, files, github
 from .report.model import Report, fails

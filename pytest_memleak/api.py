@@ -1,14 +1,18 @@
-"""Measure a step without pytest."""
+"""Measures a step without pytest."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .distributed.devices import check_cuda
-from .measurement.measurement import A_CALL, Context, Run, Workload
+from .measurement.finish import finish
+from .measurement.measurement import Measurement
+from .measurement.setup import A_CALL, Context, Policy, Workload
+from .recording import Loop
 from .result import Result
 from .settings import merge, parse
-from .steps.refusals import as_step
+from .steps import loops
+from .support import debug
 from .support.errors import MemleakError
 from .support.keywords import REPORT_FOLDER
 
@@ -25,18 +29,20 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
             raise MemleakError(f"{name} needs a fresh process, which only the marker can start")
     settings = merge(layer, {"isolate": False})
     check_cuda(settings)
-    name = getattr(as_step(step), "__qualname__", type(step).__name__)
-    run = Run(
+    debug.check_writable()
+    name = getattr(loops.as_step(step), "__qualname__", type(step).__name__)
+    measurement = Measurement(
         settings,
+        Policy.for_a_test(Loop.OURS, settings),
         Context(name, artifacts=Path(REPORT_FOLDER).absolute()),
-        Workload(A_CALL, {"step": step}),
+        Workload(A_CALL, {"step": step}, step=step),
     )
     try:
-        late_error = run.drive(step)
+        incidental_error = loops.call_repeatedly(measurement)
     except Exception as error:
-        run.end(error)
+        finish(measurement, error)
         raise
     except BaseException:
-        run.abandon()
+        measurement.close()
         raise
-    return run.end(late_error)
+    return finish(measurement, incidental_error)

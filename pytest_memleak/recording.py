@@ -1,4 +1,7 @@
-"""One rank's measurement as a plain value, to be saved and judged without torch or a process."""
+"""Everything that one rank has measured and found, as a plain value.
+
+A `Recording` can be saved, and judged later by a process that has neither torch nor the job.
+"""
 
 import enum
 from dataclasses import dataclass, field, replace
@@ -7,38 +10,43 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .result import Finding
+from .result import Finding, StepPeak
 from .signals import SignalSpec, with_derived
-from .support import codec
 
 Array = NDArray[np.float64]
-UNLIMITED = 2**60
-# Two of the things that a step can be.
+UNLIMITED = 2**60  # stands for a limit that the system does not have
+# The two kinds of step that are found without the user's help. Each completes "A step is ...".
 BY_OPTIMIZER = "an optimizer step, with all the batches accumulated for it"
 BY_MODULE = "an outermost call of a module"
 
 
 class Loop(enum.Enum):
-    """Who ends it."""
+    """Says who ends the loop that takes the steps."""
 
     OURS = "ours"
-    SHARED = "shared"  # we do, unless the user's loop runs out first
+    SHARED = "shared"  # We end it, unless the user's loop runs out first.
     USERS = "users"
 
 
 class Ending(enum.Enum):
-    NONE = "none"  # the run could go on
-    LENGTH = "length"  # it has had all its steps
-    CLOCK = "clock"
-    CAP = "cap"  # going on would endanger the process
+    """Says why the sampling ended."""
+
+    NONE = "none"  # It has not ended.
+    LENGTH = "length"  # The run has had all its steps.
+    CLOCK = "clock"  # `max_seconds` ran out.
+    CAP = "cap"  # Going on would have endangered the process.
 
 
 class Room(NamedTuple):
+    """A limit on memory or on handles, and how much of it is still free."""
+
     free: int
     limit: int
 
 
 class Gpu(NamedTuple):
+    """A device that the rank has used. Sizes are in bytes."""
+
     number: int
     uuid: str
     total: int
@@ -48,7 +56,7 @@ class Gpu(NamedTuple):
 
 
 class Copying(NamedTuple):
-    """Copy-on-write in the workers, scaled up from the one that was read."""
+    """What copy-on-write costs in a loader's workers, scaled up from the one that was read."""
 
     bytes_per_step: float
     copied: int
@@ -58,37 +66,37 @@ class Copying(NamedTuple):
 
 @dataclass(frozen=True)
 class Event:
-    """Something that the code will do later."""
+    """Something that the code will do at a later step, such as an evaluation."""
 
     file: str
     line: int
     source: str
-    first: int  # step
-    period: int | None = None  # if it recurs
+    first: int  # the step at which it first happens
+    period: int | None = None  # in steps, if it recurs
     seconds: float | None = None  # if the clock sets it off; its steps are then estimates
-    by_chance: bool = False  # so are they if a random number or an uneven sum does
-    perhaps_the_end: bool = False  # of the job, going by the name of its limit
+    by_chance: bool = False  # A random number or an uneven sum sets it off.
+    perhaps_the_end: bool = False  # The name of its limit suggests that it ends the job.
 
 
 class RunExtension(NamedTuple):
-    """How a run is laid out to cover events."""
+    """Says how a run is made longer, so that it covers events or passes a buffer's limit."""
 
-    period: int = 0
-    start: int = 0  # the steps up to here are warm-up
-    beyond: bool = False  # they do not count against the greatest length
+    period: int = 0  # The run must cover several periods of this many steps.
+    start: int = 0  # The steps up to this one are warm-up.
+    beyond: bool = False  # That warm-up does not count against `max_steps`.
 
 
 @dataclass(frozen=True)
 class Exemption:
-    """Growth that is subtracted, as it is allowed or has a bound."""
+    """Growth that is subtracted before the verdict, because it is allowed or has a bound."""
 
     holder: str
     rate: float  # bytes a step
     device: int | None = None
-    pattern: str | None = None  # of `allow`
+    pattern: str | None = None  # the one in `allow` that matches the holder
     handles: dict[str, float] = field(default_factory=dict)  # how many a step, of each kind
-    size: float | None = None  # when it is full
-    full_at: int | None = None  # step
+    size: float | None = None  # bytes, when it is full
+    full_at: int | None = None  # a step
     claim: str | None = None  # the line with a limit that has not been shown to work
 
 
@@ -104,6 +112,7 @@ class Setup:
     start_bytes: int = 0
     local_ranks: int = 1  # ranks on this machine
     sparse: bool = False  # a real job pays for each sample, so it takes fewer
+    world_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -138,24 +147,55 @@ class Explanation:
     within_epoch: bool = False  # it explains memory that is freed again at each epoch's end
 
 
+@dataclass(frozen=True)
+class FullGpu:
+    """Who held a GPU's memory when a request for more failed. Sizes are in bytes."""
+
+    number: int
+    name: str
+    total: int
+    free: int
+    allowed: float  # by `set_per_process_memory_fraction`
+    allocated: float  # by this process's tensors
+    reserved: int  # by its allocator
+    own: int | None  # all that this process holds, if the driver tells
+    of_other_ranks: int
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """What was known at the moment that a step ran out of memory."""
+
+    step: int
+    on_cuda: bool
+    request: float | None = None  # bytes, if the error states them
+    gpu: FullGpu | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """One rank's samples, with all else that `verdict.conclude` needs to make its result."""
+
     setup: Setup
     specs: tuple[SignalSpec, ...]
     table: Any  # an array: the sampled steps, then a row for each spec, NaN where it was not read
-    steps: int  # finished
+    steps: int  # how many were finished
     ending: Ending = Ending.NONE
-    passed: bool = False  # at an earlier look; it went on for the sake of other ranks
+    passed: bool = False  # It passed at an earlier look, and went on for other ranks or an event.
     runaway_from: float | None = None  # the step from which growth ran into a cap
     totals: Totals = field(default_factory=Totals)
-    looked: bool = False  # ahead
+    looked: bool = False  # The code was searched for later events.
     events: tuple[Event, ...] = ()
     extension: RunExtension = RunExtension()  # noqa: RUF009 - a tuple
     exemptions: tuple[Exemption, ...] = ()
     unused: tuple[str, ...] = ()  # patterns of `allow` that matched none of its holders
+    step_is: str = ""  # completes "A step is ..."
+    explanation: Explanation = field(default_factory=Explanation)
+    step_peak: StepPeak | None = None
+    out_of_memory: OutOfMemory | None = None
 
     def series(self, since: int = 0) -> tuple[Array, dict[SignalSpec, Array]]:
-        """Steps from `since` on, and each signal that was read, the derived ones included."""
+        """Returns the steps from `since` on, and each signal's values, derived ones included."""
         x, *rows = self.table[:, int(np.searchsorted(self.table[0], since)) :]
         series = {}
         for spec, values in zip(self.specs, rows, strict=True):
@@ -166,14 +206,5 @@ class Recording:
         return x, with_derived(series) if series else {}
 
     def as_if_over(self) -> "Recording":
-        """For a verdict on the steps so far, as on a loop that its user has ended."""
+        """Returns the recording as it would be if its user had just ended the loop."""
         return replace(self, ending=Ending.LENGTH, setup=replace(self.setup, loop=Loop.USERS))
-
-    def to_json(self) -> Any:
-        table = [[None if np.isnan(cell) else int(cell) for cell in row] for row in self.table]
-        return codec.encode(vars(self) | {"table": table})
-
-    @staticmethod
-    def from_json(data: Any) -> "Recording":
-        table = codec.decode(list[list[float | None]], data["table"])
-        return codec.decode(Recording, data | {"table": np.array(table, dtype=float)})

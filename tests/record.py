@@ -4,16 +4,20 @@ Each is made in a process of its own. The old files remain valid: record again o
 """
 
 import collections
-import json
+import math
 import mmap
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from suites.support import libc, spent_blocks, train_step
 
-from pytest_memleak.measurement.measurement import Context, Run, Workload
+from pytest_memleak.command.journal import Journal, RankState
+from pytest_memleak.measurement.measurement import Measurement
+from pytest_memleak.measurement.setup import Context, Policy, Workload
+from pytest_memleak.recording import Loop
 from pytest_memleak.settings import Settings
 
 FOLDER = Path(__file__).parent / "data/recordings"
@@ -46,21 +50,31 @@ CASES = {
 }
 
 
+def write(journal, state):
+    for step, *values in state.recording.table.T:
+        read = zip(state.recording.specs, values, strict=True)
+        journal.add(int(step), {spec: int(value) for spec, value in read if not math.isnan(value)})
+    journal.save(state)
+
+
 def record(name):
     steps, extra = CASES[name]
-    run = Run(Settings(steps=steps, diagnose_seconds=0), Context(name, fresh=True), Workload())
-    step = train_step()
-    for index in run.steps:
+    settings, step = Settings(steps=steps, diagnose_seconds=0), train_step()
+    policy = Policy.for_a_test(Loop.OURS, settings)
+    measurement = Measurement(settings, policy, Context(name, fresh=True), Workload())
+    measurement.start()
+    for index in range(steps):
         step()
         extra(index)
-    recording = run.decision.shapes.recording.to_json()
-    recording["totals"]["host"] = ""
-    (FOLDER / f"{name}.json").write_text(json.dumps(recording, separators=(",", ":")) + "\n")
+        measurement.tick()
+    recording = measurement.recording()
+    recording = replace(recording, totals=replace(recording.totals, host=""))
+    write(Journal(FOLDER, name), RankState(recording))
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         record(name)
     for name in () if sys.argv[1:] else CASES:
-        if not (FOLDER / f"{name}.json").exists():
+        if not (FOLDER / f"{name}.state").exists():
             subprocess.run([sys.executable, __file__, name], check=True)

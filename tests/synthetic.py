@@ -1,4 +1,4 @@
-"""Run the real meter, and so the real `decide`, on memory that follows a formula."""
+"""Run the real sampler, and so the real `decide`, on memory that follows a formula."""
 
 from dataclasses import replace
 
@@ -47,12 +47,12 @@ def run(memory, specs=(s.HEAP,), setup=None, peer_until=0, **keywords):
     def vote(ballot):
         return ballot._replace(more=ballot.more or probes.step < peer_until)
 
-    meter = Sampler(settings, setup, probes, vote)
-    meter.start()
+    sampler = Sampler(settings, setup, probes, vote)
+    sampler.start()
     for probes.step in range(1, len(y)):
-        if meter.tick():
+        if sampler.tick():
             break
-    return decide(meter.recording(), settings)
+    return decide(sampler.recording(), settings)
 
 
 def judge(x, y, ending=Ending.NONE, specs=(s.HEAP,), **keywords):

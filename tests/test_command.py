@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 import pytest_memleak
 from pytest_memleak import MemleakError
-from pytest_memleak.command.instrument import Target, script_name
+from pytest_memleak.command.names import script_name
 from pytest_memleak.distributed import seat
+from pytest_memleak.steps.instrument import Target
 
 STEP = "--step=serve:handle"
 CULPRIT, LOOP = (marked_line(SUITES / "serve.py", tag) for tag in ("serve", "loop"))

@@ -46,7 +46,7 @@ def watch_a_command(folder, company, leaks):
     assert done.stdout == "".join(f"{leak} ended with 0\n" for leak in leaks), done.stderr
     # The report has only the first findings of all processes.
     states = sorted((one.state() for one in journals(folder / "journals")), key=attrgetter("began"))
-    kinds = ({finding.kind for finding in state.findings} for state in states)
+    kinds = ({finding.kind for finding in state.recording.explanation.findings} for state in states)
     return folder / "watched", dict(zip(leaks, kinds, strict=True))
 
 

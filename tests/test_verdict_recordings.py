@@ -1,15 +1,16 @@
 """Real recordings, judged again. Each rule beyond the drift has one that goes wrong without it."""
 
-import json
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from record import write
 
 from pytest_memleak import signals as s
-from pytest_memleak.recording import Ending, Recording
+from pytest_memleak.command.journal import Journal
+from pytest_memleak.recording import Ending
 from pytest_memleak.settings import Settings
 from pytest_memleak.verdict import decide as deciding
 from pytest_memleak.verdict import health, rules, summary
@@ -20,7 +21,7 @@ FOLDER = Path(__file__).parent / "data/recordings"
 
 
 def decide(name, ending=Ending.LENGTH, **keywords):
-    recording = Recording.from_json(json.loads((FOLDER / f"{name}.json").read_bytes()))
+    recording = Journal(FOLDER, name).read().recording
     return deciding.decide(replace(recording, ending=ending), Settings(**keywords))
 
 
@@ -35,7 +36,7 @@ def decide(name, ending=Ending.LENGTH, **keywords):
     ],
 )
 def test_verdicts_and_rates(name, verdict, rate):
-    result = summary.conclude(decide(name))
+    result = summary.rank_result(decide(name))
     assert result.verdict == verdict
     assert result.host_mb_per_1k == pytest.approx(rate, rel=0.1, abs=0.5)
 
@@ -43,7 +44,7 @@ def test_verdicts_and_rates(name, verdict, rate):
 def test_other_settings_give_another_verdict():
     assert decide("just_under", max_mb_per_1k=3).judgement is Judgement.OVER
     assert decide("just_over", max_mb_per_1k=7).judgement is Judgement.UNDER
-    assert summary.conclude(decide("clean", max_peak_host_mb=100)).verdict == "over_peak"
+    assert summary.rank_result(decide("clean", max_peak_host_mb=100)).verdict == "over_peak"
 
 
 def test_teeth():
@@ -71,22 +72,22 @@ def test_each_rule_is_needed(monkeypatch, name, ending, right, owner, rule, with
     assert decide(name, ending).judgement is not right
 
 
-def test_a_recording_is_saved_whole():
-    stored = json.loads((FOLDER / "teeth.json").read_bytes())
-    saved = json.loads(json.dumps(Recording.from_json(stored).to_json()))
-    for part in ("setup", "totals"):  # which may have gained fields since
-        assert stored.pop(part).items() <= saved.pop(part).items()
-    assert saved == stored
+def test_a_recording_is_saved_whole(tmp_path):
+    stored = Journal(FOLDER, "teeth").read()
+    write(Journal(tmp_path, "copy"), stored)
+    copied = Journal(tmp_path, "copy").read()
+    assert copied.recording.table.tolist() == stored.recording.table.tolist()
+    assert vars(copied.recording) | {"table": None} == vars(stored.recording) | {"table": None}
 
 
 def test_judging_needs_neither_torch_nor_a_process():
     program = f"""
-import json, sys
-from pytest_memleak.recording import Recording
+import sys
+from pytest_memleak.command.journal import Journal
 from pytest_memleak.settings import Settings
-from pytest_memleak.verdict import decide, summary
-recording = Recording.from_json(json.load(open({str(FOLDER / "just_over.json")!r})))
-print(summary.conclude(decide.decide(recording, Settings())).message)
+from pytest_memleak.verdict.conclude import conclude
+recording = Journal({str(FOLDER)!r}, "just_over").read().recording
+print(conclude(recording, Settings()).result.message)
 assert not {{"torch", "psutil", "pytest"}} & sys.modules.keys()
 """
     assert b"Host memory on rank 0 grows 6" in subprocess.check_output(

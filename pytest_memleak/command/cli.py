@@ -14,6 +14,7 @@ from ..support.errors import MemleakError
 from ..support.unpatched import time
 from ..verdict import baseline
 from .job import Job, Signals
+from .journal import Status
 from .watching import Command, Watch
 
 _JSON_SECONDS = 5.0
@@ -23,6 +24,8 @@ _TIME_SHARE = 0.01
 
 def run(command: Command, json: Path | None, folder: Path | None, earlier: Path | None) -> int:
     reports, signals = _Reports(json, folder, earlier, command.settings.ignore), Signals()
+    if reports.earlier:
+        command = replace(command, baseline=reports.earlier.by_name().get(command.name))
     with Watch.prepared(command) as watch, signals.caught():
         commentary = _Commentary(watch, reports, announces=not command.stop)
 
@@ -54,7 +57,7 @@ class _Commentary:
 
     def keep_up(self) -> None:
         began = time.monotonic()
-        ripe = any(state.established and not state.diagnosing for state in self._watch.states)
+        ripe = any(state.status is Status.LEAKING for state in self._watch.states)
         news = self._announces and ripe
         if not news and began < self._json_due:
             return

@@ -15,7 +15,7 @@ from ..support import text
 from ..support.debug import suppressed
 from ..support.unpatched import os
 from .job import has_signal_in
-from .journal import State
+from .journal import RankState
 
 # From <linux/pidfd.h>: the request, and a struct with a mask first and the wait status last.
 _GET_INFO, _WITH_EXIT = 0xC040FF0B, 1 << 3
@@ -31,7 +31,7 @@ class Deaths:
     def __init__(self) -> None:
         self._followed: dict[int, _Followed] = {}
 
-    def follow(self, state: State) -> None:
+    def follow(self, state: RankState) -> None:
         """Call it while the process runs."""
         if state.exited:
             self._forget(state.pid)
@@ -45,14 +45,14 @@ class Deaths:
         for pid in list(self._followed):
             self._forget(pid)
 
-    def describe(self, state: State, memory_ran_out: bool) -> str | None:
+    def describe(self, state: RankState, memory_ran_out: bool) -> str | None:
         """Returns how a process that has gone without a word died, or None if that is no failure.
 
         A server or a pool's worker is ended with SIGTERM when its work is done. A trainer is not.
         """
         pidfd, has_a_minder = self._followed.get(state.pid, (None, False))
         code = None if pidfd is None else _exit_code(pidfd)
-        is_a_helper = has_a_minder and state.step_is != BY_OPTIMIZER
+        is_a_helper = has_a_minder and state.recording.step_is != BY_OPTIMIZER
         if code is None:
             unknown = "ended without its exit handlers, as when SIGKILL or a crash ends a process"
             return None if is_a_helper and not memory_ran_out else unknown

@@ -6,7 +6,7 @@ from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from ..support.unpatched import io, os, time
 from . import faults
-from .journal import State, journals
+from .journal import RankState, journals
 
 _TOUCH_SECONDS = 60.0
 
@@ -17,7 +17,7 @@ class Folder:
     def __init__(self, path: str, files: Mapping[str, str]) -> None:
         """`files` are those that the watcher writes, with their contents."""
         self.path, self._files = path, files
-        self._ended: dict[str, State] = {}  # with their samples, by the journal's name
+        self._ended: dict[str, RankState] = {}  # with their samples, by the journal's name
         self._touch_at = time.monotonic() + _TOUCH_SECONDS
         self._write_missing()
 
@@ -30,25 +30,25 @@ class Folder:
                     with suppressed(FileNotFoundError):
                         os.utime(f"{self.path}/{name}")
 
-    def states(self) -> list[State]:
+    def states(self) -> list[RankState]:
         """Returns each rank's state, without reading the samples of those that still run."""
         running = []
         for journal in (one for one in journals(self.path) if one.name not in self._ended):
             with suppressed(OSError, ValueError):  # `read` says what is wrong with it
                 if (state := journal.state()).exited:
-                    self._ended[journal.name] = journal.read(final=True)
+                    self._ended[journal.name] = journal.read()
                 else:
                     running.append(state)
         return [*self._ended.values(), *running]
 
-    def read(self, final: bool) -> tuple[list[State], str | None]:
+    def read(self, is_final: bool) -> tuple[list[RankState], str | None]:
         """Returns each rank's state with its samples, and what went wrong in measuring, if any."""
         states, fault = list(self._ended.values()), faults.posted(self.path)
         for journal in (one for one in journals(self.path) if one.name not in self._ended):
             try:
-                states.append(journal.read(final))
+                states.append(journal.read(is_final))
             except MemleakError as error:
-                fault = fault or (str(error) if final else None)
+                fault = fault or (str(error) if is_final else None)
         return states, fault
 
     def _write_missing(self) -> None:

@@ -1,94 +1,191 @@
-"""Arm a Python process of a watched job. pytest_memleak.pth calls this at its start."""
+"""Arms a Python process of a watched job. pytest_memleak.pth calls `arm` as the process starts.
 
+Every Python of the job runs this, so it imports little until the process takes its first step.
+"""
+
+import atexit
 import contextlib
 import functools
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from ..compat.import_hook import after_import
 from ..compat.torch_private import loaded
+from ..steps import instrument
+from ..steps.marks import StepMarks
 from ..support.debug import suppressed
 from ..support.errors import from_a_signal_handler
 from ..support.unpatched import io, os, read_bytes
-from . import faults, instrument
+from . import faults
 from .faults import FOLDER_VARIABLE
-from .marks import StepMarks
+from .names import script_name
 
-_MOST_NAMES_BYTES = 10_000  # a job may start processes without end
-_EXIT_SECONDS = 1.0  # to wait for a sample that another thread is taking
+if TYPE_CHECKING:
+    from ..distributed.link import Link
+    from .rank import WatchedRank
+
+_MOST_NAMES_BYTES = 10_000  # A job may start processes without end.
+# At exit we wait this long for a tick on another thread. `os._exit` is meant to be at once, and a
+# signal handler may call it in the middle of a tick.
+_EXIT_SECONDS, _ABRUPT_EXIT_SECONDS = 60.0, 1.0
 
 
-@functools.cache  # a .pth file can be read twice
+@functools.cache  # A .pth file can be read twice.
 def arm() -> None:
     folder = os.environ[FOLDER_VARIABLE]
     if not os.path.isdir(folder):
-        return  # the watcher has gone, and this process has outlived it
+        return  # The watcher has gone, and this process has outlived it.
     with faults.kept_from_the_job(folder):
-        script = instrument.script_name(sys.orig_argv)
+        script = script_name(sys.orig_argv)
         with io.open(f"{folder}/started", "a", encoding="utf-8", errors="replace") as names:
             if names.tell() < _MOST_NAMES_BYTES:
                 names.write(script + "\n")
-        target = os.fsdecode(read_bytes(f"{folder}/step"))
-        counter = Counter(folder, script, counts_ahead=bool(target))
-        marks = StepMarks(instrument.Target.parse(target).step_is, counter.tick) if target else None
-        if marks:
-            instrument.count(instrument.Target.parse(target), folder)
-        instrument.after_import("torch", functools.partial(_hook_torch, counter, marks))
+        step = os.fsdecode(read_bytes(f"{folder}/step"))
+        process = WatchedProcess(folder, script, instrument.Target.parse(step) if step else None)
+        after_import("torch", process.hook_torch)
 
 
-def _hook_torch(counter: "Counter", marks: StepMarks | None, _: object) -> None:
-    with faults.kept_from_the_job(counter.folder):
-        from . import torch_steps
+class WatchedProcess:
+    """Finds the steps of this process, and makes it a rank at the first one.
 
-        torch_steps.hook(counter.tick, marks, counter.hooks)
+    Steps may come from any thread. A fault of ours ends the measuring, and never reaches the job.
+    """
 
-
-class Counter:
-    """Makes this process a rank at its first step."""
-
-    def __init__(self, folder: str, script: str, counts_ahead: bool) -> None:
-        """With `counts_ahead`, a step is counted as it begins, and not once it is over."""
-        self.folder, self._script, self._counts_ahead = folder, script, counts_ahead
-        self.hooks = contextlib.ExitStack()  # never closed
-        self._tracker: Any = None
-        self._broken = self._began_early = False
+    def __init__(self, folder: str, script: str, target: instrument.Target | None) -> None:
+        """`target` is what `--step` names. Without it, torch's hooks find the steps."""
+        self._folder, self._script = folder, script
+        self._rank: WatchedRank | None = None
+        self._is_off = False  # It has failed or ended, or is a loader's worker.
         self._lock = threading.Lock()
-        self._unseen = 0  # steps, as other threads may finish some while the lock is held
+        self._waiting_steps = 0  # Other threads may finish some while the lock is held.
+        self._is_in_first_step = False
+        self._hooks = contextlib.ExitStack()  # They stay until the process ends.
+        # These three are known once torch has been imported.
+        self._link: Link | None = None
+        self._start_bytes: int | None = None
+        self._parts: Callable[[], dict[str, int]] = dict
+        self._marks = StepMarks(target.step_is, self.tick) if target else None
+        if target:
+            instrument.add_marks(target, functools.partial(faults.post, folder))
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forked)
+            os.register_at_fork(after_in_child=self._forget_the_parent)
         self._notice_abrupt_exits()
 
-    def tick(self, step_is: str, tentative: bool = False) -> None:
-        """`tentative` steps only stand in until those of an optimizer come, which it expects."""
-        self._unseen += 1
-        if self._broken or not self._lock.acquire(blocking=False):
+    def hook_torch(self, torch: object) -> None:
+        with faults.kept_from_the_job(self._folder):
+            if not loaded():  # It is too old for our hooks, though `--step` still works.
+                return
+            import multiprocessing.util
+
+            from ..diagnose.plan import in_worker
+            from ..distributed.link import Link
+            from ..probes import process, workers
+            from ..recording import BY_MODULE
+            from ..steps import batches, cuda_graphs
+            from ..steps.torch_hooks import TorchHooks
+
+            self._link, self._start_bytes = Link(), process.quick_sample()[1]
+            self._hooks.enter_context(workers.hooked(in_worker, may_collect=False))
+            self._hooks.enter_context(batches.digested(self._link))
+            if self._marks:
+                tick = self._hooks.enter_context(cuda_graphs.counting_replays(self.tick))
+                self._marks.hook_torch(torch, tick)
+            else:
+
+                def on_step(step_is: str) -> None:
+                    self.tick(step_is, step_is == BY_MODULE and hooks.expects_an_optimizer)
+
+                hooks = TorchHooks(on_step, counts_any_module=True)
+                self._hooks.enter_context(hooks.installed())
+                self._parts = hooks.parts
+            # The first step may run out of memory, in this process or in one that it starts.
+            self._register_exit()
+            multiprocessing.util.register_after_fork(self, WatchedProcess._register_exit)
+
+    def tick(self, step_is: str, is_tentative: bool = False) -> None:
+        """Counts a step. Tentative ones stand in until the optimizer that was made takes one."""
+        self._waiting_steps += 1
+        if self._is_off or not self._lock.acquire(blocking=False):
             return
         try:
-            if not (self._tracker and self._tracker.step_is == step_is):
-                self._begin(step_is)
-                self._unseen, self._began_early = 1, self._counts_ahead
-            elif self._began_early:  # what the first step has built is no growth
-                self._begin(step_is)
-                self._unseen, self._began_early = self._unseen + 1, False
-            while self._unseen > 0 and not self._broken:
-                self._unseen -= 1
-                self._tracker.tick(tentative)
+            self._tick(step_is, is_tentative)
         except Exception as error:
             if from_a_signal_handler(error):
                 raise
-            self._broken = True
-            faults.post(self.folder, error)
-            self._let_go()
+            self._is_off = True
+            faults.post(self._folder, error)
+            self._drop_the_rank()
         finally:
             self._lock.release()
+
+    def exit(self, most_seconds: float = _EXIT_SECONDS) -> None:
+        """Completes the journal as the process ends."""
+        if self._is_off or not self._lock.acquire(timeout=most_seconds):
+            return
+        try:
+            with faults.kept_from_the_job(self._folder):
+                if not self._rank and self._has_run_out_of_memory():
+                    self._begin(self._marks.step_is if self._marks else "")
+                if self._rank:
+                    self._is_off = True
+                    self._rank.exit()
+        finally:
+            self._lock.release()
+
+    def _tick(self, step_is: str, is_tentative: bool) -> None:
+        if not (self._rank and self._rank.step_is == step_is):
+            self._begin(step_is)
+            # A mark counts a step as it begins, and a hook once it is over.
+            self._waiting_steps, self._is_in_first_step = 1, self._marks is not None
+        elif self._is_in_first_step:
+            self._begin(step_is)  # What the first step has built is no growth.
+            self._waiting_steps, self._is_in_first_step = self._waiting_steps + 1, False
+        while self._rank and self._waiting_steps > 0:
+            self._waiting_steps -= 1
+            self._rank.tick(is_tentative)
+
+    def _begin(self, step_is: str) -> None:
+        torch = loaded()
+        # A loader's worker may call modules too, but it belongs to the rank that started it.
+        if torch and torch.utils.data.get_worker_info():
+            self._is_off = True
+            return
+        from ..distributed.link import Link
+        from ..measurement.setup import Workload
+        from .rank import WatchedRank
+
+        if self._rank:
+            self._rank.discard()
+        workload = Workload(step_is, parts=lambda: self._parts())
+        self._rank = WatchedRank(
+            self._folder, self._script, workload, self._link or Link(), self._start_bytes
+        )
+        self._register_exit()
+
+    def _register_exit(self) -> None:
+        """Exit handlers run last to first, so this puts ours before those of the job so far."""
+        import multiprocessing.util
+
+        atexit.unregister(self.exit)
+        atexit.register(self.exit)
+        multiprocessing.util.Finalize(None, self.exit, exitpriority=0)  # A fork skips atexit.
+
+    def _has_run_out_of_memory(self) -> bool:
+        if getattr(sys, "last_value", None) is None and sys.exc_info()[1] is None:
+            return False
+        from .rank import out_of_memory_error
+
+        return out_of_memory_error() is not None
 
     def _notice_abrupt_exits(self) -> None:
         """`os._exit` runs no exit handler, and so would look like a kill."""
 
         def exit_at_once(status: int) -> None:
             try:
-                if self._tracker and self._lock.acquire(timeout=_EXIT_SECONDS):
-                    self._tracker.exit()
+                if self._rank:
+                    self.exit(_ABRUPT_EXIT_SECONDS)
             finally:
                 os._exit(status)
 
@@ -96,22 +193,12 @@ class Counter:
         exit_at_once.__module__, exit_at_once.__qualname__ = "os", "_exit"
         vars(sys.modules["os"])["_exit"] = exit_at_once
 
-    def _begin(self, step_is: str) -> None:
-        torch = loaded()
-        # A loader's worker may call modules too, but it belongs to the rank that started it.
-        self._broken = bool(torch and torch.utils.data.get_worker_info())
-        if not self._broken:
-            from .tracker import Tracker
-
-            if self._tracker:
-                self._tracker.discard()
-            self._tracker = Tracker(self.folder, self._script, step_is)
-
-    def _forked(self) -> None:
+    def _forget_the_parent(self) -> None:
         self._lock = threading.Lock()
-        self._let_go()
+        self._drop_the_rank()
 
-    def _let_go(self) -> None:
-        tracker, self._tracker = self._tracker, None
-        with suppressed(Exception):
-            tracker.disown()
+    def _drop_the_rank(self) -> None:
+        rank, self._rank = self._rank, None
+        if rank:
+            with suppressed(Exception):
+                rank.stop_tracing()

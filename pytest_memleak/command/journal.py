@@ -1,46 +1,77 @@
-"""What a rank of a watched job leaves on disk, so that it has a verdict however it ends.
+"""What a watcher and the ranks of its job write for each other.
 
-Samples are appended as they are taken. The rest is small, and is replaced as a whole.
+The watcher writes the `Instructions`. Each rank writes a `Journal`, which is the one format in
+which a recording is stored.
 """
 
+import enum
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..recording import Recording
-from ..result import Finding
+from ..recording import Recording, Setup
+from ..result import Result
 from ..signals import Sample, SignalSpec
 from ..support import codec
 from ..support.errors import MemleakError
 from ..support.unpatched import io, json, os, read_bytes
 
 
+@dataclass(frozen=True)
+class Instructions:
+    """What each rank must know of the command line."""
+
+    FILE = "job"
+
+    settings: dict[str, Any]
+    root: str  # Findings name files relative to this.
+    stop: bool
+    baseline: Result | None
+
+    def text(self) -> str:
+        return json.dumps(codec.encode(self))
+
+    @classmethod
+    def read(cls, folder: str) -> "Instructions":
+        return codec.decode(cls, json.loads(read_bytes(f"{folder}/{cls.FILE}")))
+
+
+class Status(enum.Enum):
+    """How far a rank has come."""
+
+    MEASURING = "measuring"
+    LEAKING = "leaking"  # Memory has grown for as long as a test would have waited.
+    DECIDED = "decided"  # It has its verdict, and any diagnosis has ended.
+
+
 @dataclass
-class State:
-    recording: Recording
-    pid: int
-    script: str
-    step_is: str
-    began: float
+class RankState:
+    """A rank's recording, with who it is and what has become of it."""
+
+    recording: Recording = field(default_factory=lambda: Recording(Setup(), (), None, 0))
+    pid: int = 0
+    script: str = ""
+    began: float = 0.0
     rank: int | None = None  # in a distributed job
     world_size: int = 1
-    local_size: int | None = None
-    environment: dict[str, Any] = field(default_factory=dict)
-    findings: tuple[Finding, ...] = ()
-    remarks: tuple[str, ...] = ()
-    diagnosing: bool = False
-    diagnosed: bool = False  # the growth that goes on now is that of the findings
-    established: bool = False  # it has grown for as long as a test would have waited
-    decided: bool = False  # the meter has ended, and so has any diagnosis
-    notes: tuple[str, ...] = ()  # on how it ended
-    exited: bool = False  # in an orderly way
-    failure: str | None = None  # how it died, if it did; it completes "The process ..."
+    local_size: int | None = None  # the ranks that the command itself starts on this machine
     launch: str = ""  # the same for all ranks that one torchrun has started, if one has
     attempt: int = 0  # how often torchrun had restarted them before
+    environment: dict[str, Any] = field(default_factory=dict)
+    status: Status = Status.MEASURING
+    exited: bool = False  # It has ended in order.
+    notes: tuple[str, ...] = ()  # on how it ended
+    failure: str | None = None  # how it died, if it did; it completes "The process ..."
 
 
 class Journal:
+    """Two files, from which a rank has a verdict however it ends.
+
+    NAME.samples gains a line of JSON for each sample, and one that lists the signals whenever
+    there are new ones. NAME.state has all the rest, which is small, and is replaced as a whole.
+    """
+
     def __init__(self, folder: str, name: str) -> None:
         self.name, self._path = name, f"{folder}/{name}"
         self._specs: dict[SignalSpec, None] = {}
@@ -51,11 +82,11 @@ class Journal:
             self._specs |= dict.fromkeys(sample)
             lines.append({"specs": list(self._specs)})
         lines.append([step, *map(sample.get, self._specs)])
-        # Not held open: a job may close descriptors that it does not know.
+        # The file is not held open, since a job may close descriptors that it does not know.
         with io.open(f"{self._path}.samples", "ab", buffering=0) as file:
             file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
 
-    def save(self, state: State) -> None:
+    def save(self, state: RankState) -> None:
         bare = replace(state, recording=replace(state.recording, specs=(), table=None))
         with io.open(f"{self._path}.new", "wb") as file:
             file.write(json.dumps(codec.encode(bare)).encode())
@@ -65,29 +96,34 @@ class Journal:
         for suffix in ("state", "samples"):
             os.unlink(f"{self._path}.{suffix}")
 
-    def state(self) -> State:
-        return codec.decode(State, json.loads(read_bytes(f"{self._path}.state")))
+    def state(self) -> RankState:
+        """Returns the state without its samples."""
+        return codec.decode(RankState, json.loads(read_bytes(f"{self._path}.state")))
 
-    def read(self, final: bool) -> State:
-        """While the rank runs, its last line may be on its way."""
+    def read(self, is_final: bool = True) -> RankState:
+        """Returns the state with its samples. Unless it is final, the last line may be partial."""
         try:
-            state, rows = self.state(), []
-            specs: tuple[SignalSpec, ...] = ()
-            *lines, rest = read_bytes(f"{self._path}.samples").split(b"\n")
-            for line in map(json.loads, lines):
-                if isinstance(line, dict):
-                    specs = codec.decode(tuple[SignalSpec, ...], line["specs"])
-                else:
-                    rows.append(line)
-            if (rest and final) or not rows:
-                raise ValueError("it is cut off")
+            state = self.state()
+            specs, rows = self._samples(is_final)
             table = np.array([row + [None] * (1 + len(specs) - len(row)) for row in rows], float).T
         except (OSError, ValueError) as error:
             raise MemleakError(f"a rank's recording cannot be read: {error}") from None
         steps = max(state.recording.steps, rows[-1][0])
-        return replace(
-            state, recording=replace(state.recording, specs=specs, table=table, steps=steps)
-        )
+        recording = replace(state.recording, specs=specs, table=table, steps=steps)
+        return replace(state, recording=recording)
+
+    def _samples(self, is_final: bool) -> tuple[tuple[SignalSpec, ...], list[list[Any]]]:
+        specs: tuple[SignalSpec, ...] = ()
+        rows = []
+        *lines, rest = read_bytes(f"{self._path}.samples").split(b"\n")
+        for line in map(json.loads, lines):
+            if isinstance(line, dict):
+                specs = codec.decode(tuple[SignalSpec, ...], line["specs"])
+            else:
+                rows.append(line)
+        if (rest and is_final) or not rows:
+            raise ValueError("it is cut off")
+        return specs, rows
 
 
 def journals(folder: str) -> list[Journal]:

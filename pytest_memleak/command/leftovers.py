@@ -10,8 +10,8 @@ import psutil
 
 from ..support.debug import suppressed
 from ..support.unpatched import time
-from .instrument import script_name
 from .job import Job
+from .names import script_name
 
 _MAY_START_A_TRAINER = re.compile(r"(python|pypy)[\d.t]*(\.exe)?|(ba|da|z|k)?sh")
 _LOOK_SECONDS = 2.0  # for which any process is looked at, to see whether it is busy

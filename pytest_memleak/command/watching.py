@@ -12,16 +12,17 @@ from typing import Any
 from ..probes import limits
 from ..result import Result
 from ..settings import Settings
-from ..support import text
+from ..steps import instrument
+from ..support import debug, text
 from ..support.debug import suppressed
 from ..support.errors import MemleakError
-from ..support.unpatched import json, read_bytes, temporary_folder, time
-from . import faults, instrument
+from ..support.unpatched import read_bytes, temporary_folder, time
+from . import faults
 from .assemble import STILL_RUNNING, Outcome, assemble
 from .deaths import Deaths
 from .folder import Folder
 from .job import Job, alive
-from .journal import State
+from .journal import Instructions, RankState, Status
 from .leftovers import Leftovers
 
 _POLL_SECONDS = 0.1
@@ -40,6 +41,7 @@ class Command:
     step: str | None = None
     cwd: Any = None
     env: Mapping[str, str] | None = None
+    baseline: Result | None = None
 
 
 def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
@@ -50,7 +52,7 @@ def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
 class Watch:
     def __init__(self, command: Command, folder: Folder) -> None:
         self.code = 0  # the command's own, or 0 if we ended it
-        self.states: list[State] = []  # those of running ranks are without their samples
+        self.states: list[RankState] = []  # those of running ranks are without their samples
         self._command, self._folder = command, folder
         self._began, self._oom_kills = time.monotonic(), limits.oom_kills()
         self._decided_at: float | None = None
@@ -61,10 +63,12 @@ class Watch:
     @classmethod
     @contextlib.contextmanager
     def prepared(cls, command: Command) -> Iterator["Watch"]:
-        settings = command.settings.to_json()
-        job = {"settings": settings, "stop": command.stop, "root": str(command.root)}
+        debug.check_writable()
+        instructions = Instructions(
+            command.settings.to_json(), str(command.root), command.stop, command.baseline
+        )
         files = {
-            "job": json.dumps(job),
+            Instructions.FILE: instructions.text(),
             "step": _checked_step(command),
             "started": "",
             faults.SLOT: "",
@@ -80,6 +84,11 @@ class Watch:
             watch = cls(command, folder)
             stack.callback(watch._deaths.close)
             yield watch
+
+    @property
+    def steps(self) -> int:
+        """The steps of all ranks, as far as they have reported them."""
+        return sum(state.recording.steps for state in self.states)
 
     def run(self, meanwhile: Callable[[Job], None], stopping: Callable[[], object] = bool) -> None:
         command = self._command
@@ -139,7 +148,7 @@ class Watch:
             seconds=seconds,
             settings=command.settings.to_json(),
         )
-        return assemble(base, states, command.settings, outcome)
+        return assemble(base, states, command.settings, outcome, command.baseline)
 
     def _goes_on(self, job: Job) -> bool:
         """A script may end well and leave its trainer running in the background."""
@@ -161,7 +170,7 @@ class Watch:
         running = [state for state in self.states if not state.exited and alive(state.pid)]
         # One that has not stepped enough for a first look is a bystander, unless it has peers.
         judged = [state for state in running if state.recording.steps or state.world_size > 1]
-        if not judged or not all(state.decided for state in judged):
+        if not judged or not all(state.status is Status.DECIDED for state in judged):
             self._decided_at = None
             return False
         self._decided_at = self._decided_at or time.monotonic()
@@ -171,9 +180,11 @@ class Watch:
         return time.monotonic() >= self._decided_at + wait
 
     def _left_to_other_nodes(self) -> bool:
-        return self._has_other_nodes(self.states) and all(state.decided for state in self.states)
+        return self._has_other_nodes(self.states) and all(
+            state.status is Status.DECIDED for state in self.states
+        )
 
-    def _has_other_nodes(self, states: Sequence[State]) -> bool:
+    def _has_other_nodes(self, states: Sequence[RankState]) -> bool:
         return any(state.world_size > len(states) for state in states)
 
     def _no_steps(self) -> str:
@@ -204,6 +215,6 @@ def _checked_step(command: Command) -> str:
     file = os.path.realpath(os.path.join(command.cwd or "", home))
     if home.endswith(".py") and os.path.isfile(file):
         with suppressed(SyntaxError):  # perhaps of a newer Python, as the job's may be
-            instrument.counting(read_bytes(file), home, spot)
+            instrument.compile_with_a_mark(read_bytes(file), home, spot)
         home = file
     return f"{home}:{spot}"

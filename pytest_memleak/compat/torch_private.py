@@ -211,7 +211,7 @@ def pack_hooks() -> tuple[object, ...] | None:
 
 def is_compiled_wrapper(candidate: Any, module: object) -> bool:
     """Returns True if `candidate` is what torch.compile made of `module`."""
-    wrapper = sys.modules[COMPILER].OptimizedModule
+    wrapper = getattr(sys.modules.get(COMPILER), "OptimizedModule", None)
     return type(candidate) is wrapper and candidate._orig_mod is module
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..compat import frames
 from ..compat.torch_private import is_torch
-from ..probes.peak_readers import CudaPeakReader, HostPeakReader
+from ..probes.peak_readers import PeakReader
 from ..result import PeakPart, StepPeak
 from ..settings import MB
 from ..tracing import ownership, tracer
@@ -21,7 +21,6 @@ from ..tracing.ownership import Place
 from .naming import HIDDEN, Names
 from .wording import file_name
 
-PeakReader = HostPeakReader | CudaPeakReader
 Spot = tuple[Place | None, str]  # and the innermost module
 
 

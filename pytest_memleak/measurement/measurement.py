@@ -1,369 +1,310 @@
-"""One measurement from its first step to its result: measure, decide, diagnose, merge."""
-
-from __future__ import annotations
+"""The state machine behind every way in."""
 
 import contextlib
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+import enum
+from dataclasses import replace
 
-from .. import signals as s
-from ..diagnose import wording
-from ..diagnose.investigation import Investigation
 from ..diagnose.sandbox import is_a_copy
 from ..distributed import collectives
 from ..distributed.link import Ballot, Link, PeerLeft
 from ..lookahead.predictor import EventPredictor
-from ..probes import process
 from ..probes.probe_set import Probes
-from ..recording import Ending, Loop, RunExtension, Setup
-from ..result import RankResult, Result, StepPeak
+from ..recording import Ending, OutOfMemory, Recording, RunExtension, Setup
 from ..settings import Settings
-from ..steps.refusals import refuse_unrun
-from ..support import text
+from ..support import debug
 from ..support.debug import suppressed
-from ..support.unpatched import os, time
-from ..tracing import threads
-from ..verdict import baseline, health, peak_findings, summary
+from ..support.unpatched import time
+from ..tracing import tracer
 from ..verdict.decide import Decision, decide
-from ..verdict.gate import gated
-from ..verdict.health import RankReport
-from ..verdict.merge import merge
-from ..verdict.rules import Judgement
+from ..verdict.ongoing import GrowthSoFar
 from ..verdict.schedule import Schedule
-from . import environment, oom, peaks
-from .alongside import Alongside
+from . import environment, out_of_memory
+from .explainer import Explainer, FurtherSteps, wants_a_step
 from .sampler import Sampler
-
-A_CALL = "a call of the given function"
-_LENGTHENED = (
-    "The run had gone on to cover something that the code does later. If the step cannot be "
-    "taken that often, lower `max_steps`."
-)
+from .setup import Context, Policy, Workload
 
 
-@dataclass
-class Context:
-    """Where a measurement runs, and what the harness around it wants."""
+class Stage(enum.Enum):
+    """What a measurement does with the next step."""
 
-    name: str
-    link: Link = field(default_factory=Link)
-    fresh: bool = False
-    start_bytes: int = field(default_factory=lambda: process.quick_sample()[1])
-    root: Path = field(default_factory=Path.cwd)  # findings name files relative to this
-    artifacts: Path | None = None  # a folder for what a diagnosis saves
-    # Entered for the length of the run. What it yields is called after each step.
-    harness: Callable[[], contextlib.AbstractContextManager[Callable[[int, float, bool], None]]] = (
-        lambda: contextlib.nullcontext(lambda *progress: None)
-    )
-    progress: Callable[[int], None] = lambda steps: None  # of a watched command
-    earlier: Result | None = None  # in the baseline
-    recorded: bool = False  # the result is compared, now or later
-    start_live: int = 0
-    review: Callable[[Result], Result] = gated  # applied once, on rank 0
+    NEW = enum.auto()  # It has not started.
+    MEASURING = enum.auto()  # It takes samples.
+    DIAGNOSING = enum.auto()  # It takes samples, and looks for the cause of the growth so far.
+    EXPLAINING = enum.auto()  # The verdict is in, and it looks for the cause.
+    DONE = enum.auto()  # It has its verdict, and wants no more steps.
+    CUT_SHORT = enum.auto()  # The loop ended before the verdict, which rests on the steps taken.
 
 
-@dataclass
-class Workload:
-    """What is known about the step beyond how to call it."""
+class Measurement:
+    """One rank's measurement. Call `start`, then `tick` after each step, `end`, and `close`.
 
-    step_is: str = ""  # completes "A step is ..."
-    roots: Mapping[str, object] = field(default_factory=dict)  # where to look for holders, by name
-    epoch: int | None = None
-    parts: Callable[[], dict[str, int]] = dict  # known pieces of the peak
-    communicates: bool = True  # whether ranks are expected to use their group
-    loop: Loop = Loop.OURS
-    nothing_counted: str = "the loop never finished a step."
+    It moves through these stages:
 
+        NEW -> MEASURING -> EXPLAINING -> DONE
+                 |   ^          |
+                 v   |          +-> MEASURING again, to pass a buffer's limit
+               DIAGNOSING
 
-class Run:
-    """Iterate over `steps`, doing one step each time round, then call `end`."""
+    It is in DIAGNOSING only if its policy diagnoses early. If the loop ends in MEASURING or
+    DIAGNOSING, `end` leads to CUT_SHORT. In any stage after NEW, `recording` returns all that is
+    known so far, and `verdict.conclude` makes a result of that.
+    """
 
-    def __init__(self, settings: Settings, around: Context, work: Workload) -> None:
-        self.work = work
-        self.calls = 0  # steps finished, those of a diagnosis included
-        self.judged = False  # the meter itself ended the run, so nothing can change the verdict
-        self.decision: Decision | None = None
-        self._settings, self._around, self._link = settings, around, around.link
-        link, self._began = around.link, time.monotonic()
-        # Ranks that only observe may take different numbers of steps, so they do not vote.
-        self._vote = (Link() if work.loop is Loop.USERS else link).vote
-        exact_peak = settings.max_peak_host_mb is not None
+    def __init__(
+        self, settings: Settings, policy: Policy, context: Context, workload: Workload
+    ) -> None:
+        self.settings, self.policy = settings, policy
+        self.context, self.workload = context, workload
+        self.stage = Stage.NEW
+        self.steps = 0  # how many were finished, those for an explanation included
+        self.began = time.monotonic()
+        link = context.link
         self._probes = Probes(
-            fresh=around.fresh,
-            may_collect=True,
+            fresh=context.fresh,
+            may_collect=policy.may_collect,
             local_ranks=link.local_size,
-            exact_peak=exact_peak,
+            exact_peak=settings.max_peak_host_mb is not None,
             votes=lambda: link.votes_cast,
-        )
-        blind, _ = (
-            self._probes.host.misses_live_bytes,
-            link.world_size == 1 and work.loop is Loop.OURS,
+            is_rank=context.is_rank,
         )
         setup = Setup(
-            link.rank,
-            work.loop,
-            work.epoch,
-            around.fresh,
-            blind,
-            around.start_bytes,
-            link.local_size,
+            rank=link.rank,
+            loop=policy.loop,
+            epoch=workload.epoch,
+            fresh=context.fresh,
+            misses_live_bytes=self._probes.misses_live_bytes,
+            start_bytes=context.start_bytes,
+            local_ranks=link.local_size,
+            sparse=policy.is_a_real_job,
+            world_size=link.world_size,
         )
-        self._schedule = schedule = Schedule.of(settings, setup)
-        self._predictor = (
-            EventPredictor(around.root, schedule.adaptive) if settings.look_ahead else None
+        schedule = Schedule.of(settings, setup)
+        has_voters = policy.ranks_vote and link.world_size > 1
+        self._vote = (link if has_voters else Link()).vote
+        self._sampler = Sampler(
+            settings,
+            setup,
+            self._probes,
+            vote=self._vote if has_voters else None,
+            may_stop=policy.may_stop,
+            predictor=EventPredictor(context.root, schedule.adaptive)
+            if policy.looks_ahead
+            else None,
+            on_sample=context.on_sample,
         )
-        self.meter = Sampler(settings, setup, self._probes, self._vote, predictor=self._predictor)
-        stem = "".join(c if c.isalnum() else "-" for c in around.name)[-120:]
-        artifact = around.artifacts and around.artifacts / f"{stem}-rank{link.rank}.pickle"
-        self._investigation = Investigation(
-            settings, setup, self._probes, work.roots, not schedule.open_ended, artifact
-        )
-        self._alongside = Alongside(settings, self.meter, self._probes, self._investigation)
-        self._tick = self._alongside.tick if schedule.open_ended else self.meter.tick
-        self._step_peak: StepPeak | None = None
-        self._step: Callable[[], object] | None = None
-        self._afterwards = contextlib.ExitStack()
-        self._threads_time: list[object] = []
-        self._may_diagnose = settings.diagnose_seconds > 0
-        self.steps = self._steps()
-
-    def drive(self, step: Callable[[], object]) -> Exception | None:
-        """Call `step` until the run is over. An error that `is_incidental` is returned."""
-        __tracebackhide__ = True
-        self._step = step
-        try:
-            for _ in self.steps:
-                refuse_unrun(step())
-        except Exception as error:
-            if not self.is_incidental(error):
-                raise
-            return error
-        return None
-
-    def is_incidental(self, error: BaseException) -> bool:
-        """Whether this came in a step that was taken only to explain a failure, which stands."""
-        if not (self.judged and self.decision and isinstance(error, Exception)):
-            return False
-        self.steps.close()  # which settles what the diagnosis has excused so far
-        reading = summary.conclude(self.decision)
-        return reading.verdict != "pass" or bool(self._regressed(reading))
-
-    def _steps(self) -> Generator[int, None, None]:
-        with self._around.harness() as after_step:
-            before = collectives.started()
-            self._threads_time = threads.time_of_other_threads()
-            self.meter.start()
-            while True:
-                yield from self._measure(after_step, before)
-                self.judged = True
-                after_step(self.calls, self.meter.rate, self.judged)
-                with contextlib.closing(self._examine()) as investigation:
-                    for _ in investigation:
-                        yield self.calls
-                        self.calls += 1
-                        if not is_a_copy():
-                            after_step(self.calls, self.meter.rate, self.judged)
-                if not self._resumes():
-                    return
-
-    def _measure(
-        self, after_step: Callable[[int, float, bool], None], before: int
-    ) -> Generator[int, None, None]:
-        try:
-            while True:
-                yield self.calls
-                self.calls += 1
-                after_step(self.calls, self.meter.rate, self.judged)
-                if self._tick():
-                    break
-        except GeneratorExit:  # the user's loop ended, or its body raised
-            self._probes.release_reserve()
-            self._alongside.close()
-            self.meter.end(Ending.LENGTH, together=False)
-            self._decide(before)
-            raise
-        finally:
-            self._alongside.close()
-            self.meter.stop_looking()
-        self._decide(before)
-
-    def _decide(self, collectives_before: int) -> None:
-        settings, meter = self._settings, self.meter
-        expected = self.work.communicates and settings.ranks
-        totals = self._probes.totals(meter.steps)
-        totals = replace(
-            totals,
-            parts=self.work.parts(),
-            used_group=not expected or collectives.started() > collectives_before,
-            batches=self._link.batches,
-            notes=(*totals.notes, *(self._predictor.notes if self._predictor else ())),
-            pace=meter.pace,
-        )
-        self.decision = decide(replace(meter.recording(), totals=totals), settings)
-        if self._may_diagnose and self.decision.leaks and not meter.together:
-            self.decision = self._investigation.post_mortem(self.decision)
-
-    def _examine(self) -> Generator[None, None, None]:
-        """Further steps, for as long as any rank wants them."""
-        settings, decision, investigation = self._settings, self.decision, self._investigation
-        if not self.meter.together or decision is None:
-            return
-        recording = decision.shapes.recording
-        try:
-            with contextlib.closing(self._searches(decision)) as mine:
-                while self._vote(Ballot(more=next(mine, False) is None)).more:
-                    yield
-        except PeerLeft:
-            self.meter.together = False
-        finally:
-            amended = investigation.amended(recording)
-            if amended.exemptions or amended.unused or recording.exemptions:
-                self.decision = decide(amended, settings)
-
-    def _searches(self, decision: Decision) -> Generator[None, None, None]:
-        settings, around, investigation = self._settings, self._around, self._investigation
-        shapes, recording = decision.shapes, decision.shapes.recording
-        self._probes.keep_peak()
-        # A forked copy would lack the threads at work, and share the peers and the workers.
-        company = any(spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED))
-        company |= threads.other_threads() or threads.time_of_other_threads() != self._threads_time
-        alone = self._link.world_size == 1 and not company
-        step, suspect = self._step if alone else None, decision
-        passes = decision.judgement is Judgement.UNDER
-        if passes and self._earlier and (side := self._regressed(summary.conclude(decision))):
-            spec = max(shapes.lives[1:], key=shapes.rate) if side == "cuda" else s.LIVE
-            suspect = Decision(Judgement.LIKELY, spec, shapes)
-        # A run of a fixed length takes no further steps unless it has failed.
-        sawtooth = settings.steps is None and "grows-within-epoch" not in settings.ignore
-        if self._may_diagnose and (suspect.leaks or sawtooth):
-            limits, pace = self.meter.limits, recording.totals.pace or 0
-            yield from investigation.search(suspect, self.calls, limits, pace, step)
-        if investigation.exemptions:
-            decision = decide(investigation.amended(recording), settings)
-        budgeted = settings.peak_budget and self._may_diagnose
-        over = budgeted and summary.conclude(decision).verdict == "over_peak"
-        wanted = around.recorded and around.fresh and decision.judgement is Judgement.UNDER
-        if (over or wanted) and not investigation.extension.start:
-            self._step_peak = yield from peaks.step_peak(
-                decision,
-                over,
-                self._earlier,
-                alone,
-                self.work.roots,
-                around.root,
-                around.start_live,
-                self._afterwards,
-            )
+        self._explainer = Explainer(settings, setup, self._probes, policy, context, workload)
+        self._growth = GrowthSoFar(settings, self.began)
+        self._further_steps: FurtherSteps | None = None  # while DIAGNOSING or EXPLAINING
+        self._final: Recording | None = None  # once the sampling has ended
+        self._out_of_memory: OutOfMemory | None = None
+        self._collectives_before, self._most_collectives = 0, 0
+        self._harness = contextlib.ExitStack()
 
     @property
-    def _earlier(self) -> RankResult | None:
-        ranks = (
-            self._around.earlier.ranks if self._around.earlier and self._settings.compare else ()
+    def wants_steps(self) -> bool:
+        return self.stage in (Stage.MEASURING, Stage.DIAGNOSING, Stage.EXPLAINING)
+
+    @property
+    def has_verdict(self) -> bool:
+        """Whether the sampling has come to its own end, so that no step can change the verdict."""
+        return self.stage in (Stage.EXPLAINING, Stage.DONE)
+
+    @property
+    def ending(self) -> Ending:
+        """Why the sampling has ended."""
+        return self._final.ending if self._final else Ending.NONE
+
+    @property
+    def leak_is_established(self) -> bool:
+        """Whether memory has grown for as long as a test would have waited, and still does."""
+        return self._growth.is_established
+
+    @property
+    def only_looks_ahead(self) -> bool:
+        """Whether it has passed, and went on only to cover something that the code does later."""
+        return self._sampler.only_looks_ahead
+
+    def start(self) -> None:
+        """Takes the first sample. Call it before the first step."""
+        self._after_step = self._harness.enter_context(self.context.harness())
+        self._collectives_before = collectives.started()
+        self._explainer.note_other_threads()
+        self._sampler.start()
+        self._enter(Stage.MEASURING)
+
+    def tick(self, is_tentative: bool = False) -> None:
+        """Counts a finished step, and does with it what the stage says.
+
+        A tentative step stands in until steps of a better kind come. Growth in such steps is not
+        diagnosed early.
+        """
+        if not self.wants_steps:
+            return
+        self.steps += 1
+        if not is_a_copy():
+            self._after_step(self.steps, self._sampler.rate, self.has_verdict)
+        if self.stage is Stage.MEASURING:
+            self._measure(is_tentative)
+        elif self.stage is Stage.DIAGNOSING:
+            self._diagnose()
+        else:
+            self._explain()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Notes that the loop takes no more steps, because of `error` if one is given."""
+        self._probes.release_reserve()
+        self.stop_tracing()
+        if self.stage is Stage.EXPLAINING:
+            self._explainer.take_stock()
+            self._enter(Stage.DONE)
+        elif self.wants_steps:
+            if self.stage is Stage.DIAGNOSING:
+                self._end_diagnosis()
+            self._sampler.cut_short()
+            self._final = self._read_recording()
+            if error is None:
+                self._explainer.explain_without_steps(self._decide())
+            self._enter(Stage.CUT_SHORT)
+        if error is not None:
+            self._out_of_memory = out_of_memory.read(
+                error, self.steps + 1, self._probes.cuda, self.context
+            )
+
+    def stop_tracing(self) -> None:
+        """Removes our tracer, and reads nothing. A forked child may therefore call it."""
+        self._sampler.stop_looking_ahead()
+        if self._further_steps:
+            self._further_steps.close()
+            self._further_steps = None
+
+    def close(self) -> None:
+        """Removes every hook, and lets go of the user's objects. It may be called in any stage."""
+        with self._harness, contextlib.closing(self._probes), contextlib.closing(self._explainer):
+            self.stop_tracing()
+        self.workload = Workload(self.workload.step_is)
+        if self.wants_steps:
+            self.stage = Stage.CUT_SHORT
+
+    def recording(self) -> Recording:
+        """Returns all that is known so far."""
+        recording = self._explainer.add_findings(self._final or self._read_recording())
+        return replace(recording, step_is=self.workload.step_is, out_of_memory=self._out_of_memory)
+
+    def environment(self) -> dict[str, object]:
+        """Returns the versions and variables that a report states."""
+        return environment.describe(self._probes)
+
+    def unsampled_rise_of_the_peak(self) -> int:
+        """Returns the bytes by which the resident peak has risen since the last sample."""
+        sampled = self._probes.peak_at_last_sample
+        return self._probes.keep_peak() - sampled if sampled else 0
+
+    def _measure(self, is_tentative: bool) -> None:
+        if self._sampler.tick():
+            self._begin_explaining()
+        elif self.policy.diagnoses_early and self._growth.is_due(self.steps, self._sampler.now):
+            self._judge_growth_so_far(is_tentative)
+
+    def _judge_growth_so_far(self, is_tentative: bool) -> None:
+        decision = decide(self.recording().as_if_over(), self.settings)
+        self._growth.update(decision, self._sampler.now, is_tentative)
+        debug.log(f"step {self.steps}: so far {decision.judgement.name} on {decision.signal.name}")
+        if not is_tentative:
+            self._further_steps = self._explainer.explain_early(
+                decision, self.leak_is_established, self._sampler
+            )
+        if self._further_steps:
+            self._probes.begin_diagnosis(self.steps, decision.shapes.gross_rates)
+            self._enter(Stage.DIAGNOSING)
+        else:
+            self.context.on_change()
+
+    def _diagnose(self) -> None:
+        self._sampler.pause_looking_ahead()
+        if not wants_a_step(self._further_steps):
+            self._end_diagnosis()
+            if self._explainer.must_pass_a_limit:
+                self._resume(self._explainer.extension)
+            else:
+                self._sampler.skip()
+                self._enter(Stage.MEASURING)
+        elif tracer.at_work():
+            self._sampler.skip()  # What a sample allocates would be charged to the user's line.
+        elif self._sampler.tick(is_slowed=True):
+            self._begin_explaining()
+
+    def _end_diagnosis(self) -> None:
+        self._further_steps = None
+        self._explainer.take_stock()
+        self._probes.end_diagnosis(self.steps)
+        self._sampler.exemptions = self._explainer.exemptions
+
+    def _begin_explaining(self) -> None:
+        self._final = self._read_recording()
+        decision = self._decide()
+        debug.log(
+            f"step {self.steps}: sampling ended ({self._final.ending.value}) with "
+            f"{decision.judgement.name} on {decision.signal.name}"
         )
-        return next((rank for rank in ranks if rank.rank == self._link.rank), None)
+        if not self._sampler.ranks_are_in_step:
+            self._explainer.explain_without_steps(decision)
+            self._enter(Stage.DONE)
+            return
+        self._further_steps = self._explainer.explain(
+            self._final, self.steps, self._sampler, unfinished=self._further_steps
+        )
+        self._enter(Stage.EXPLAINING)
+        self._explain()
 
-    def _regressed(self, reading: RankResult) -> str:
-        """The side whose rate has, if any."""
-        return next(iter(baseline.worse_rates(self._earlier, reading)), "") if self._earlier else ""
-
-    def _resumes(self) -> bool:
-        """Whether any rank wants to go on to a limit."""
-        wish = self._investigation.extension
+    def _explain(self) -> None:
+        """Goes on for as long as any rank wants further steps."""
+        extension = RunExtension()
         with suppressed(PeerLeft):
-            agreed = self.meter.together and self._vote(
-                Ballot(period=wish.period, start=wish.start)
-            )
-            if agreed and agreed.start:
-                self.meter.amend(exemptions=tuple(self._investigation.exemptions))
-                if self._investigation.needs_thaw:
-                    self._probes.stop_freezing()
-                self.meter.resume(
-                    self.calls, RunExtension(agreed.period, agreed.start, beyond=True)
-                )
-                self._investigation.start_over()
-                self.judged = False
-        return not self.judged
+            if self._vote(Ballot(more=wants_a_step(self._further_steps))).more:
+                return
+            wish = self._explainer.extension
+            agreed = self._vote(Ballot(period=wish.period, start=wish.start))
+            extension = RunExtension(agreed.period, agreed.start, beyond=True)
+        if extension.start:
+            self._resume(extension)
+        else:
+            self.stop_tracing()
+            self._explainer.take_stock()
+            self._enter(Stage.DONE)
 
-    def abandon(self) -> None:
-        """Put everything back, with no result."""
-        self._may_diagnose = False
-        with self._afterwards:
-            self.steps.close()
-            self._release()
+    def _resume(self, extension: RunExtension) -> None:
+        debug.log(f"step {self.steps}: measuring anew, from step {extension.start}")
+        self._final = self._further_steps = None
+        self._explainer.start_over()
+        self._sampler.exemptions = self._explainer.exemptions
+        self._sampler.resume(self.steps, extension)
+        self._enter(Stage.MEASURING)
 
-    def _release(self) -> None:
-        self._probes.close()
-        # A failed test's leak must not live on through us.
-        self.work, self._step, self._investigation.case = Workload(), None, None
+    def _enter(self, stage: Stage) -> None:
+        debug.log(f"step {self.steps}: {self.context.name} is {stage.name}")
+        self.stage = stage
+        if not self.wants_steps:
+            self._harness.close()
+        elif stage is Stage.EXPLAINING:
+            self._after_step(self.steps, self._sampler.rate, True)
+        self.context.on_change()
 
-    def end(self, error: BaseException | None = None) -> Result:
-        """Put everything back and merge the ranks' results. Notes the step on an `error`."""
-        with self._afterwards:
-            return self._end(error)
+    def _decide(self) -> Decision:
+        return decide(self.recording(), self.settings)
 
-    def _end(self, error: BaseException | None) -> Result:
-        around, failed = self._around, error is not None and not self.is_incidental(error)
-        if failed:
-            self._link.fault()
-            self._may_diagnose = False
-        try:
-            self.steps.close()
-            report = self._failure(error) if error is not None and failed else self._report(error)
-            base = Result(
-                around.name,
-                "error",
-                isolated=around.fresh,
-                seconds=round(time.monotonic() - self._began, 3),
-                settings=self._settings.to_json(),
-                environment=environment.describe(self._probes),
-                step_is=self.work.step_is,
-            )
-        finally:
-            self._release()
-        ignore = self._settings.ignore
-        return self._link.gather(report, lambda given: around.review(merge(base, given, ignore)))
-
-    def _reading(self) -> RankResult:
-        reading = summary.conclude(self.decision) if self.decision else RankResult(self._link.rank)
-        nothing = f"Nothing was measured on rank {reading.rank}: {self.work.nothing_counted}"
-        reading = replace(reading, step_peak=self._step_peak)
-        return reading if self.calls else replace(reading, message=nothing)
-
-    def _report(self, error: BaseException | None) -> RankReport:
-        reading, case = self._reading(), self._investigation.case
-        if self.decision is None:
-            return RankReport(reading)
-        shapes = self.decision.shapes
-        checks, totals = tuple(health.of_rank(shapes)), shapes.recording.totals
-        if case and error is not None:
-            case.remark("step-raised", error=f"{error!r:.200}")
-        findings = wording.findings(case, self._around.root, reading.rank) if case else ()
-        if reading.verdict == "over_peak":
-            return RankReport(reading, peak_findings.of(reading), checks, totals)
-        if self.decision.judgement is Judgement.UNDER:
-            regressed = case is not None and not case.leak.within_epoch and self._regressed(reading)
-            checks += tuple(health.within_epoch(shapes, self.work.step_is, findings))
-            return RankReport(reading, findings if regressed else (), checks, totals)
-        return RankReport(reading, findings, checks, totals, wording.remarks(case) if case else ())
-
-    def _failure(self, error: BaseException) -> RankReport:
-        link, reading, leaks = self._link, self._reading(), False
-        step, where = f"step {self.calls + 1:,}", f" on rank {link.rank}" * (link.world_size > 1)
-        note = f"Raised in {step} of the memory test{where}."
-        if self.meter.only_looks_ahead:
-            note += f" {_LENGTHENED}"
-        message = text.printable(f"{type(error).__name__} in {step}{where}: {error!s:.300}")
-        if self.decision and oom.side(error):
-            peers = set(link.pids) - {os.getpid()}
-            leaks, message = oom.explain(
-                error, self.decision.shapes, reading, self._probes.cuda, peers, link.world_size
-            )
-            note = f"{message}\n  {text.step_sentence(self.work.step_is)}"
-        elif link.stranded:
-            note = message = link.stranded
-        # Python 3.10 has no add_note, but pytest shows the attribute there too.
-        vars(error).setdefault("__notes__", []).append(note)
-        verdict = "leak" if leaks else "error"
-        reading = replace(reading, verdict=verdict, confirmed=leaks, message=message)
-        return RankReport(reading, fault=None if link.stranded else link.ticket)
+    def _read_recording(self) -> Recording:
+        sampler = self._sampler
+        # The count falls again when the job destroys its group.
+        self._most_collectives = max(self._most_collectives, collectives.started())
+        communicated = self._most_collectives > self._collectives_before
+        totals = self._probes.totals(sampler.steps)
+        totals = replace(
+            totals,
+            parts=self.workload.parts(),
+            used_group=communicated or not self.workload.communicates,
+            batches=self.context.link.batches,
+            notes=(*totals.notes, *sampler.notes),
+            pace=sampler.pace,
+            step_seconds=sampler.pace if self.policy.is_a_real_job else None,
+        )
+        return replace(sampler.recording(), totals=totals)

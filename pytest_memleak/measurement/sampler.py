@@ -1,16 +1,16 @@
-"""Count steps, take samples, and say when the run can stop."""
+"""Counts steps, takes samples, and says when the verdict is in."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from ..distributed.link import Ballot, PeerLeft
 from ..lookahead.predictor import FIRST_LOOK, EventPredictor, Limit
 from ..probes.probe_set import Probes
-from ..recording import Ending, Event, Recording, RunExtension, Setup
+from ..recording import Ending, Event, Exemption, Loop, Recording, RunExtension, Setup
 from ..settings import MB, Settings
-from ..signals import LIVE
+from ..signals import LIVE, Sample
+from ..support import debug
 from ..support.unpatched import time
 from ..verdict import coverage
 from ..verdict.decide import decide, rehearse, runaway_from
@@ -19,220 +19,334 @@ from ..verdict.schedule import DENSE_STEPS, Schedule
 from .guard import Guard, Pressure
 from .table import Table
 
-# A rise in resident memory that is sampled at once, without waiting for the stride.
+# Between samples, the size of the process is checked now and then. A surge is sampled at once.
 _SURGE_BYTES = 64 * MB
-_GLANCE_SECONDS = 0.04  # in which a process can fill about that much
-_UNGUARDED = 4  # times as long, where nothing would be stopped in time anyway
-_LOOK_EVERY = 1.05  # times the length at the last look
-_FREEZE_AFTER = (1, DENSE_STEPS)  # steps, by which most lasting objects are made
+_CHECK_SECONDS = 0.04  # A process can fill about that much in this time.
+_UNGUARDED_CHECK_SECONDS = 0.16  # where the loop would not be stopped anyway
+_JUDGE_EVERY = 1.05  # times the length of the run when it was last judged
+_FREEZE_AFTER = (1, DENSE_STEPS)  # Most lasting objects are made by these steps.
+_SHORTEST_STEP_SECONDS = 1e-9
 
 
 class Sampler:
+    """Fills a recording. Call `start`, and then `tick` after each step until it returns True.
+
+    Most ticks only count. When the schedule says so, a tick takes a sample, judges the samples so
+    far, and agrees with the other ranks on whether the run goes on. After its end, `resume` can
+    make it measure anew.
+    """
+
     def __init__(
         self,
         settings: Settings,
         setup: Setup,
         probes: Probes,
-        vote: Callable[[Ballot], Ballot] = lambda ballot: ballot,
-        guarded: bool = True,
+        vote: Callable[[Ballot], Ballot] | None = None,
+        may_stop: bool = True,
         predictor: EventPredictor | None = None,
-        on_sample: Callable[[int, Any], None] = lambda step, sample: None,
+        on_sample: Callable[[int, Sample], None] = lambda step, sample: None,
     ) -> None:
-        self._on_sample = on_sample
+        """`vote` is for a rank that has peers. With `may_stop`, runaway growth ends the run."""
         self.steps = 0
-        self.rate = math.nan  # of live host bytes, at the last look
-        self.together = True  # all ranks stopped at the same step, so they can go on together
-        self._settings, self._probes, self._vote = settings, probes, vote
+        self.rate = math.nan  # of live host bytes, when the samples were last judged
+        self.ranks_are_in_step = True  # All ended at the same step, so they can take further ones.
+        self.exemptions: tuple[Exemption, ...] = ()
+        self._settings, self._setup, self._probes = settings, setup, probes
+        self._vote, self._on_sample = vote, on_sample
         self._schedule = Schedule.of(settings, setup)
+        self._guard = Guard(probes.room) if may_stop else None
+        # Tracing would disturb a window that opens within the first few steps.
+        may_trace = self._schedule.window_opens > FIRST_LOOK[-1]
+        self._lookahead = _Lookahead(settings, setup, predictor if may_trace else None)
         self._table = Table()
-        self._state = Recording(setup, (), None, 0)  # all of a recording but its samples
-        self._guard = Guard(self._schedule, probes.room) if guarded else None
-        self._due, self._next_look = 1, self._schedule.min_steps  # steps
-        self._began, self._glance_at, self._deadline = 0.0, 0.0, math.inf  # times
-        self._surge_at = math.inf
-        self._predictor = predictor if self._schedule.window_opens > FIRST_LOOK[-1] else None
-        self._wish, self._wished_at = RunExtension(), 0  # the scout's count of changes
-        self._settled_at = 0, 0.0  # a step after the first slow ones, and its time
-        self._extended = False  # the least length has moved, and is not reached yet
+        self._pace = _Pace()
+        # These four become fields of the recording.
+        self._ending = Ending.NONE
+        self._passed = False
+        self._runaway_from: float | None = None
+        self._extension = RunExtension()
+        # These say when something is due next.
+        self._sample_at_step = 1
+        self._judge_at_measured = self._schedule.min_steps
+        self._check_at_time = 0.0
+        self._surge_at_bytes = math.inf
+        self._deadline = math.inf
+        self._awaits_extension = False  # The least length has moved, and is not reached yet.
+
+    @property
+    def now(self) -> float:
+        """The time of the last tick."""
+        return self._pace.last_tick
 
     @property
     def pace(self) -> float:
-        """Seconds a step."""
-        step, then = self._settled_at
-        if step == self.steps:
-            step, then = 0, self._began
-        return (time.monotonic() - then) / max(self.steps - step, 1)
+        """The seconds that a step takes."""
+        return self._pace.seconds
 
     @property
     def only_looks_ahead(self) -> bool:
-        """It has passed, and goes on for the sake of an event."""
-        return self._extended and self._state.passed
+        """Whether the run has passed, and goes on for the sake of an event."""
+        return self._awaits_extension and self._passed
 
-    def amend(self, **fields: Any) -> None:
-        self._state = replace(self._state, **fields)
+    @property
+    def limits(self) -> list[Limit]:
+        """The lines in the running code that may limit a container."""
+        predictor = self._lookahead.predictor
+        return predictor.limits if predictor else []
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What could not be seen when looking ahead."""
+        predictor = self._lookahead.predictor
+        return predictor.notes if predictor else ()
 
     def recording(self) -> Recording:
-        specs, table = tuple(self._table.rows), self._table.view()
-        return replace(self._state, specs=specs, table=table, steps=self.steps)
+        return Recording(
+            self._setup,
+            tuple(self._table.rows),
+            self._table.view(),
+            self.steps,
+            self._ending,
+            passed=self._passed,
+            runaway_from=self._runaway_from,
+            looked=self._lookahead.has_looked,
+            events=self._lookahead.events,
+            extension=self._extension,
+            exemptions=self.exemptions,
+        )
 
     def start(self) -> None:
         rehearse()
         budget = self._settings.max_peak_cuda_mb
         self._probes.prepare(math.inf if budget is None else budget * MB)
         self._sample()
-        self._began = time.monotonic()
-        self._settled_at = 0, self._began
+        self._pace.restart()
 
-    def end(self, ending: Ending, together: bool = True) -> bool:
-        self.stop_looking()
-        self.amend(ending=ending, events=self._events())
-        self.together, state = together, self._state
-        short = self.steps < self._schedule.warmup + self._schedule.min_steps
-        if short or self._schedule.open_ended:  # it is judged for the events that it did get past
-            reach = coverage.extension(state.events, self._settings, state.setup, 0, self.steps)
-            self.amend(
-                extension=reach if self._schedule.adaptive or reach.start else RunExtension()
-            )
-        return True
+    def tick(self, is_slowed: bool = False) -> bool:
+        """Counts a finished step, and returns True if that has ended the run.
+
+        A step that a diagnosis has slowed does not count towards the pace.
+        """
+        self.steps += 1
+        self._pace.count(is_slowed)
+        if not self._lookahead.is_due(self.steps):
+            return self._sample_if_due()
+        self.pause_looking_ahead()
+        if self._sample_if_due():
+            return True
+        self._lookahead.go_on(self.steps, self.pace)
+        return False
+
+    def skip(self) -> None:
+        """Counts a step that a diagnosis has slowed, and takes no sample."""
+        self.steps += 1
+        self._pace.count(is_slowed=True)
+
+    def cut_short(self) -> None:
+        """Ends the run because the loop has ended, which makes it a loop that its user ends."""
+        self._end(Ending.LENGTH)
+        self.ranks_are_in_step = False
+        if self._setup.loop is Loop.SHARED:
+            self._setup = replace(self._setup, loop=Loop.USERS)
+
+    def resume(self, steps: int, extension: RunExtension) -> None:
+        """Measures anew from the start of `extension` on. The loop has taken `steps` by now."""
+        self._probes.collect(freeze=True)
+        self.steps = steps
+        self._pace.restart()
+        self._deadline = self.now + self._settings.max_seconds
+        self._ending, self._passed, self._runaway_from = Ending.NONE, False, None
+        self._extend(extension)
+
+    def pause_looking_ahead(self) -> None:
+        if self._lookahead.predictor:
+            self._lookahead.predictor.pause()
+
+    def stop_looking_ahead(self) -> None:
+        if self._lookahead.predictor:
+            self._lookahead.predictor.close()
 
     @property
-    def limits(self) -> list[Limit]:
-        return self._predictor.limits if self._predictor else []
+    def _measured(self) -> int:
+        return self.steps - self._schedule.warmup
 
-    def stop_looking(self) -> None:
-        if self._predictor:
-            self._predictor.close()
-
-    def pause_looking(self) -> None:
-        if self._predictor:
-            self._predictor.pause()
-
-    def resume(self, steps: int, reach: RunExtension) -> None:
-        """Measure anew from the start of `reach` on. `steps` have been taken by now."""
-        self._probes.collect(freeze=True)
-        self.steps, self._settled_at = steps, (steps, time.monotonic())
-        self._deadline = time.monotonic() + self._settings.max_seconds
-        self.amend(ending=Ending.NONE, passed=False, runaway_from=None)
-        self._adopt(reach)
-
-    def tick(self) -> bool:
-        """Count a finished step. True once the run is over."""
-        self.steps += 1
-        if not self._predictor or not 0 <= self._predictor.due <= self.steps:
-            return self._tick()
-        self._predictor.pause()
-        if not (over := self._tick()):
-            self._predictor.between(self.steps)
-            if self._predictor.changes or self._predictor.due < 0:
-                self.amend(looked=True, events=self._events())
-        return over
-
-    def _events(self) -> tuple[Event, ...]:
-        return self._predictor.events(self.pace) if self._predictor else ()
-
-    def _tick(self) -> bool:
-        now = time.monotonic()
-        if self.steps < self._due and now < self._glance_at:
+    def _sample_if_due(self) -> bool:
+        is_due = self.steps >= self._sample_at_step
+        if not is_due and self.now < self._check_at_time:
             return False
-        self._glance_at = now + _GLANCE_SECONDS * (1 if self._guard else _UNGUARDED)
-        if self.steps >= self._due:
-            return self._checkpoint(now)
-        if self._size(*self._probes.quick_sample()) <= self._surge_at:
+        self._check_at_time = self.now + (
+            _CHECK_SECONDS if self._guard else _UNGUARDED_CHECK_SECONDS
+        )
+        if is_due:
+            return self._sample_and_judge()
+        if self._size() <= self._surge_at_bytes:
             return False
         self._probes.collect(freeze=False)
-        return self._runs_away(self._sample()) and self.end(Ending.CAP, together=False)
+        if not self._runs_away(self._sample()):
+            return False
+        self.ranks_are_in_step = self._vote is None  # Peers would not vote before the next sample.
+        return self._end(Ending.CAP)
 
-    def _size(self, address: float, resident: float) -> float:
-        """A run without a guard may be very long, and its samples too far apart for late growth."""
-        return resident if self._guard else address
+    def _size(self) -> float:
+        """Without a guard, surges serve to catch late growth, and address space shows that too."""
+        address_space, resident = self._probes.quick_sample()
+        return resident if self._guard else address_space
 
     def _sample(self) -> Pressure:
         sample = self._probes.read(self.steps)
         self._on_sample(self.steps, sample)
         self._table.add(self.steps, sample)
-        self._surge_at = self._size(*self._probes.quick_sample()) + _SURGE_BYTES
-        return self._guard.check(self.steps, sample) if self._guard else Pressure()
+        self._surge_at_bytes = self._size() + _SURGE_BYTES
+        return self._guard.check(self.steps, sample, self._schedule) if self._guard else Pressure()
 
-    def _checkpoint(self, now: float) -> bool:
-        schedule, measured = self._schedule, self.steps - self._schedule.warmup
-        self._due = schedule.sample_after(self.steps)
-        if self._settled_at[0] < DENSE_STEPS <= self.steps:
-            self._settled_at = self.steps, now
-        arrived = self._state.extension.beyond and 0 <= measured <= 1
-        if arrived:  # so the least length is taken, as in any run
-            self._deadline = math.inf
-        self._probes.collect(freeze=arrived or self.steps in _FREEZE_AFTER)
+    def _sample_and_judge(self) -> bool:
+        self._sample_at_step = self._schedule.sample_after(self.steps)
+        if self.steps == DENSE_STEPS:  # The first steps are slower than the rest.
+            self._pace.restart()
+        begins_anew = self._extension.beyond and 0 <= self._measured <= 1
+        if begins_anew:
+            self._deadline = math.inf  # It takes its least length, as any run does.
+        self._probes.collect(freeze=begins_anew or self.steps in _FREEZE_AFTER)
         pressure = self._sample()
-        if schedule.adaptive and measured >= self._next_look:
-            self._look(measured)
-        late = time.monotonic() > self._deadline
-        more, capped = not self._state.passed, self._runs_away(pressure)
-        wish = self._wanted(measured) if schedule.adaptive else RunExtension()
+        if self._schedule.adaptive and self._measured >= self._judge_at_measured:
+            self._judge()
+        wish = self._wanted_extension()
+        is_late, is_capped = time.monotonic() > self._deadline, self._runs_away(pressure)
+        # No `_replace` on this path: each leaves a tuple in a free list, which reads as growth.
+        mine = Ballot(not self._passed, is_capped, is_late, pressure.hurry, wish.period, wish.start)
         try:
-            # No `_replace` on this path: each leaves a tuple in a free list, which reads as growth.
-            agreed = self._vote(Ballot(more, capped, late, pressure.hurry, wish.period, wish.start))
+            agreed = self._vote(mine) if self._vote else mine
         except PeerLeft:
-            return self.end(Ending.CAP if capped else Ending.LENGTH, together=False)
-        if (
-            reach := RunExtension(agreed.period, agreed.start, wish.beyond)
-        ) != self._state.extension:
-            self._adopt(reach)
-            schedule, measured = self._schedule, self.steps - self._schedule.warmup
+            self.ranks_are_in_step = False
+            return self._end(Ending.CAP if is_capped else Ending.LENGTH)
+        if (extension := RunExtension(agreed.period, agreed.start, wish.beyond)) != self._extension:
+            self._extend(extension)
+        return self._follow(agreed)
+
+    def _follow(self, agreed: Ballot) -> bool:
+        """Does what the ranks have agreed on, and returns True if that ends the run."""
+        schedule = self._schedule
         if agreed.hurry:
-            self._due = self.steps + 1
-        if (
-            agreed.capped
-            or measured >= schedule.max_steps
-            or (not agreed.more and measured >= schedule.min_steps)
-        ):
-            return self.end(Ending.CAP if agreed.capped else Ending.LENGTH)
-        return agreed.late and self.end(Ending.CLOCK)
+            self._sample_at_step = self.steps + 1
+        if agreed.capped:
+            return self._end(Ending.CAP)
+        if self._measured >= (schedule.max_steps if agreed.more else schedule.min_steps):
+            return self._end(Ending.LENGTH)
+        return agreed.late and self._end(Ending.CLOCK)
 
-    def _wanted(self, measured: int) -> RunExtension:
-        """Nothing until the least length, by when the pace of the steps is known."""
-        predictor, schedule, state = self._predictor, self._schedule, self._state
-        if state.extension.beyond:
-            return state.extension
-        if (
-            predictor
-            and predictor.changes != self._wished_at
-            and (measured >= schedule.min_steps or any(self._wish))
-        ):
-            seconds = min(self._deadline - time.monotonic(), self._settings.max_seconds)
-            most = max(
-                self.steps + seconds / max(self.pace, 1e-9), schedule.warmup + schedule.min_steps
-            )
-            self._wished_at = predictor.changes
-            self._wish = coverage.extension(
-                self._events(), self._settings, state.setup, self.steps, most
-            )
-        return self._wish
-
-    def _adopt(self, reach: RunExtension) -> None:
-        self.amend(extension=reach)
-        schedule = self._schedule = Schedule.of(self._settings, self._state.setup, reach)
-        self._due, self._next_look = schedule.sample_after(self.steps), schedule.min_steps
-        self._extended = self.steps < schedule.warmup + schedule.min_steps
-        if self._guard:
-            self._guard.schedule = schedule
-
-    def _look(self, measured: int) -> None:
-        if self._extended:  # an earlier pass says nothing of the event that it went on for
-            self.amend(passed=False)
-            self._deadline, self._extended = math.inf, False
+    def _judge(self) -> None:
+        if self._awaits_extension:  # An earlier pass says nothing of the event that it went on for.
+            self._passed, self._awaits_extension, self._deadline = False, False, math.inf
         recording = self.recording()
-        call, _, shapes = decide(recording, self._settings)
+        judgement, signal, shapes = decide(recording, self._settings)
         # It went on for another rank. Growth since then must get the steps to show that it ends.
-        ended = replace(recording, ending=Ending.LENGTH)
-        grown = recording.passed and decide(ended, self._settings).leaks
-        self.amend(passed=call is Judgement.UNDER and not grown)
-        if call is not Judgement.TOO_FEW:
+        has_grown_since = (
+            self._passed and decide(replace(recording, ending=Ending.LENGTH), self._settings).leaks
+        )
+        self._passed = judgement is Judgement.UNDER and not has_grown_since
+        if judgement is not Judgement.TOO_FEW:
             self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
-            self._next_look = int(measured * _LOOK_EVERY) + 1
+            self._judge_at_measured = int(self._measured * _JUDGE_EVERY) + 1
             self.rate = shapes.rate(LIVE) * 1000 / MB
+        if debug.is_on():
+            debug.log(
+                f"step {self.steps}: {judgement.name} on {signal.name}, which gains "
+                f"{shapes.rate(signal):.4g} a step"
+            )
+
+    def _wanted_extension(self) -> RunExtension:
+        if not self._schedule.adaptive:
+            return RunExtension()
+        if self._extension.beyond:
+            return self._extension
+        seconds = min(self._deadline - time.monotonic(), self._settings.max_seconds)
+        return self._lookahead.wanted_extension(self.steps, self._schedule, self.pace, seconds)
+
+    def _extend(self, extension: RunExtension) -> None:
+        debug.log(f"step {self.steps}: the run is laid out as {extension}")
+        self._extension = extension
+        self._schedule = Schedule.of(self._settings, self._setup, extension)
+        self._sample_at_step = self._schedule.sample_after(self.steps)
+        self._judge_at_measured = self._schedule.min_steps
+        self._awaits_extension = self._measured < self._schedule.min_steps
 
     def _runs_away(self, pressure: Pressure) -> bool:
         if pressure.capped:
-            since = runaway_from(self.recording(), self._settings, pressure.capped, pressure.urgent)
-            self.amend(runaway_from=since)
-        return self._state.runaway_from is not None
+            self._runaway_from = runaway_from(
+                self.recording(), self._settings, pressure.capped, pressure.urgent
+            )
+        return self._runaway_from is not None
+
+    def _end(self, ending: Ending) -> bool:
+        self.stop_looking_ahead()
+        self._ending = ending
+        self._lookahead.update_events(self.pace)
+        if self._schedule.open_ended or self._measured < self._schedule.min_steps:
+            # The run did not go as planned, so it is judged for the events that it did get past.
+            events = self._lookahead.events
+            covered = coverage.extension(events, self._settings, self._setup, 0, self.steps)
+            self._extension = (
+                covered if self._schedule.adaptive or covered.start else RunExtension()
+            )
+        return True
+
+
+class _Pace:
+    """The mean time of the steps since the last `restart`, or until there is one, before it."""
+
+    def __init__(self) -> None:
+        self.last_tick = time.monotonic()
+        self._steps, self._total, self._earlier = 0, 0.0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._total / self._steps if self._steps else self._earlier
+
+    def count(self, is_slowed: bool) -> None:
+        before, self.last_tick = self.last_tick, time.monotonic()
+        if not is_slowed:
+            self._steps += 1
+            self._total += self.last_tick - before
+
+    def restart(self) -> None:
+        self._earlier, self._steps, self._total = self.seconds, 0, 0.0
+        self.last_tick = time.monotonic()
+
+
+class _Lookahead:
+    """Keeps the events that a predictor has found, and says how long a run they ask for."""
+
+    def __init__(self, settings: Settings, setup: Setup, predictor: EventPredictor | None) -> None:
+        self.predictor = predictor
+        self.has_looked = False
+        self.events: tuple[Event, ...] = ()
+        self._settings, self._setup = settings, setup
+        self._wish = RunExtension()
+        self._changes_at_wish = 0
+
+    def is_due(self, steps: int) -> bool:
+        return self.predictor is not None and 0 <= self.predictor.due <= steps
+
+    def go_on(self, steps: int, pace: float) -> None:
+        assert self.predictor
+        self.predictor.between(steps)
+        if self.predictor.changes or self.predictor.due < 0:
+            self.has_looked = True
+            self.update_events(pace)
+
+    def update_events(self, pace: float) -> None:
+        self.events = self.predictor.events(pace) if self.predictor else ()
+
+    def wanted_extension(
+        self, steps: int, schedule: Schedule, pace: float, seconds_left: float
+    ) -> RunExtension:
+        """It wants nothing before the least length, by which the pace of the steps is known."""
+        predictor, least = self.predictor, schedule.warmup + schedule.min_steps
+        has_news = predictor and predictor.changes != self._changes_at_wish
+        if predictor and has_news and (steps >= least or any(self._wish)):
+            self._changes_at_wish = predictor.changes
+            affordable = max(steps + seconds_left / max(pace, _SHORTEST_STEP_SECONDS), least)
+            self._wish = coverage.extension(
+                predictor.events(pace), self._settings, self._setup, steps, affordable
+            )
+        return self._wish

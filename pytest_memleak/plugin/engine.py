@@ -8,7 +8,7 @@ import gc
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pytest
@@ -17,13 +17,13 @@ from ..compat import pytest_private
 from ..diagnose.plan import in_worker
 from ..distributed.devices import check_cuda
 from ..distributed.peers import Peers
-from ..measurement.measurement import Context
+from ..measurement.setup import AfterStep, Context
 from ..probes import workers
 from ..probes.collector import collector_on, stay_frozen
 from ..result import RankResult, Result
 from ..settings import Settings
 from ..steps import batches
-from ..steps.torch_hooks import StopWatching
+from ..steps.watch import StopWatching
 from ..support import text
 from ..support.errors import MemleakError
 from ..verdict import baseline
@@ -32,6 +32,7 @@ from ..verdict.merge import merge
 from . import agreement, capture, options, outcome, records
 from .fixture import Memleak
 from .groups import Groups
+from .measured_test import MeasuredTest
 from .progress import ProgressLine
 from .repeating import repeated
 
@@ -62,17 +63,19 @@ class Attempt:
             root=config.rootpath,
             artifacts=config.invocation_params.dir / config.option.memleak_dir,
             harness=self._harness,
-            earlier=earlier,
-            recorded=bool(option.memleak_report or option.memleak_json or option.memleak_baseline),
+            baseline=baseline.of_rank(earlier, self._link.rank, settings),
+            is_recorded=bool(
+                option.memleak_report or option.memleak_json or option.memleak_baseline
+            ),
             review=functools.partial(baseline.review, earlier, ignore=settings.ignore),
         )
         if rank:
             around.start_bytes, around.start_live = rank.start_bytes, rank.start_live
-            around.progress = lambda steps: rank.status.stepped(steps, math.nan, False)
         if rank and self._peers:
             self._peers.on_wait = rank.status.waiting
         location = str(item.path), (item.location[1] or 0) + 1
-        self.fixture = Memleak(settings, around, location)
+        self._test = MeasuredTest(settings, around, location, earlier, self._command_has_stepped)
+        self.fixture = Memleak(self._test)
         self._ended_phase: str | None = None
         self._errors: list[pytest.ExceptionInfo[BaseException]] = []
         self._joined = not settings.ranks
@@ -120,13 +123,13 @@ class Attempt:
         """Around the test's body: repeat it if it has no fixture, and see that it measured."""
         __tracebackhide__ = True
         if standing := outcome.standing(self._item):
-            self.fixture.result = standing
+            self._test.result = standing
             records.fail(standing.message)
         try:
-            with self._concluded(), repeated(self._item, self.fixture, self._settings):
+            with self._concluded(), repeated(self._item, self._test):
                 yield
         finally:
-            outcome.remember(self._item, self.fixture.result)
+            outcome.remember(self._item, self._test.result)
 
     @contextlib.contextmanager
     def _concluded(self) -> Iterator[None]:
@@ -137,19 +140,19 @@ class Attempt:
             pass
         except BaseException as error:
             self._link.fault()
-            self.fixture._conclude(error)
+            self._test.end(error)
             if not isinstance(error, KeyboardInterrupt):
                 self._report_nothing(text.exception(error))
             raise
-        self.fixture._conclude(None)
-        if self.fixture.result is None:
+        self._test.end()
+        if self._test.result is None:
             self._link.fault()
             self._report_nothing(outcome.UNUSED)
             raise MemleakError(outcome.UNUSED)
 
     def enforce(self, call: pytest.CallInfo[None]) -> None:
         if call.when == self._ended_phase == "call":
-            outcome.enforce(call, self.fixture.result, self.fixture._refusal, self._failed_subtests)
+            outcome.enforce(call, self._test.result, self._test.refusal, self._failed_subtests)
 
     def settle(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> pytest.TestReport:
         """Agree with the other ranks on a phase's report, and put the result on it."""
@@ -160,7 +163,7 @@ class Attempt:
                 self._failed_subtests.append(text.printable(records.summary_line(report)[:300]))
             return report
         self._ended_phase = None
-        result = self.fixture.result
+        result = self._test.result
         if self._peers:
             told = call.excinfo and result and str(call.excinfo.value) == result.message
             derived = bool(told and result and result.verdict == "error")
@@ -191,7 +194,7 @@ class Attempt:
             self._let_go()
 
     def abandon(self) -> None:
-        self.fixture._conclude(KeyboardInterrupt())
+        self._test.end(KeyboardInterrupt())
         self._hooks.close()
 
     def _let_go(self) -> None:
@@ -213,12 +216,16 @@ class Attempt:
             return
         reading = RankResult(peers.rank, message=f"Rank {peers.rank} measured nothing: {why}")
         mine = RankReport(reading, fault=None if peers.stranded else peers.ticket)
-        self.fixture.result = peers.gather(
+        self._test.result = peers.gather(
             mine, lambda given: merge(Result(self._nodeid, "error"), given, ())
         )
 
+    def _command_has_stepped(self, steps: int) -> None:
+        if self._rank:
+            self._rank.status.stepped(steps, math.nan, False)
+
     @contextlib.contextmanager
-    def _harness(self) -> Iterator[Callable[[int, float, bool], None]]:
+    def _harness(self) -> Iterator[AfterStep]:
         tell = self._rank.status.stepped if self._rank else self._progress.show
         self._progress.start()
         with capture.set_aside(self._item.config, self._spool) as drain:

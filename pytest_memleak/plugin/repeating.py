@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from ..compat import pytest_private
-from ..measurement.measurement import Workload
+from ..measurement.setup import Workload
 from ..recording import Setup
 from ..settings import Settings
 from ..support import text
@@ -21,64 +21,64 @@ from ..support.errors import MemleakError
 from ..support.unpatched import time
 from ..verdict.schedule import Schedule
 from . import options
-from .fixture import Memleak
+from .measured_test import MeasuredTest
 
 _STEP_IS = "a run of the test's body"
 _FAIR_TRIAL = 0.05  # of max_seconds, before a body's pace is believed
 
 
 @contextlib.contextmanager
-def repeated(item: pytest.Item, fixture: Memleak, settings: Settings) -> Iterator[None]:
+def repeated(item: pytest.Item, test: MeasuredTest) -> Iterator[None]:
     if not isinstance(item, pytest.Function) or "memleak" in item.fixturenames:
         yield
     elif options.UNMARKED in item.stash:
-        vars(item)["runtest"] = functools.partial(_repeat_test, item, fixture, settings)
+        vars(item)["runtest"] = functools.partial(_repeat_test, item, test)
         try:
             yield
         finally:
             del vars(item)["runtest"]
     else:
         body = item.obj
-        item.obj = _repeating(body, fixture)
+        item.obj = _repeating(body, test)
         try:
             yield
         finally:
             item.obj = body
 
 
-def _repeating(body: Any, fixture: Memleak) -> Any:
+def _repeating(body: Any, test: MeasuredTest) -> Any:
     """For a test with the marker, whose fixtures are set up once."""
 
     @functools.wraps(body)
     def repeat(*arguments: Any, **fixtures: Any) -> None:
         __tracebackhide__ = True
         step = functools.partial(body, *arguments, **fixtures)
-        fixture._drive(step, Workload(_STEP_IS, {"step": step}))
+        test.call(Workload(_STEP_IS, {"step": step}, step=step))
 
     @functools.wraps(body)
     async def repeat_async(*arguments: Any, **fixtures: Any) -> None:
         __tracebackhide__ = True
-        for _ in fixture._loop(Workload(_STEP_IS, dict(fixtures))):
+        for _ in test.loop(Workload(_STEP_IS, dict(fixtures))):
             await body(*arguments, **fixtures)
 
     return repeat_async if inspect.iscoroutinefunction(body) else repeat
 
 
-def _repeat_test(item: pytest.Function, fixture: Memleak, settings: Settings) -> None:
+def _repeat_test(item: pytest.Function, test: MeasuredTest) -> None:
     """For a test that was not written to be repeated. Each run has fresh fixtures, as in pytest."""
     __tracebackhide__ = True
-    pace, runs = _Pace(settings), itertools.count()
+    pace, runs = _Pace(test.settings), itertools.count()
 
     def step() -> None:
         __tracebackhide__ = True
-        if not fixture._is_judged():
+        if not test.has_verdict:
             pace.refuse_if_too_slow()
         with pace.timed():
             if next(runs):
                 _set_up_again(item)
             pytest_private.run_test(item)
 
-    fixture._drive(step, Workload(_STEP_IS, pytest_private.lasting_fixtures(item)))
+    test.call(Workload(_STEP_IS, pytest_private.lasting_fixtures(item), step=step))
 
 
 def _set_up_again(item: pytest.Function) -> None:

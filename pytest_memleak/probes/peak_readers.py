@@ -1,25 +1,41 @@
-"""Read how high memory rose between two moments, so that the same step reads the same again."""
+"""Reads how high memory rose between two moments, such as the start and the end of a line."""
 
 import contextlib
 import ctypes
+import mmap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from ..compat.torch_private import loaded
 from ..support.unpatched import os
 from . import heap, process
 from .objects import libc
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's
-_LARGE = 64 * 1024
-_USUAL = 32 * 2**20  # where glibc's own threshold ends up
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the numbers of two of mallopt's parameters
+_LARGE_BYTES = 64 * 1024
+_USUAL_THRESHOLD = 32 * 2**20  # glibc's own threshold for mapping a block ends up here.
+_STATUS_BYTES = 4096
+
+
+class PeakReader(Protocol):
+    """Is read at any moments of some steps, all within one `at_work` block."""
+
+    side: str  # "host" or "cuda"
+
+    def at_work(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def before_a_step(self) -> None: ...
+
+    def read(self) -> tuple[int, int]:
+        """Returns the bytes in use now, and the most that were since the last reading."""
 
 
 class HostPeakReader:
-    """The kernel's record, which sees inside an operator and any language's memory.
+    """Reads and resets the kernel's record, which sees inside an operator and any language.
 
-    It wanders with what malloc keeps of freed blocks. So meanwhile each large block is mapped by
-    itself, and given back at once.
+    That record wanders with what malloc keeps of freed blocks. So meanwhile each large block is
+    mapped by itself and given back at once, and the same step reads the same again. This changes
+    the process, and is only for one that is about to end.
     """
 
     side = "host"
@@ -28,11 +44,11 @@ class HostPeakReader:
         self._c = ctypes.CDLL(None)
         self._c.malloc.restype, self._c.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
         self._c.free.argtypes = [ctypes.c_void_p]
-        self._plugs: list[int] = []
+        self._filled_holes: list[int] = []
         self._status = self._reset = -1
 
     def open(self) -> "HostPeakReader":
-        """Apart from the work, since a sealed copy of the process can open nothing."""
+        """Opens its files ahead of the work, since a sealed copy of the process can open none."""
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         self._reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
         return self
@@ -47,37 +63,34 @@ class HostPeakReader:
     def at_work(self) -> Iterator[None]:
         if self._status < 0:
             self.open()
-        self._c.mallopt(_MMAP_THRESHOLD, _LARGE)
+        self._c.mallopt(_MMAP_THRESHOLD, _LARGE_BYTES)
         try:
             yield
         finally:
             os.close(self._status)
             os.close(self._reset)
-            while self._plugs:
-                self._c.free(self._plugs.pop())
-            self._c.mallopt(_MMAP_THRESHOLD, _USUAL)
-            self._c.mallopt(_TRIM_THRESHOLD, 2 * _USUAL)
+            while self._filled_holes:
+                self._c.free(self._filled_holes.pop())
+            self._c.mallopt(_MMAP_THRESHOLD, _USUAL_THRESHOLD)
+            self._c.mallopt(_TRIM_THRESHOLD, 2 * _USUAL_THRESHOLD)
 
     def before_a_step(self) -> None:
         """Malloc would use the heap's holes first, so they are taken, and left untouched."""
-        found, size = heap.find_heap(), _USUAL
+        found, size = heap.find_heap(), _USUAL_THRESHOLD
         assert found
         heap.trim()
-        while size >= _LARGE:
+        while size >= _LARGE_BYTES:
             before = found.read().reserved
             block = self._c.malloc(size)
             if block and found.read().reserved == before:
-                self._plugs.append(block)
+                self._filled_holes.append(block)
             else:
                 self._c.free(block)
                 size //= 2
 
     def read(self) -> tuple[int, int]:
-        """The level now, and the highest since the last reading.
-
-        Both without pages of files: a forked copy maps library code anew as it first runs it.
-        """
-        status = os.pread(self._status, 4096, 0)
+        """Pages of files are left out, since a forked copy maps library code anew."""
+        status = os.pread(self._status, _STATUS_BYTES, 0)
         os.write(self._reset, b"5")
         level, highest, files = (
             int((status.partition(name)[2] or b"0").split(None, 1)[0])
@@ -86,8 +99,45 @@ class HostPeakReader:
         return 1024 * (level - files), 1024 * (highest - files)
 
 
+class PassiveHostPeakReader:
+    """Changes nothing in the process, and so suits a job that goes on afterwards.
+
+    The level is that of the live bytes. What came and went between two readings shows in the pages
+    that were touched for the first time, and can be no more than the kernel's record allows. A
+    temporary that fits into memory which malloc had kept is missed, and raises no peak either.
+    """
+
+    side = "host"
+
+    def __init__(self) -> None:
+        self._level = self._resident = self._touched = 0
+
+    @staticmethod
+    def works() -> bool:
+        found = heap.find_heap()
+        return bool(process.PROC and found and found.sees_tensors)
+
+    def at_work(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def before_a_step(self) -> None:
+        pass
+
+    def read(self) -> tuple[int, int]:
+        import resource
+
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        touched = usage.ru_minflt * mmap.PAGESIZE
+        highest = self._level + min(
+            touched - self._touched, 1024 * usage.ru_maxrss - self._resident
+        )
+        self._level, self._touched = heap.live_bytes(), touched
+        self._resident = process.quick_sample()[1]
+        return self._level, max(highest, self._level)
+
+
 class CudaPeakReader:
-    """torch's record is the user's, so the highest level is bounded by what was allocated."""
+    """Leaves torch's record of the peak to the user, and bounds a rise by what was allocated."""
 
     side = "cuda"
 

@@ -1,4 +1,4 @@
-"""A digest of the first batches that a rank reads from a DataLoader, to compare across ranks."""
+"""Makes a digest of the first batches that a rank reads, which shows if all read the same."""
 
 import contextlib
 import functools
@@ -6,21 +6,18 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import RandomSampler, TensorDataset
-
 from ..compat import torch_private
 from ..distributed.link import Link
 from ..support.debug import suppressed
-from .workloads import tensors_in
+from .model_state import tensors_in
 
 _BATCHES = 4
-_VALUES = 256
+_VALUES = 256  # of each tensor, evenly spread
 
 
 @contextlib.contextmanager
 def digested(link: Link) -> Iterator[None]:
-    """Keep `link.batches` up to date for the first few batches."""
+    """Keeps `link.batches` up to date for the first few batches."""
     digest, turns = hashlib.sha256(), iter(range(_BATCHES))
 
     @torch_private.without_compiler
@@ -49,9 +46,11 @@ def _values(loader: Any, batch: Any) -> Iterator[list[float]]:
     # Ranks shuffle differently, so there the data itself is compared, if reading it is safe.
     sampler = getattr(torch_private.loader_batch_sampler(loader), "sampler", None)
     dataset = torch_private.loader_dataset(loader)
-    if type(sampler) is RandomSampler and type(dataset) in (TensorDataset, list, torch.Tensor):
+    torch = torch_private.loaded()
+    is_plain = type(dataset) in (torch.utils.data.TensorDataset, list, torch.Tensor)
+    if type(sampler) is torch.utils.data.RandomSampler and is_plain:
         batch = dataset[:_BATCHES]
     for tensor in tensors_in(batch):
-        with suppressed(RuntimeError):  # sparse, nested, quantized or without data
+        with suppressed(RuntimeError):  # It is sparse, nested, quantized or without data.
             values = tensor.detach().flatten()
             yield values[:: len(values) // _VALUES + 1].tolist()

@@ -1,4 +1,4 @@
-"""Count a step that was captured into a CUDA graph each time that the graph is replayed.
+"""Counts a step that was captured into a CUDA graph each time that the graph is replayed.
 
 A replay calls no hook. And while a graph is captured, no step is really taken, and asking CUDA for
 its memory could spoil the capture.
@@ -36,14 +36,21 @@ def counting_replays(count: Count) -> Iterator[Count]:
     def ended(graph: Any) -> None:
         captured[graph] = capturing.pop() if capturing else []
 
-    afterwards = {"capture_begin": lambda _: capturing.append([]), "replay": replayed}
-    kind = loaded().cuda.CUDAGraph
+    around: dict[str, tuple[Callable[[Any], object], Callable[[Any], object]]] = {
+        "capture_begin": (_nothing, lambda graph: capturing.append([])),
+        "capture_end": (ended, _nothing),
+        "replay": (_nothing, replayed),
+    }
+    graph_class = loaded().cuda.CUDAGraph
     with contextlib.ExitStack() as patches:
-        for name in ("capture_begin", "capture_end", "replay"):
-            patches.callback(setattr, kind, name, method := getattr(kind, name))
-            before = ended if name == "capture_end" else id
-            setattr(kind, name, _between(before, method, afterwards.get(name, id)))
+        for name, (before, after) in around.items():
+            patches.callback(setattr, graph_class, name, method := getattr(graph_class, name))
+            setattr(graph_class, name, _between(before, method, after))
         yield count_or_note
+
+
+def _nothing(graph: Any) -> None:
+    pass
 
 
 def _between(before: Callable[[Any], object], method: Any, after: Callable[[Any], object]) -> Any:

@@ -1,168 +1,196 @@
-"""Count the steps of a loop that the user does not own."""
+"""Finds the steps of a loop that we do not run, in `watch()` and in a watched command alike."""
 
 import collections
 import contextlib
-import gc
+import functools
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import torch
-from torch import nn
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-)
-
 from ..compat import frames, torch_private
-from ..measurement.measurement import Run
-from ..recording import BY_OPTIMIZER, Ending
-from ..support.errors import MemleakError
-from . import cuda_graphs
+from ..compat.torch_private import is_torch, loaded, never_compile, without_compiler
+from ..recording import BY_MODULE, BY_OPTIMIZER
+from . import cuda_graphs, model_state
 
-# Steps that another optimizer takes while the counted one takes none. A GAN's critic takes about 5.
-_RETIRED_AFTER = 32
-
-
-class StopWatching(BaseException):
-    """Ends the watched block. Not an Exception, which a framework might catch and go on."""
+BY_WATCHED_MODULE = "a call of the watched module"
+# The count passes to another optimizer once that has taken this many steps while the counted one
+# took none. A GAN's critic takes about 5.
+_STEPS_TO_TAKE_OVER = 32
 
 
-class OptimizerSteps:
-    """Tells which calls of `step` are training steps."""
+class TorchHooks:
+    """Calls `on_step`, with what a step is, whenever a step ends inside `installed`.
+
+    A step is a step of an optimizer or an outermost call of a module. Without a target, the first
+    optimizer to step is counted. With `counts_any_module`, calls of modules are counted until then.
+    The hooks keep none of the user's objects alive, and add nothing to a compiled graph.
+    """
+
+    def __init__(
+        self, on_step: Callable[[str], None], target: object = None, counts_any_module: bool = False
+    ) -> None:
+        self._on_step = on_step
+        self._module = weakref.ref(target) if is_torch(type(target), "nn.Module") else None
+        self._counts_modules = counts_any_module or self._module is not None
+        self._optimizer_steps = _OptimizerSteps(None if self._module else target)
+        self._threads_in_a_module: set[int] = set()
+        self._module_patch = contextlib.ExitStack()
+        # These are the models and optimizers that were seen, by their ids.
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._parts: dict[str, int] = {}
+        self.expects_an_optimizer = False  # One has been made, though it may not have stepped yet.
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        with contextlib.ExitStack() as hooks:
+            count = hooks.enter_context(cuda_graphs.counting_replays(self._on_step))
+            self._count = without_compiler(count)
+            self._optimizer_has_stepped = without_compiler(self._count_an_optimizer_step)
+            never_compile(self._optimizer_hook)
+            hooks.enter_context(register_optimizer_step_post_hook(self._optimizer_hook))
+            if self._counts_modules:
+                hooks.enter_context(self._module_patch)
+                torch = loaded()
+                self._module_patch.enter_context(
+                    _patched(torch.nn.Module, "__call__", self._counted)
+                )
+                hooks.enter_context(_patched(torch.optim.Optimizer, "__init__", self._noted))
+            try:
+                yield
+            finally:
+                self._counts_modules = False
+
+    def parts(self) -> dict[str, int]:
+        """Returns the bytes of the model's state, as they last were while the model was alive."""
+        if modules := list(self._modules.values()):
+            self._parts = model_state.parts(modules, list(self._optimizers.values()))
+        return self._parts
+
+    def _counted(self, call: Any) -> Any:
+        """Wraps `Module.__call__`. A hook would leave the fast paths, and be saved with a model."""
+        is_compiling, inside = loaded().compiler.is_compiling, self._threads_in_a_module
+        begins_a_step = without_compiler(self._begins_a_step)
+        step_is = BY_WATCHED_MODULE if self._module else BY_MODULE
+
+        @functools.wraps(call)
+        def counted_call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            if is_compiling() or threading.get_ident() in inside or not begins_a_step(module):
+                return call(module, *arguments, **keywords)
+            inside.add(threading.get_ident())
+            try:
+                output = call(module, *arguments, **keywords)
+            finally:
+                inside.discard(threading.get_ident())
+            if self._counts_modules:
+                self._count(step_is)
+            return output
+
+        return counted_call
+
+    def _begins_a_step(self, module: Any) -> bool:
+        if not self._counts_modules:  # Another patch lies over ours, so ours could not be removed.
+            return False
+        if self._module:
+            target = self._module()
+            if module is not target and not torch_private.is_compiled_wrapper(module, target):
+                return False
+        self._modules[id(module)] = module
+        return True
+
+    def _noted(self, init: Any) -> Any:
+        @functools.wraps(init)
+        def noted_init(optimizer: Any, /, *arguments: Any, **keywords: Any) -> None:
+            self.expects_an_optimizer = True
+            init(optimizer, *arguments, **keywords)
+
+        return noted_init
+
+    def _optimizer_hook(self, optimizer: Any, *_: object) -> None:
+        __tracebackhide__ = True
+        if not loaded().compiler.is_compiling():
+            self._optimizer_has_stepped(optimizer, sys._getframe(1))
+
+    def _count_an_optimizer_step(self, optimizer: Any, caller: FrameType) -> None:
+        __tracebackhide__ = True
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+        if self._module:
+            return
+        if self._counts_modules:
+            self._counts_modules = False
+            self._module_patch.close()
+        if not _is_nested(optimizer, caller) and self._optimizer_steps.begins_a_step(optimizer):
+            self._count(BY_OPTIMIZER)
+
+
+class _OptimizerSteps:
+    """Tells which calls of an optimizer's `step` are training steps."""
 
     def __init__(self, target: object) -> None:
         # A framework's wrapper steps the real optimizer, which is the one with hooks.
-        while isinstance(inner := getattr(target, "optimizer", None), Optimizer):
+        while is_torch(type(inner := getattr(target, "optimizer", None)), "optim.Optimizer"):
             target = inner
-        self._fixed = isinstance(target, Optimizer)
-        self._chosen: Callable[[], object] = weakref.ref(target) if self._fixed else lambda: None
-        self._passed_over: collections.Counter[int] = collections.Counter()
-        self._updated: set[int] = set()  # in this step, by the first parameter of each group
+        self._is_fixed = target is not None
+        self._counted: Callable[[], object] = (
+            weakref.ref(target) if self._is_fixed else lambda: None
+        )
+        self._steps_of_others: collections.Counter[int] = collections.Counter()
+        self._updated_groups: set[int] = set()  # in this step, each by its first parameter
         self._graph_nodes = -1
 
-    def begins_a_step(self, optimizer: Optimizer) -> bool:
-        if not self._is_chosen(optimizer):
+    def begins_a_step(self, optimizer: Any) -> bool:
+        if not self._is_counted(optimizer):
             return False
         # DeepSpeed's ZeRO calls `step` for each group in turn, with no forward pass in between.
         groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
         nodes = torch_private.graph_nodes_made()
-        goes_on = nodes == self._graph_nodes and bool(groups) and groups.isdisjoint(self._updated)
-        if not goes_on:
-            self._updated.clear()
-        self._updated |= groups
+        has_other_groups = bool(groups) and groups.isdisjoint(self._updated_groups)
+        is_the_same_step = nodes == self._graph_nodes and has_other_groups
+        if not is_the_same_step:
+            self._updated_groups.clear()
+        self._updated_groups |= groups
         self._graph_nodes = nodes
-        return not goes_on
+        return not is_the_same_step
 
-    def _is_chosen(self, optimizer: Optimizer) -> bool:
-        """The first to step, until it is dropped or has retired, as after a phase of training."""
-        chosen = self._chosen()
-        if chosen is not optimizer:
-            if self._fixed:
+    def _is_counted(self, optimizer: Any) -> bool:
+        """The first to step is counted, until it is dropped or another one takes over."""
+        counted = self._counted()
+        if counted is not optimizer:
+            if self._is_fixed:
                 return False
-            self._passed_over[id(optimizer)] += 1
-            if chosen is not None and self._passed_over[id(optimizer)] < _RETIRED_AFTER:
+            self._steps_of_others[id(optimizer)] += 1
+            if counted is not None and self._steps_of_others[id(optimizer)] < _STEPS_TO_TAKE_OVER:
                 return False
-            self._chosen = weakref.ref(optimizer)
-        self._passed_over.clear()
+            self._counted = weakref.ref(optimizer)
+        self._steps_of_others.clear()
         return True
 
 
-class Watcher:
-    def __init__(self, target: object, stop: bool, begin: Callable[[], Run]) -> None:
-        if target is not None and not isinstance(target, nn.Module | Optimizer):
-            raise MemleakError(
-                f"watch() takes an optimizer or a module, not {type(target).__name__}"
-            )
-        self._watches = "module" if isinstance(target, nn.Module) else "optimizer" * bool(target)
-        # Looked for now: once the run has frozen the collector, no old object can be found.
-        modules = _with_compiled_wrappers(target) if isinstance(target, nn.Module) else []
-        self._modules = weakref.WeakSet(modules)  # the loop may drop its model
-        self._stop = stop
-        self._begin = begin
-        self._optimizers = OptimizerSteps(target)
-        self._by_hand = False
+def _is_nested(optimizer: object, hook_caller: FrameType) -> bool:
+    """Returns True inside another step of the same optimizer, as when it calls `super().step()`.
 
-    def start(self) -> None:
-        self._run = self._begin()
-        next(self._run.steps)
-
-    def tick(self) -> None:
-        __tracebackhide__ = True
-        if not self._by_hand:
-            self._by_hand = True
-            if self._run.calls == 1:
-                return  # the same step, which a hook has counted already
-            if self._run.calls:  # steps of another size
-                self._run.abandon()
-                self.start()
-        self._count()
-
-    @property
-    def step_is(self) -> str:
-        if self._by_hand:
-            return "a call of memleak.tick()"
-        if self._watches == "module":
-            return "a call of the watched module"
-        return BY_OPTIMIZER
-
-    def advice(self) -> str:
-        if self._watches == "module":
-            seen = "the watched module was never called through `module(...)`"
-        elif self._watches:
-            seen = "the watched optimizer took no step"
-        else:
-            seen = "no optimizer took a step"
-        return (
-            f"{seen} outside a compiled region. Watch what the loop does call, with "
-            "`memleak.watch(model)` or `memleak.watch(optimizer)`, or call `memleak.tick()` "
-            "from a callback."
-        )
-
-    @contextlib.contextmanager
-    def counting(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            self._count_a_hook = hooks.enter_context(cuda_graphs.counting_replays(self._count))
-            self._count_eagerly = torch_private.without_compiler(self._returned)
-            torch_private.never_compile(self._hook)
-            handles = [module.register_forward_hook(self._hook) for module in self._modules]
-            for handle in handles or [register_optimizer_step_post_hook(self._hook)]:
-                hooks.enter_context(handle)
-            yield
-
-    # Under torch.compile this is traced, and must add nothing to the graph.
-    def _hook(self, stepper: Any, *_: object) -> None:
-        __tracebackhide__ = True
-        if not torch.compiler.is_compiling():
-            self._count_eagerly(stepper, sys._getframe(1))
-
-    def _returned(self, stepper: Any, caller: FrameType) -> None:
-        __tracebackhide__ = True
-        if self._by_hand or inside_a_call_of([*self._modules, stepper], caller):
-            return
-        if self._watches == "module" or self._optimizers.begins_a_step(stepper):
-            self._count_a_hook()
-
-    def _count(self) -> None:
-        __tracebackhide__ = True
-        over = next(self._run.steps, None) is None
-        if over and (self._stop or self._run.meter.recording().ending is Ending.CAP):
-            raise StopWatching
+    The stack is read, since a count of entries and exits goes wrong at the first exception.
+    """
+    outer_steps = (f for f in frames.stack(hook_caller.f_back) if f.f_code is hook_caller.f_code)
+    return any(frames.variables(frame).get("self") is optimizer for frame in outer_steps)
 
 
-def inside_a_call_of(steppers: Sequence[object], hook_caller: FrameType) -> bool:
-    """Read off the stack, since a count of entries and exits goes wrong at the first exception."""
-    for frame in frames.stack(hook_caller.f_back):
-        if frame.f_code is hook_caller.f_code:
-            outer = frames.variables(frame).get("self")
-            if any(outer is stepper for stepper in steppers):
-                return True
-    return False
-
-
-def _with_compiled_wrappers(module: nn.Module) -> list[nn.Module]:
-    """The module, and what torch.compile has made of it: those hooks run outside the graph."""
-    candidates = gc.get_objects() if torch_private.COMPILER in sys.modules else []
-    return [module, *(o for o in candidates if torch_private.is_compiled_wrapper(o, module))]
+@contextlib.contextmanager
+def _patched(owner: type, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Wraps a method. If another patch has been laid over it by the end, both stay in place."""
+    original = getattr(owner, name)
+    wrapper = wrap(original)
+    never_compile(wrapper)
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)

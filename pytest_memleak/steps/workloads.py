@@ -1,4 +1,4 @@
-"""Turn a model and its data into a step."""
+"""Turns a model and its data into a step, for `memleak.forward` and `memleak.train`."""
 
 import contextlib
 import copy
@@ -12,19 +12,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..compat.torch_private import local_part
-from ..measurement.measurement import Workload
+from ..measurement.setup import Workload
 from ..support.errors import MemleakError
-from .refusals import refuse_unrun
-
-Step = Callable[[], object]
-_Lazy = (nn.UninitializedParameter, nn.UninitializedBuffer)
+from . import model_state
+from .model_state import tensors_in
+from .unrun import refuse_unrun
 
 
 @contextlib.contextmanager
-def forward(
-    model: nn.Module, batch: Any, data: Any, device: torch.device
-) -> Iterator[tuple[Step, Workload]]:
+def forward(model: nn.Module, batch: Any, data: Any, device: torch.device) -> Iterator[Workload]:
+    """Yields a workload whose step is a forward pass, with the model prepared for that."""
     batches = Batches(batch, data, device)
     with _prepared(model, device, training=False), contextlib.closing(batches):
 
@@ -34,8 +31,8 @@ def forward(
                 refuse_unrun(_call(model, batches.next()))
 
         roots = {"model": model, "data": data, "batch": batch}
-        parts = functools.partial(_parts, model)
-        yield step, Workload("a forward pass", roots, batches.epoch, parts, communicates=False)
+        parts = functools.partial(model_state.parts, [model], [])
+        yield Workload("a forward pass", roots, batches.epoch, parts, communicates=False, step=step)
 
 
 @contextlib.contextmanager
@@ -47,7 +44,8 @@ def train(
     loss_fn: Callable[..., torch.Tensor] | None,
     optimizer: torch.optim.Optimizer | None,
     distribute: bool,
-) -> Iterator[tuple[Step, Workload]]:
+) -> Iterator[Workload]:
+    """Yields a workload whose step trains on one batch, with the model prepared for that."""
     batches = Batches(batch, data, device)
     with _prepared(model, device, training=True), contextlib.closing(batches):
         trained = [p for p in model.parameters() if p.requires_grad]
@@ -77,22 +75,14 @@ def train(
                 backward(batches.next())
                 stepper.step()
 
-        def parts() -> dict[str, int]:
-            gradients = _bytes(trained)
-            ddp = next((m for m in wrapped.modules() if type(m) is DistributedDataParallel), None)
-            return _parts(model) | {
-                "gradients": gradients,
-                "optimizer state": _bytes(tensors_in(list(stepper.state.values()))),
-                "DDP buckets": gradients if ddp and not ddp.gradient_as_bucket_view else 0,
-            }
-
         roots = {"model": model, "optimizer": stepper, "loss_fn": loss_fn, "data": data}
         step_is = "one batch, from forward to the optimizer"
-        yield step, Workload(step_is, roots | {"batch": batch}, batches.epoch, parts)
+        parts = functools.partial(model_state.parts, [wrapped], [stepper])
+        yield Workload(step_is, roots | {"batch": batch}, batches.epoch, parts, step=step)
 
 
 class Batches:
-    """The next batch, on the device. Nothing is cached: a cache would be a leak of our own."""
+    """Gives the next batch, on the device. It caches nothing, as that would be a leak of ours."""
 
     def __init__(self, batch: Any, data: Any, device: torch.device) -> None:
         if (batch is None) == (data is None):
@@ -115,7 +105,7 @@ class Batches:
         return _moved(batch, self._device) if self._moves else batch
 
     def close(self) -> None:
-        self._source = iter(())  # which ends a loader's workers
+        self._source = iter(())  # This ends a loader's workers.
 
 
 def _length(data: Any) -> int | None:
@@ -160,14 +150,6 @@ def _moved(batch: Any, device: torch.device) -> Any:
     return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-
-
 def _call(model: nn.Module, batch: Any) -> Any:
     __tracebackhide__ = True
     if isinstance(batch, Mapping):
@@ -180,9 +162,9 @@ def _loss(model: nn.Module, batch: Any, loss_fn: Callable[..., torch.Tensor] | N
     if loss_fn is not None:
         if not isinstance(batch, tuple | list):
             return loss_fn(_call(model, batch))
-        if len(batch) < 2:
+        if not (inputs := batch[:-1]):
             raise MemleakError("with loss_fn, a tuple or list batch needs an input and a target")
-        return loss_fn(model(*batch[:-1]), batch[-1])
+        return loss_fn(model(*inputs), batch[-1])
     output = _call(model, batch)
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is not None:
@@ -220,12 +202,3 @@ def _is_distributed(model: nn.Module) -> bool:
     return any(base.__name__ in wrappers for kind in kinds for base in kind.__mro__) or any(
         hasattr(parameter, "device_mesh") for parameter in model.parameters()
     )
-
-
-def _parts(model: nn.Module) -> dict[str, int]:
-    return {"parameters": _bytes([*model.parameters(), *model.buffers()])}
-
-
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    local = (local_part(t) for t in tensors if not isinstance(t, _Lazy))
-    return sum(tensor.numel() * tensor.element_size() for tensor in local)

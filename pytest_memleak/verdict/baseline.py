@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..result import SIDES, Check, RankResult, Result, StepPeak
+from ..settings import Settings
 from ..support import text
 from . import peak_findings
 from .gate import gated
@@ -69,6 +70,12 @@ def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> 
 
 def is_compared(test: Result) -> bool:
     return test.settings.get("compare") is not False
+
+
+def of_rank(before: Result | None, rank: int, settings: Settings) -> RankResult | None:
+    """Returns what a rank is compared with, if it is."""
+    ranks = before.ranks if before and settings.compare else ()
+    return next((one for one in ranks if one.rank == rank), None)
 
 
 def differences(before: Result, now: Result) -> Iterator[str]:

@@ -24,7 +24,7 @@ _NOT_STORED = (s.ADDRESS, s.FREE_HEAP)
 _LEVEL_RATE = 150
 
 
-def conclude(decision: Decision) -> RankResult:
+def rank_result(decision: Decision) -> RankResult:
     """Gives the first verdict that applies. A result is an `error` unless it is given another."""
     shapes, result = decision.shapes, figures(decision.shapes)
     if decision.judgement is Judgement.TOO_FEW:

@@ -1,4 +1,4 @@
-"""What the code that `--step` adds to a job calls, with or without torch.compile around it."""
+"""Counts a step at each mark that `--step` has added, with or without torch.compile around it."""
 
 import ast
 import builtins
@@ -13,7 +13,8 @@ from typing import Any
 from ..compat import frames
 from ..compat.torch_private import never_compile, without_compiler
 
-PASS, CALL = "__memleak_pass__", "__memleak_call__"  # over a line, and of a function
+# These are the names of two builtins, for a pass over a line and for a call of a function.
+PASS, CALL = "__memleak_pass__", "__memleak_call__"
 
 
 def statement(name: str) -> ast.stmt:
@@ -26,12 +27,14 @@ def statement(name: str) -> ast.stmt:
 
 
 class StepMarks:
-    def __init__(self, step_is: str, tick: Callable[[str], None]) -> None:
-        self._step_is, self._tick = step_is, tick
-        self._in_compiled_call: set[int] = set()  # threads
-        self._install(is_compiling=bool)
+    """Provides the builtins that the marks call, and passes each step on to `tick`."""
 
-    def meet_torch(self, torch: Any, tick: Callable[[str], None]) -> None:
+    def __init__(self, step_is: str, tick: Callable[[str], None]) -> None:
+        self.step_is, self._tick = step_is, tick
+        self._in_compiled_call: set[int] = set()  # the threads that are
+        self._install(is_compiling=lambda: False)
+
+    def hook_torch(self, torch: Any, tick: Callable[[str], None]) -> None:
         """The compiler traces a mark away, so a compiled function is counted from outside."""
         self._tick = tick
         self._install(torch.compiler.is_compiling)
@@ -66,12 +69,12 @@ class StepMarks:
             vars(builtins)[name] = mark
 
     def _count_pass(self) -> None:
-        self._tick(self._step_is)
+        self._tick(self.step_is)
 
     def _count_call(self, frame: FrameType) -> None:
         recurses = any(outer.f_code is frame.f_code for outer in frames.stack(frame.f_back))
         if not (recurses or threading.get_ident() in self._in_compiled_call):
-            self._tick(self._step_is)
+            self._tick(self.step_is)
 
     def _counted(self, compiled: Any) -> Any:
         count, inside = without_compiler(self._count_pass), self._in_compiled_call
@@ -82,7 +85,7 @@ class StepMarks:
             if is_compiling() or threading.get_ident() in inside:
                 return compiled(*arguments, **keywords)
             count()
-            inside.add(threading.get_ident())  # where the compiler gives up, the mark runs too
+            inside.add(threading.get_ident())  # Where the compiler gives up, the mark runs too.
             try:
                 return compiled(*arguments, **keywords)
             finally:

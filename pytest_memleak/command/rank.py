@@ -1,0 +1,135 @@
+"""One rank of a watched job, as seen from inside: a measurement that writes a journal."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..distributed import seat
+from ..distributed.link import Link
+from ..measurement import out_of_memory
+from ..measurement.measurement import Measurement, Stage
+from ..measurement.setup import Context, Policy, Workload
+from ..probes import process
+from ..settings import merge, parse
+from ..support import text
+from ..support.unpatched import io, os, time
+from ..tracing import ownership
+from ..verdict import baseline, ongoing
+from .journal import Instructions, Journal, RankState, Status
+
+_UNJUDGED_BYTES = 100_000_000  # The steps since the last sample cannot hide this much.
+
+
+class WatchedRank:
+    """Is made at a process's first step, and gets a `tick` for each later one.
+
+    Its journal is current at all times, so the watcher has a verdict however the process ends.
+    `exit` completes the journal of a process that ends in order.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        script: str,
+        workload: Workload,
+        link: Link,
+        start_bytes: int | None,
+    ) -> None:
+        """`start_bytes` were resident before the job built anything, if that is known."""
+        self.step_is = workload.step_is
+        instructions, place = Instructions.read(folder), seat.seat()
+        settings = merge(parse(instructions.settings))
+        link.rank, link.world_size = place.rank or 0, place.world_size
+        link.local_size = seat.ranks_on_this_machine(place)
+        io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
+        self._journal = Journal(folder, f"{os.getpid()}-{time.time_ns()}")
+        context = Context(
+            script,
+            link,
+            fresh=True,
+            start_bytes=start_bytes or process.quick_sample()[1],
+            root=Path(instructions.root),
+            baseline=baseline.of_rank(instructions.baseline, link.rank, settings),
+            is_rank=lambda pid: os.path.exists(f"{folder}/rank-{pid}"),
+            on_sample=self._journal.add,
+            on_change=self._save,
+        )
+        policy = Policy.for_a_command(instructions.stop, settings)
+        self._measurement = Measurement(settings, policy, context, workload)
+        self._patience = ongoing.patience(settings)
+        self._ticks, self._is_tentative = 0, False
+        self._state = RankState(
+            pid=os.getpid(),
+            script=script,
+            began=time.time(),
+            rank=place.rank,
+            world_size=place.world_size,
+            local_size=place.local_size,
+            environment=self._measurement.environment(),
+        )
+        self._state.launch, self._state.attempt = seat.attempt()
+        ownership.adopt_the_trainer(sys._getframe())
+        self._measurement.start()
+
+    def tick(self, is_tentative: bool) -> None:
+        """Tentative steps settle nothing, unless they go on for as long as a test would wait."""
+        self._ticks += 1
+        was_tentative = self._is_tentative
+        self._is_tentative = is_tentative and self._ticks < self._patience
+        self._measurement.tick(self._is_tentative)
+        if was_tentative and not self._is_tentative:
+            self._save()
+
+    def stop_tracing(self) -> None:
+        self._measurement.stop_tracing()
+
+    def discard(self) -> None:
+        """Takes back all that it has measured, since steps of a better kind have come."""
+        self._measurement.close()
+        self._journal.discard()
+
+    def exit(self) -> None:
+        error = uncaught_error()
+        self._state.notes = tuple(self._exit_notes(error))
+        if error:
+            self._state.failure = f"ended with an uncaught {type(error).__name__}"
+        self._measurement.end(error or out_of_memory_error())
+        self._state.exited = True
+        self._save()
+
+    def _exit_notes(self, error: Exception | None) -> Iterator[str]:
+        if error:
+            yield f"This process ended with an uncaught {type(error).__name__}."
+        if (rise := self._measurement.unsampled_rise_of_the_peak()) > _UNJUDGED_BYTES:
+            yield f"Its peak rose by {text.size(rise)} after its last sample, unjudged."
+
+    def _save(self) -> None:
+        self._state.recording, self._state.status = self._measurement.recording(), self._status()
+        self._journal.save(self._state)
+
+    def _status(self) -> Status:
+        measurement = self._measurement
+        if measurement.stage is Stage.DONE and not self._is_tentative:
+            return Status.DECIDED
+        # A leak is announced with its cause, so a diagnosis that has begun is waited for.
+        is_searching = measurement.stage in (Stage.DIAGNOSING, Stage.EXPLAINING)
+        if measurement.leak_is_established and (
+            not is_searching or self._state.status is Status.LEAKING
+        ):
+            return Status.LEAKING
+        return Status.MEASURING
+
+
+def uncaught_error() -> Exception | None:
+    """pytest and IPython note errors in the same place, but those never reached the top frame."""
+    error, trace = (getattr(sys, name, None) for name in ("last_value", "last_traceback"))
+    is_top = trace is not None and trace.tb_frame.f_back is None
+    return error if is_top and isinstance(error, Exception) else None
+
+
+def out_of_memory_error() -> BaseException | None:
+    """Returns the out-of-memory error that is ending this process, if one is."""
+    error = uncaught_error() or sys.exc_info()[1]
+    if isinstance(error, SystemExit):  # torch's `spawn` catches a rank's error, and then exits.
+        error = error.__context__
+    return error if error and out_of_memory.is_one(error) else None
