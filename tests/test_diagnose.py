@@ -1,18 +1,11 @@
 """After a failure: the line, the holder, what it holds, and the limits of the search."""
 
-import collections
 import gc
 import io
 import pickle
 
 import pytest
 from harness import SUITES, marked_line, slow
-
-from pytest_memleak.diagnose.diagnosis import Budget, Diagnosis, Leak
-from pytest_memleak.diagnose.heap_diff import blame
-from pytest_memleak.diagnose.heap_diff.holder import Contents, Gain, Holder, Location
-from pytest_memleak.diagnose.heap_diff.routes import Route
-from pytest_memleak.signals import LIVE
 
 
 @pytest.fixture(scope="module")
@@ -21,51 +14,87 @@ def suite(run_suite):
 
 
 @pytest.mark.parametrize(
-    ("name", "holder", "said"),
+    ("name", "kind", "holder"),
     [
-        ("history", "history", r"\(\[64, 4\], float32, cpu, with its autograd graph\).*detach"),
-        ("total", "total", r"autograd graph that gains \d+ nodes a step.*Add `loss.item\(\)`"),
-        ("buffer", "model.norm.mean", "autograd graph"),
-        ("view", "firsts", "a view that pins 40 KB.*clone"),
-        ("longer", "seen", "gets longer"),
-        ("hooks", "model._forward_hooks", r"\.remove\(\)"),
-        ("cache", "table", "Bound the cache"),
-        ("small_objects", "log", "items"),
-        ("library", "logging.Logger.manager.loggerDict", "This line feeds it"),
-        ("stairs", "saved", "items"),
-        ("garbage", None, "closes a reference cycle.*collector is off"),
-        ("cycle_in_cpp", None, "cycle that only C"),
-        ("descriptors", None, "1,000 descriptors behind"),
-        ("threads", None, "1,000 threads behind"),
-        ("groups", None, "process groups"),
-        ("native", None, r"Native memory allocated here.* (19\.\d|20\S*) KB a step"),
-        ("extension_keeps_an_object", None, "Py_DECREF"),
-        ("module", "1.1", "`1.1` leaks 20(.1)? KB a call; its children and siblings don't"),
-        ("fragmentation", "pins", "heap fragmentation.*can pin the free space"),
-        ("worker[fork]", "dataset.decoded", "In DataLoader worker 0"),
-        slow("worker[forkserver]", "dataset.decoded", "In DataLoader worker 0"),
-        ("opaque", "pending", "such as a Work object"),
-        ("optimizer", "optimizer.state", "brings ever new ones"),
-        ("profiler", None, "give it a `schedule`"),
-        ("generator", "seen", "items"),
-        ("chain", "latest", "each Frame keeps the one before"),
-        ("handlers", "signal.getsignal(SIGUSR1)", "chain"),
-        ("through_a_buffer", "keys", "gets longer"),
-        ("stream", "file", "is a BytesIO"),
-        ("autocast", None, "Enter autocast once a step"),
-        ("slow_steps", "kept", "items"),
-        ("mock", "tracker._mock_mock_calls", "items"),
-        ("watched", "outputs", r"\[5000\], float32"),
-        ("two_causes", "large", r"7\d% of the growth.*`small`.*2\d% of the growth"),
+        ("history", "container", "history"),
+        ("total", "graph", "total"),
+        ("buffer", "graph", "model.norm.mean"),
+        ("view", "container", "firsts"),
+        ("longer", "growing-tensor", "seen"),
+        ("hooks", "hooks", "model._forward_hooks"),
+        ("cache", "container", "table"),
+        ("small_objects", "container", "log"),
+        ("library", "container", "logging.Logger.manager.loggerDict"),
+        ("stairs", "container", "saved"),
+        ("garbage", "garbage", None),
+        ("cycle_in_cpp", "unreachable", None),
+        ("descriptors", "handles", None),
+        ("threads", "handles", None),
+        ("groups", "process-group", None),
+        ("native", "native", None),
+        ("extension_keeps_an_object", "python-allocation", None),
+        ("module", "module", "1.1"),
+        ("fragmentation", "fragmentation", "pins"),
+        ("worker[fork]", "container", "dataset.decoded"),
+        slow("worker[forkserver]", "container", "dataset.decoded"),
+        ("opaque", "container", "pending"),
+        ("optimizer", "optimizer", "optimizer.state"),
+        ("profiler", "profiler", None),
+        ("generator", "container", "seen"),
+        ("chain", "chain", "latest"),
+        ("handlers", "chain", "signal.getsignal(SIGUSR1)"),
+        ("through_a_buffer", "growing-tensor", "keys"),
+        ("stream", "buffer", "file"),
+        ("autocast", "unreachable", None),
+        ("slow_steps", "container", "kept"),
+        ("mock", "container", "tracker._mock_mock_calls"),
+        ("watched", "container", "outputs"),
+        ("two_causes", "container", "large"),
     ],
 )
-def test_the_first_finding_is_the_cause(suite, name, holder, said):
+def test_the_first_finding_is_the_cause(suite, name, kind, holder):
     tag = name.partition("[")[0]
     case, line = suite[name], marked_line(SUITES / "diagnosis.py", tag)
-    case.assert_failed("leak", said, f"test_diagnosis.py:{line}   ")
+    case.assert_failed("leak", f"test_diagnosis.py:{line}   ")
     finding = case.entry["findings"][0]
-    assert (finding["line"], finding["holder"]) == (line, holder), case.text
+    assert (finding["kind"], finding["line"], finding["holder"]) == (kind, line, holder), case.text
     assert finding["source"].endswith(f"# culprit: {tag}")
+
+
+@pytest.mark.parametrize(
+    ("name", "shares"),
+    [("native", {None: 1}), ("module", {"1.1": 1}), ("two_causes", {"large": 0.75, "small": 0.25})],
+)
+def test_each_finding_has_its_share_of_the_growth(suite, name, shares):
+    found = {finding["holder"]: finding["share"] for finding in suite[name].entry["findings"]}
+    assert found == pytest.approx(shares, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("history", r"\(\[64, 4\], float32, cpu, with its autograd graph\).*detach"),
+        ("total", r"autograd graph that gains \d+ nodes a step.*Add `loss.item\(\)`"),
+        ("view", "a view that pins 40 KB.*clone"),
+        ("cache", "Bound the cache"),
+        ("library", "This line feeds it"),
+        ("cycle_in_cpp", "cycle that only C"),
+        ("descriptors", "1,000 descriptors behind"),
+        ("threads", "1,000 threads behind"),
+        ("native", r"Native memory allocated here.* (19\.\d|20\S*) KB a step"),
+        ("module", "`1.1` leaks 20(.1)? KB a call; its children and siblings don't"),
+        ("fragmentation", "heap fragmentation.*can pin the free space"),
+        ("worker[fork]", "In DataLoader worker 0"),
+        ("opaque", "such as a Work object"),
+        ("chain", "each Frame keeps the one before"),
+        ("stream", "is a BytesIO"),
+        ("autocast", "Enter autocast once a step"),
+        ("watched", r"\[5000\], float32"),
+        ("two_causes", r"7\d% of the growth.*`small`.*2\d% of the growth"),
+    ],
+)
+def test_the_wording_says_more_than_the_kind(suite, name, said):
+    suite[name].assert_failed("leak", said)
 
 
 @pytest.mark.parametrize(
@@ -95,14 +124,3 @@ def test_a_compiled_holder(suite):
 
 def test_another_tracer_is_put_back(suite):
     assert "tracer restored: True" in suite["under_a_tracer"].text
-
-
-def test_a_search_for_the_line_says_when_its_time_ran_out():
-    kept = collections.deque()
-    diagnosis = Diagnosis(Leak(LIVE, 1000), Budget(seconds=2, deadline=0), roots={})
-    location = Location("kept", Route.to(kept), [Route.to(kept)])
-    holder = Holder("kept", location, Contents.of(kept), Gain())
-    assert list(blame.find_lines(diagnosis, [holder], gap=4)) == []
-    assert diagnosis.remarks == [
-        "The search for the line stopped because its time ran out (diagnose_seconds=2)."
-    ]

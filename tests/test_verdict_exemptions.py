@@ -1,11 +1,11 @@
-"""What `allow` and the other excuses accept, what they don't, and how holders are named."""
+"""What `allow` and the other exemptions accept, what they don't, and how holders are named."""
 
 import re
 import sys
 
 import pytest
 from harness import SUITES, marked_line
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_memleak.diagnose.naming import pattern_for
@@ -60,6 +60,11 @@ def test_passes(suite, name):
         ("another_library[200000]", {"newlib.lookup.cache"}),
         ("another_key", {"stores['b']"}),
         ("late_growth", {"kept"}),
+        ("a_secret_key", {"calls[...]"}),
+        ("a_secret_attribute", {"owner[...]"}),
+        ("a_secret_global", {"[...]"}),
+        ("a_secret_submodule", {"heads[...].seen"}),
+        ("a_secret_in_a_library", {"knownlib.by_key[...]"}),
     ],
 )
 def test_fails_with_its_holder(suite, name, expected):
@@ -74,12 +79,11 @@ def test_a_package_in_a_target_folder_is_not_the_users_code(suite):
 def test_one_allowed_descriptor_hides_no_other(suite):
     case = suite["an_allowed_descriptor[True]"]
     case.assert_failed("leak", "descriptors on rank 0 grows by 1,000 per")
-    assert case.entry["findings"][0]["line"] == marked_line(SUITES / "excused.py", "descriptor")
+    found = [(finding["kind"], finding["line"]) for finding in case.entry["findings"]]
+    assert found == [("handles", marked_line(SUITES / "excused.py", "descriptor"))]
 
 
-def test_no_value_of_the_run_is_in_a_name(suite):
-    for place in ("key", "attribute", "global", "module", "library"):
-        suite[f"a_secret[{place}]"].assert_failed("leak", "holds [\\d,]+ items")
+def test_no_value_of_the_run_is_in_a_report(suite):
     written = [*(suite.folder / "memleak-report").iterdir(), *suite.folder.glob("out.*")]
     assert not [file for file in written if SECRET in file.read_text("utf-8")]
     assert SECRET not in suite.stdout
@@ -91,6 +95,7 @@ NAMES = st.lists(PARTS, max_size=3).map(lambda parts: "x" + "".join(parts))
 
 @settings(derandomize=True, database=None, max_examples=500)
 @given(NAMES, NAMES)
+@example("x[10]", "x1")
 def test_a_holders_name_as_a_pattern_matches_no_other(name, other):
     assert (pattern_for(other, [name]) is not None) == (name == other)
     assert pattern_for(name, [re.sub(r"^x", "*", name)])

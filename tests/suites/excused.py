@@ -89,19 +89,28 @@ def test_a_hook_that_removes_itself_on_a_slow_machine(memleak):
         layer(torch.ones(1, 8))
 
 
-@pytest.mark.parametrize("place", ["key", "attribute", "global", "module", "library"])
-def test_a_secret(memleak, place):
-    secret, kept = os.environ["API_TOKEN"], {}
-    if place == "attribute":
-        kept = vars(owner := types.SimpleNamespace())
-    elif place == "global":
-        kept = globals()
-    elif place == "module":
-        owner = torch.nn.ModuleDict({secret: net()})
-        kept = vars(owner[secret])
-    elif place == "library":
-        kept = knownlib.by_key
-    kept[secret] = []
-    append = kept[secret].append
-    del kept
-    memleak(lambda: append(bytes(20_000)))
+# In each of these, the only way to the holder leads through the secret.
+def test_a_secret_key(memleak):
+    calls = {os.environ["API_TOKEN"]: []}
+    memleak(lambda: calls[os.environ["API_TOKEN"]].append(bytes(20_000)))
+
+
+def test_a_secret_attribute(memleak):
+    owner = types.SimpleNamespace(**{os.environ["API_TOKEN"]: []})
+    memleak(lambda: getattr(owner, os.environ["API_TOKEN"]).append(bytes(20_000)))
+
+
+def test_a_secret_global(memleak):
+    globals()[os.environ["API_TOKEN"]] = []
+    memleak(lambda: globals()[os.environ["API_TOKEN"]].append(bytes(20_000)))
+
+
+def test_a_secret_submodule(memleak):
+    heads = torch.nn.ModuleDict({os.environ["API_TOKEN"]: net()})
+    heads[os.environ["API_TOKEN"]].seen = []
+    memleak(lambda: heads[os.environ["API_TOKEN"]].seen.append(bytes(20_000)))
+
+
+def test_a_secret_in_a_library(memleak):
+    knownlib.by_key[os.environ["API_TOKEN"]] = []
+    memleak(lambda: knownlib.by_key[os.environ["API_TOKEN"]].append(bytes(20_000)))
