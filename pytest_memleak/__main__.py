@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .command import cli, nodes
 from .command.names import script_name
-from .command.watching import Command, refuse_launch_keywords
+from .command.watcher import Command, refuse_launch_keywords
 from .report import console, files, github
 from .report.model import Report, fails
 from .result import Result
@@ -19,8 +19,19 @@ from .support.errors import MemleakError
 from .support.keywords import REPORT_FOLDER, pairs
 from .verdict import baseline
 
+_RISES_PRINTED = 3  # for each test of a history
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.action(options))
+    except MemleakError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return cli.BAD_INPUT
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pytest-memleak")
     verbs = parser.add_subparsers(required=True, metavar="{run,report,history}")
     run = verbs.add_parser(
@@ -64,20 +75,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     past.add_argument("reports", nargs="+", type=_path, metavar="REPORT.json", help="or a folder")
     past.add_argument("--dir", type=_path, default="memleak-history", help="default: %(default)s")
     past.set_defaults(action=_history)
-    options = parser.parse_args(arguments)
-    try:
-        return int(options.action(options))
-    except MemleakError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    return parser
 
 
-def _path(said: str) -> Path:
-    return Path(os.path.expanduser(said))
+def _path(given: str) -> Path:
+    return Path(os.path.expanduser(given))
 
 
 def _run(options: argparse.Namespace) -> int:
-    words = options.command[options.command[:1] == ["--"] :]
+    words = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not words:
         raise MemleakError("give the command to watch: pytest-memleak run -- bash train.sh")
     keywords = parse(pairs(options.set, "--set"))
@@ -91,8 +97,7 @@ def _run(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> int:
     shards, folder = [files.read(path) for path in options.reports], options.dir
     earlier = files.read(options.baseline, "baseline") if options.baseline else None
-    for name in files.FOLDER:
-        files.check_writable(folder.absolute() / name)
+    files.check_folder(folder.absolute())
     before = earlier.by_name() if earlier else {}
     runs: dict[str, list[Result]] = collections.defaultdict(list)
     for test in (test for shard in shards for test in shard.tests):
@@ -117,16 +122,16 @@ def _history(options: argparse.Namespace) -> int:
         print(f"error: {text.printable(problem)}", file=sys.stderr)
     if entries:
         past = history.History.of(entries)
-        rows = history_page.rows(past)
+        rows = history_page.summaries(past)
         files.write({page: history_page.render(past, rows, problems)})
         rises = [
-            text.printable(f"{past.label(mark.at)} {mark.kind} {row.name}: {mark.said}")
+            text.printable(f"{past.label(mark.at)} {mark.kind} {row.name}: {mark.description}")
             for row in rows
-            for mark in row.rises[-3:]
+            for mark in row.rises[-_RISES_PRINTED:]
         ]
         count = f"{text.plural(len(rows), 'test')} in {text.plural(len(entries), 'report')}"
         _say([*console.quoted("\n".join(rises)), f"{count}. History: {page}"])
-    return 2 * bool(problems)
+    return cli.BAD_INPUT if problems else 0
 
 
 def _say(lines: Sequence[str]) -> None:
@@ -137,7 +142,7 @@ def _say(lines: Sequence[str]) -> None:
 
 
 def _one_of(runs: Sequence[Result], before: Result | None) -> Result:
-    """The nodes of a job are one run. Of two runs the worse stands, and any over a skip."""
+    """Returns the worst of a test's runs, where the nodes of a job count as one run."""
     parts = [run for run in runs if run.world_size]
     whole = [run for run in runs if not run.world_size] + ([nodes.join(parts)] if parts else [])
     reviewed = (baseline.review(before, run, run.settings.get("ignore") or ()) for run in whole)

@@ -107,11 +107,11 @@ class Setup:
     rank: int = 0
     loop: Loop = Loop.OURS
     epoch: int | None = None  # the length of the data
-    fresh: bool = True  # no earlier test has used this process's heap
-    misses_live_bytes: bool = False  # the allocators' statistics miss some live bytes
-    start_bytes: int = 0
+    fresh: bool = True  # No earlier test has used this process's heap.
+    misses_live_bytes: bool = False  # The allocators' statistics miss some live bytes.
+    start_bytes: int = 0  # resident, before the test or the job built anything
     local_ranks: int = 1  # ranks on this machine
-    sparse: bool = False  # a real job pays for each sample, so it takes fewer
+    sparse: bool = False  # A real job pays for each sample, so it takes fewer.
     world_size: int = 1
 
 
@@ -133,7 +133,7 @@ class Totals:
     others_rate: float = 0.0  # bytes a step that the other ranks on this machine leak
     unseen_ranks: int = 0  # on this machine, but watched by another watcher
     host: str = ""
-    used_group: bool = True
+    used_group: bool = True  # The steps communicated with the other ranks, or did not have to.
     batches: str = ""  # a digest of the first ones from a loader
 
 
@@ -143,8 +143,8 @@ class Explanation:
 
     findings: tuple[Finding, ...] = ()
     remarks: tuple[str, ...] = ()  # what was ruled out or went wrong
-    is_current: bool = False  # it explains the growth that goes on now
-    within_epoch: bool = False  # it explains memory that is freed again at each epoch's end
+    is_current: bool = False  # It explains the growth that goes on now.
+    within_epoch: bool = False  # It explains memory that is freed again at each epoch's end.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Validate and merge the settings of one measurement."""
+"""Validates and merges the settings of one measurement."""
 
 import ast
 import difflib
@@ -120,7 +120,7 @@ def _checks_or_all(value: object) -> tuple[str, ...]:
 
 
 def _patterns(value: object) -> tuple[str, ...]:
-    """One pattern, a list of them, or such a list as text. A holder may hold any character."""
+    """Takes one pattern, a list, or a list as text. A pattern may have any character in it."""
     if isinstance(value, str):
         text = value.strip()
         with suppressed(ValueError, SyntaxError):
@@ -173,7 +173,7 @@ class Settings:
         return self.max_mb_per_1k if self.max_cuda_mb_per_1k is None else self.max_cuda_mb_per_1k
 
     @property
-    def peak_budget(self) -> bool:
+    def has_a_peak_budget(self) -> bool:
         return (self.max_peak_host_mb, self.max_peak_cuda_mb) != (None, None)
 
     @property
@@ -189,7 +189,7 @@ class Settings:
         return None
 
     def to_json(self) -> dict[str, Any]:
-        """Plain JSON, which has no infinity: that is written as the text "inf"."""
+        """Returns plain JSON values. JSON has no infinity, so that becomes the text "inf"."""
         return {
             name: "inf" if value == math.inf else list(value) if type(value) is tuple else value
             for name, value in asdict(self).items()
@@ -197,7 +197,7 @@ class Settings:
 
 
 def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
-    """Validate what one marker, file or command line says. Text is read as a value."""
+    """Validates what one marker, file or command line says. Text is read as a value."""
     layer = {}
     for name, value in keywords.items():
         if name not in KEYWORDS:
@@ -208,7 +208,7 @@ def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
             layer[name] = getattr(Settings, name) if unset else parser(value)
         except MemleakError as error:
             raise MemleakError(f"{name}={value!r} {error}") from None
-    # Across layers the nearer of these wins. Said in one breath, they contradict each other.
+    # Across layers the nearer of these wins. Within one layer they contradict each other.
     for bound in ("min_steps", "max_steps"):
         if layer.get("steps") and layer.get(bound):
             raise MemleakError(f"steps fixes the length, so {bound} cannot be set with it")
@@ -218,7 +218,7 @@ def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:
-    """Combine parsed layers, a later one winning."""
+    """Combines parsed layers, of which a later one wins."""
     values: dict[str, Any] = {}
     for layer in layers:
         if layer.get("steps"):

@@ -4,7 +4,8 @@ import pytest
 from harness import SUITES, run_pytest
 
 # pytester forgets the modules that a run imports, and torch cannot be imported twice.
-import pytest_memleak.plugin.engine  # noqa: F401
+import pytest_memleak.plugin.attempt
+import pytest_memleak.plugin.multirank  # noqa: F401
 
 collect_ignore = ["suites"]
 

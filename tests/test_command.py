@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import pytest_memleak
 from pytest_memleak import MemleakError
 from pytest_memleak.command.names import script_name
-from pytest_memleak.distributed import seat
+from pytest_memleak.distributed import position
 from pytest_memleak.steps.instrument import Target
 
 STEP = "--step=serve:handle"
@@ -303,7 +303,7 @@ def test_a_package_installed_with_target(start, tmp_path):
 def test_the_ranks_on_a_node_without_torchrun(monkeypatch, env, sharers):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    assert seat.ranks_on_this_machine(seat.Seat()) == sharers
+    assert position.ranks_on_this_machine(position.Position()) == sharers
 
 
 def test_a_step_that_is_sent_by_value_runs_elsewhere(start):

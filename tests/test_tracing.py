@@ -421,7 +421,7 @@ def test_the_users_code_on_another_thread_is_noticed():
     thread.start()
     started.wait()
     try:
-        assert threads.other_threads() and threads.has_other_threads()
+        assert threads.other_threads_run_user_code() and threads.other_threads_run_python()
         assert threads.time_of_other_threads()
     finally:
         ended.set()

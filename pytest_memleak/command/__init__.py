@@ -1,5 +1,9 @@
-"""Watch an unmodified command.
+"""Watches an unmodified command: `pytest-memleak run` and `memleak.run`.
 
-Inside each Python process of the job, `hook` finds the steps and a `Tracker` writes a journal.
-Outside, `watching` starts the job and makes one result of the journals.
+Two sides talk through a temporary folder.
+
+- Outside the job is the `watcher`. It starts the job's `processes`, keeps the `folder`, and notices
+  `deaths` and `leftovers`. `assemble` makes one result of the journals, and `cli` prints it.
+- Inside each Python process of the job, `hook` finds the steps. From the first one on the process
+  is a `rank`, whose `Measurement` writes a `journal`. Errors of ours go to `faults`.
 """

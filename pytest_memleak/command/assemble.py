@@ -60,21 +60,9 @@ def assemble(
         message = f"{trouble} No step was counted." if trouble else outcome.no_steps
         return replace(base, message=" ".join([message, *notes]))
 
-    groups, reports_by_group, size = _groups(states), list[list[RankReport]](), 0
-    for group in groups:
-        numbered = _numbered(group, first=size, settings=settings)
-        reports = [
-            _report(state, settings, outcome, earlier, len(groups) > 1) for state in numbered
-        ]
-        absent = [size + rank for rank in range(group.size) if rank not in group.members]
-        missing_here = (numbered[0].local_size or 0) - len(numbered)
-        if outcome.launched_here and missing_here > 0:
-            reports += map(nodes.absent, absent[:missing_here])
-        elif absent:
-            notes.append(nodes.elsewhere(absent))
-        reports_by_group.append(reports)
-        size += group.size
-
+    reports_by_group, size = _reports_by_group(_groups(states), settings, outcome, earlier)
+    reports = [report for group in reports_by_group for report in group]
+    notes += nodes.notes_on_other_nodes([report.result for report in reports], size)
     is_whole = len(states) >= size
     base = replace(
         base,
@@ -82,10 +70,25 @@ def assemble(
         environment=states[0].environment,
         world_size=None if is_whole else size,
     )
-    reports = [
-        _annotated(one, notes, trouble, outcome) for some in reports_by_group for one in some
-    ]
+    reports = [_annotated(report, notes, trouble, outcome) for report in reports]
     return merge(base, reports, settings.ignore, reports_by_group if is_whole else [])
+
+
+def _reports_by_group(
+    groups: Sequence[_Group], settings: Settings, outcome: Outcome, earlier: Result | None
+) -> tuple[list[list[RankReport]], int]:
+    """Returns the reports of the ranks that should be here, and how many ranks there are in all."""
+    reports_by_group, size = [], 0
+    for group in groups:
+        numbered = _numbered(group, first=size, settings=settings)
+        reports = [_report(one, settings, outcome, earlier, len(groups) > 1) for one in numbered]
+        absent = [size + rank for rank in range(group.size) if rank not in group.members]
+        missing_here = (numbered[0].local_size or 0) - len(numbered)
+        if outcome.launched_here and missing_here > 0:
+            reports += map(nodes.absent, absent[:missing_here])
+        reports_by_group.append(reports)
+        size += group.size
+    return reports_by_group, size
 
 
 def _failure(states: Sequence[RankState], outcome: Outcome) -> str | None:

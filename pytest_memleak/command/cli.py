@@ -1,4 +1,4 @@
-"""`pytest-memleak run`: speak while the job runs, and keep its report current."""
+"""`pytest-memleak run`: speaks while the job runs, and keeps its report current."""
 
 import sys
 from collections.abc import Sequence
@@ -13,64 +13,48 @@ from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from ..support.unpatched import time
 from ..verdict import baseline
-from .job import Job, Signals
 from .journal import Status
-from .watching import Command, Watch
+from .processes import JobProcesses, SignalRelay
+from .watcher import Command, Watcher
 
+FAILED, BAD_INPUT = 1, 2  # exit statuses
 _JSON_SECONDS = 5.0
-_PAGE_SECONDS = 300.0  # it takes a second of a core
-_TIME_SHARE = 0.01
+_PAGE_SECONDS = 300.0  # Writing the page takes a second of a core.
+_MAX_TIME_SHARE = 0.01  # of a core, for keeping the JSON report current
 
 
 def run(command: Command, json: Path | None, folder: Path | None, earlier: Path | None) -> int:
-    reports, signals = _Reports(json, folder, earlier, command.settings.ignore), Signals()
+    """Watches a command and reports on it. It returns our exit status."""
+    reports, signals = _ReportFiles(json, folder, earlier, command.settings.ignore), SignalRelay()
     if reports.earlier:
         command = replace(command, baseline=reports.earlier.by_name().get(command.name))
-    with Watch.prepared(command) as watch, signals.caught():
-        commentary = _Commentary(watch, reports, announces=not command.stop)
+    with Watcher.prepared(command) as watcher, signals.caught():
+        updates = _Updates(watcher, reports, announces_a_leak=not command.stop)
 
-        def meanwhile(job: Job) -> None:
+        def meanwhile(job: JobProcesses) -> None:
             signals.pass_on(job)
             # The job must outlast any fault in reporting on it. One that lasts shows at the end.
             with suppressed(Exception):
-                commentary.keep_up()
+                updates.write_if_due()
 
-        watch.run(meanwhile, lambda: _say(["pytest-memleak: the verdict is in; ending the job."]))
-        report = reports.of(watch.result())
-        status = int(not report.tests[0].passed)
-        lines = console.render(report, reports.earlier, sys.stderr.encoding)
-        lines += github.write_summary(report, reports.earlier)
-        try:
-            reports.write(report, page=True, final=True)
-            lines += [f"Report: {folder / 'index.html'}"] if folder else []
-            lines += [f"JSON report: {json}"] if json else []
-        except MemleakError as error:
-            lines, status = [*lines, f"error: {error}"], status or 2
-        _say(["", *lines])
-    return (watch.code if watch.code >= 0 else 128 - watch.code) or status
+        watcher.run(meanwhile, lambda: _say(["pytest-memleak: the verdict is in; ending the job."]))
+        status = _report_the_end(reports.report_of(watcher.result()), reports)
+    code = watcher.exit_code
+    return (code if code >= 0 else text.SHELL_SIGNAL_BASE - code) or status
 
 
-class _Commentary:
-    def __init__(self, watch: Watch, reports: "_Reports", announces: bool) -> None:
-        self._watch, self._reports, self._announces = watch, reports, announces
-        self._json_due = self._page_due = 0.0
-
-    def keep_up(self) -> None:
-        began = time.monotonic()
-        ripe = any(state.status is Status.LEAKING for state in self._watch.states)
-        news = self._announces and ripe
-        if not news and began < self._json_due:
-            return
-        self._json_due, self._announces = began + _JSON_SECONDS, self._announces and not news
-        result = self._watch.result()
-        if page := news or began >= self._page_due:
-            self._page_due = began + _PAGE_SECONDS
-        with suppressed(MemleakError):
-            self._reports.write(self._reports.of(result), page, final=False)
-        if news and result.verdict == "leak":
-            _say(["pytest-memleak: this job leaks. It runs on.", *console.quoted(result.message)])
-        if not page:
-            self._json_due = max(self._json_due, began + (time.monotonic() - began) / _TIME_SHARE)
+def _report_the_end(report: Report, reports: "_ReportFiles") -> int:
+    status = 0 if report.tests[0].passed else FAILED
+    lines = console.render(report, reports.earlier, sys.stderr.encoding)
+    lines += github.write_summary(report, reports.earlier)
+    try:
+        reports.write(report, with_page=True, is_final=True)
+        lines += reports.locations()
+    except MemleakError as error:
+        lines.append(f"error: {error}")
+        status = status or BAD_INPUT
+    _say(["", *lines])
+    return status
 
 
 def _say(lines: Sequence[str]) -> None:
@@ -78,7 +62,37 @@ def _say(lines: Sequence[str]) -> None:
         print(text.encodable("\n".join(lines), sys.stderr.encoding), file=sys.stderr, flush=True)
 
 
-class _Reports:
+class _Updates:
+    """Rewrites the report from time to time while the job runs, and announces a leak once."""
+
+    def __init__(self, watcher: Watcher, reports: "_ReportFiles", announces_a_leak: bool) -> None:
+        self._watcher, self._reports, self._may_announce = watcher, reports, announces_a_leak
+        self._json_due = self._page_due = 0.0
+
+    def write_if_due(self) -> None:
+        began = time.monotonic()
+        is_leaking = any(state.status is Status.LEAKING for state in self._watcher.states)
+        has_news = self._may_announce and is_leaking
+        if not has_news and began < self._json_due:
+            return
+        self._json_due = began + _JSON_SECONDS
+        self._may_announce &= not has_news
+        result = self._watcher.result()
+        with_page = has_news or began >= self._page_due
+        if with_page:
+            self._page_due = began + _PAGE_SECONDS
+        with suppressed(MemleakError):
+            self._reports.write(self._reports.report_of(result), with_page, is_final=False)
+        if has_news and result.verdict == "leak":
+            _say(["pytest-memleak: this job leaks. It runs on.", *console.quoted(result.message)])
+        if not with_page:
+            pause = (time.monotonic() - began) / _MAX_TIME_SHARE
+            self._json_due = max(self._json_due, began + pause)
+
+
+class _ReportFiles:
+    """The files that the command line names. It checks them first, so a bad path costs no job."""
+
     def __init__(
         self,
         json: Path | None,
@@ -86,27 +100,32 @@ class _Reports:
         baseline_path: Path | None,
         ignore: Sequence[str],
     ) -> None:
-        """Checks every path now, so that a bad one costs no job."""
         self._json, self._folder, self._ignore = json, folder, ignore
         self.earlier = files.read(baseline_path, "baseline") if baseline_path else None
         self._commit, self._root = repository.commit(Path.cwd()), repository.within(Path.cwd())
-        for path in (*filter(None, [json]), *(folder / name for name in files.FOLDER if folder)):
-            files.check_writable(path.absolute())
+        if json:
+            files.check_writable(json.absolute())
+        if folder:
+            files.check_folder(folder.absolute())
 
-    def of(self, result: Result) -> Report:
+    def report_of(self, result: Result) -> Report:
         before = self.earlier.by_name() if self.earlier else {}
         result = baseline.review(before.get(result.nodeid), result, self._ignore)
         outcome = "passed" if result.passed else "failed"
         return Report.of([replace(result, outcome=outcome, root=self._root)], self._commit)
 
-    def write(self, report: Report, page: bool, final: bool) -> None:
-        if self._folder and page:
+    def write(self, report: Report, with_page: bool, is_final: bool) -> None:
+        if self._folder and with_page:
             files.write_folder(report, self.earlier, self._folder)
         (result,) = report.tests
         for path in filter(None, (self._json, self._folder and self._folder / "report.json")):
-            stream = path.exists() and not path.is_file()  # such as /dev/stdout
-            if final or not stream:
+            is_a_stream = path.exists() and not path.is_file()  # such as /dev/stdout
+            if is_final or not is_a_stream:
                 files.write_json(report, path)
-            # Nodes that share a disk overwrite each other's files, but for these.
-            if final and result.world_size and not stream:
+            # Nodes that share a disk overwrite each other's files, but not these.
+            if is_final and result.world_size and not is_a_stream:
                 files.write_json(report, path.with_stem(f"{path.stem}-rank{result.ranks[0].rank}"))
+
+    def locations(self) -> list[str]:
+        lines = [f"Report: {self._folder / 'index.html'}"] if self._folder else []
+        return [*lines, f"JSON report: {self._json}"] if self._json else lines

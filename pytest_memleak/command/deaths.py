@@ -1,4 +1,4 @@
-"""Find out how a rank ended that did not say so itself.
+"""Finds out how a rank ended that did not say so itself.
 
 A pipe into `tee` hides a trainer's death from the command's exit status. The rank is no child of
 the watcher, so only a pidfd tells its fate, from Linux 6.15 on.
@@ -14,8 +14,8 @@ from ..recording import BY_OPTIMIZER
 from ..support import text
 from ..support.debug import suppressed
 from ..support.unpatched import os
-from .job import has_signal_in
 from .journal import RankState
+from .processes import has_signal_in
 
 # From <linux/pidfd.h>: the request, and a struct with a mask first and the wait status last.
 _GET_INFO, _WITH_EXIT = 0xC040FF0B, 1 << 3
@@ -23,11 +23,15 @@ _INFO = struct.Struct("Q52xi")
 
 
 class _Followed(NamedTuple):
+    """What is noted about a rank while it still runs."""
+
     pidfd: int | None
-    has_a_minder: bool  # a Python started it, or a script put it in the background
+    is_managed: bool  # A Python has started it, or a script has put it in the background.
 
 
 class Deaths:
+    """Holds a pidfd of each running rank, until the rank ends in order or until `close`."""
+
     def __init__(self) -> None:
         self._followed: dict[int, _Followed] = {}
 
@@ -39,20 +43,20 @@ class Deaths:
             pidfd = None
             with suppressed(OSError, AttributeError):
                 pidfd = os.pidfd_open(state.pid)
-            self._followed[state.pid] = _Followed(pidfd, _has_a_minder(state.pid))
+            self._followed[state.pid] = _Followed(pidfd, _is_managed(state.pid))
 
     def close(self) -> None:
         for pid in list(self._followed):
             self._forget(pid)
 
     def describe(self, state: RankState, memory_ran_out: bool) -> str | None:
-        """Returns how a process that has gone without a word died, or None if that is no failure.
+        """Returns how a process that has ended unannounced died, or None if that is no failure.
 
         A server or a pool's worker is ended with SIGTERM when its work is done. A trainer is not.
         """
-        pidfd, has_a_minder = self._followed.get(state.pid, (None, False))
+        pidfd, is_managed = self._followed.get(state.pid, (None, False))
         code = None if pidfd is None else _exit_code(pidfd)
-        is_a_helper = has_a_minder and state.recording.step_is != BY_OPTIMIZER
+        is_a_helper = is_managed and state.recording.step_is != BY_OPTIMIZER
         if code is None:
             unknown = "ended without its exit handlers, as when SIGKILL or a crash ends a process"
             return None if is_a_helper and not memory_ran_out else unknown
@@ -64,8 +68,8 @@ class Deaths:
             os.close(pidfd)
 
 
-def _has_a_minder(pid: int) -> bool:
-    """A script's shell makes what it starts with `&` ignore Ctrl-C."""
+def _is_managed(pid: int) -> bool:
+    # A script's shell makes what it starts with `&` ignore Ctrl-C.
     ours, theirs = (has_signal_in(one, b"SigIgn", signal.SIGINT) for one in (os.getpid(), pid))
     with suppressed(psutil.Error):
         parent = psutil.Process(psutil.Process(pid).ppid())

@@ -1,4 +1,4 @@
-"""A fault of ours inside a job must not harm it, and must not be lost."""
+"""Passes an error of ours from inside a job to its watcher, so that the job runs on unharmed."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,18 +25,19 @@ def kept_from_the_job(folder: str) -> Iterator[None]:
 
 
 def post(folder: str, error: Exception) -> None:
-    """The message goes into a file's name, which works on a full disk too."""
-    said = text.exception(error).encode("ascii", "replace").decode().replace("/", "\\")
-    path = f"{folder}/{_PREFIX}{said[:_NAME_BYTES]}"
+    """Tells the watcher of the first error. It goes into a file's name, as the disk may be full."""
+    message = text.exception(error).encode("ascii", "replace").decode().replace("/", "\\")
+    path = f"{folder}/{_PREFIX}{message[:_NAME_BYTES]}"
     with suppressed(OSError):
         if not _posted(folder):
             try:
                 os.rename(f"{folder}/{SLOT}", path)
-            except FileNotFoundError:  # a cleaner of temporary files has taken it
+            except FileNotFoundError:  # A cleaner of temporary files has removed it.
                 os.mkdir(path)
 
 
 def posted(folder: str) -> str | None:
+    """Returns what has gone wrong inside the job, if anything has."""
     try:
         return _posted(folder)
     except OSError:
@@ -44,5 +45,7 @@ def posted(folder: str) -> str | None:
 
 
 def _posted(folder: str) -> str | None:
-    said = (name.removeprefix(_PREFIX) for name in os.listdir(folder) if name.startswith(_PREFIX))
-    return next(said, "").replace("\\", "/") or None
+    message = (
+        name.removeprefix(_PREFIX) for name in os.listdir(folder) if name.startswith(_PREFIX)
+    )
+    return next(message, "").replace("\\", "/") or None

@@ -11,7 +11,7 @@ from .journal import RankState, journals
 _TOUCH_SECONDS = 60.0
 
 
-class Folder:
+class JobFolder:
     """Keeps the folder whole for weeks, though cleaners of /tmp remove files that lie untouched."""
 
     def __init__(self, path: str, files: Mapping[str, str]) -> None:
@@ -34,7 +34,7 @@ class Folder:
         """Returns each rank's state, without reading the samples of those that still run."""
         running = []
         for journal in (one for one in journals(self.path) if one.name not in self._ended):
-            with suppressed(OSError, ValueError):  # `read` says what is wrong with it
+            with suppressed(OSError, ValueError):  # `read` says what is wrong with it.
                 if (state := journal.state()).exited:
                     self._ended[journal.name] = journal.read()
                 else:

@@ -1,4 +1,4 @@
-"""Make one result of those of a job's nodes."""
+"""Merges the results of a job that ran on several nodes, each with a watcher of its own."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,12 +11,16 @@ from ..support import codec, text
 from ..verdict.health import RankReport
 from ..verdict.merge import merge
 
-_ELSEWHERE = "Not measured here"
+_COMPARED_ACROSS_RANKS = ("used_group", "batches", "gpus", "visible_gpus")
 
 
-def elsewhere(ranks: Sequence[int]) -> str:
+def notes_on_other_nodes(ranks_here: Sequence[RankResult], world_size: int) -> list[str]:
+    """Returns the note that names the ranks which a node's result lacks, if it lacks any."""
+    elsewhere = sorted(set(range(world_size)) - {rank.rank for rank in ranks_here})
+    if not elsewhere:
+        return []
     how = "Merge the files of all nodes with `pytest-memleak report`."
-    return f"{_ELSEWHERE}: {text.rank_list(ranks)}. {how}"
+    return [f"Not measured here: {text.rank_list(elsewhere)}. {how}"]
 
 
 def absent(rank: int, why: str = "") -> RankReport:
@@ -24,27 +28,33 @@ def absent(rank: int, why: str = "") -> RankReport:
 
 
 def placement(totals: Totals) -> dict[str, Any]:
-    """What the health checks compare across ranks. Reports get published, so it names no host."""
-    kept = {
-        name: getattr(totals, name) for name in ("used_group", "batches", "gpus", "visible_gpus")
-    }
-    return dict(codec.encode(kept), host=hashlib.sha256(totals.host.encode()).hexdigest()[:12])
+    """Returns what the health checks compare. Reports get published, so the host is a digest."""
+    compared = {name: getattr(totals, name) for name in _COMPARED_ACROSS_RANKS}
+    return dict(codec.encode(compared), host=hashlib.sha256(totals.host.encode()).hexdigest()[:12])
 
 
-def join(parts: Sequence[Result]) -> Result:
-    """Of two results for one rank, the worse stands."""
-    reports: dict[int, RankReport] = {}
-    ranks = [(rank, part) for part in parts for rank in part.ranks if rank.signals]
-    for rank, part in sorted(ranks, key=lambda pair: severity(pair[0])):
-        findings = tuple(finding for finding in part.findings if finding.rank == rank.rank)
-        notes = tuple(note for note in rank.notes if not note.startswith(_ELSEWHERE))
-        totals = codec.decode(Totals, rank.placement)
-        reports.setdefault(
-            rank.rank, RankReport(replace(rank, notes=notes), findings, part.checks, totals)
-        )
-    size = max(part.world_size or 0 for part in parts)
-    given = [
-        reports.get(rank) or absent(rank, ": its node's file is missing") for rank in range(size)
-    ]
-    merged = merge(replace(parts[0], world_size=None), given, parts[0].settings.get("ignore") or ())
+def join(nodes: Sequence[Result]) -> Result:
+    """Returns the whole job's result. Of two results for one rank, the worse stands."""
+    measured = sorted(
+        (report for node in nodes for report in _reports(node)), key=lambda r: severity(r.result)
+    )
+    by_rank = {report.result.rank: report for report in reversed(measured)}
+    size = max(node.world_size or 0 for node in nodes)
+    reports = [by_rank.get(n) or absent(n, ": its node's file is missing") for n in range(size)]
+    base = replace(nodes[0], world_size=None)
+    merged = merge(base, reports, base.settings.get("ignore") or ())
     return replace(merged, outcome="passed" if merged.passed else "failed")
+
+
+def _reports(node: Result) -> list[RankReport]:
+    outdated = notes_on_other_nodes(node.ranks, node.world_size or 0)
+    return [
+        RankReport(
+            replace(rank, notes=tuple(note for note in rank.notes if note not in outdated)),
+            tuple(finding for finding in node.findings if finding.rank == rank.rank),
+            node.checks,
+            codec.decode(Totals, rank.placement),
+        )
+        for rank in node.ranks
+        if rank.signals
+    ]

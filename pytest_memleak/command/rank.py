@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..distributed import seat
+from ..distributed import position
 from ..distributed.link import Link
 from ..measurement import out_of_memory
 from ..measurement.measurement import Measurement, Stage
@@ -37,10 +37,10 @@ class WatchedRank:
     ) -> None:
         """`start_bytes` were resident before the job built anything, if that is known."""
         self.step_is = workload.step_is
-        instructions, place = Instructions.read(folder), seat.seat()
+        instructions, place = Instructions.read(folder), position.of_a_watched_process()
         settings = merge(parse(instructions.settings))
         link.rank, link.world_size = place.rank or 0, place.world_size
-        link.local_size = seat.ranks_on_this_machine(place)
+        link.local_size = position.ranks_on_this_machine(place)
         io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
         self._journal = Journal(folder, f"{os.getpid()}-{time.time_ns()}")
         context = Context(
@@ -67,7 +67,7 @@ class WatchedRank:
             local_size=place.local_size,
             environment=self._measurement.environment(),
         )
-        self._state.launch, self._state.attempt = seat.attempt()
+        self._state.launch, self._state.attempt = position.torchrun_attempt()
         ownership.adopt_the_trainer(sys._getframe())
         self._measurement.start()
 

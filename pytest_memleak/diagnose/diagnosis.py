@@ -17,7 +17,6 @@ from .causes import Cause
 from .objects import forget_types
 
 Steps = Generator[None, None, None]  # It yields whenever it wants the job to take one more step.
-Search = Steps  # for the old drivers
 
 # A rate matches the leak's if it is off by no more than this share. Both are measured, and a
 # search has only a few steps in which to measure its own.
@@ -209,13 +208,6 @@ class Diagnosis:
         if not self.clues.is_even and gap < _LONG_GAP and self.budget.affords(4 * _LONG_GAP):
             return gap * math.ceil(_LONG_GAP / gap)
         return gap
-
-    @property
-    def growths(self) -> list[Cause]:  # for the old drivers
-        return self.causes
-
-    def remark(self, about: str, error: str) -> None:  # for the old drivers
-        self.remarks.append(f"The diagnosis ended early, as a further step raised {error}.")
 
     def add(self, cause: Cause) -> None:
         """Adds a cause, unless it has been found before."""

@@ -78,18 +78,6 @@ class Investigation:
     def exemptions(self) -> list[Exemption]:
         return [exempted.exemption for exempted in self._exempted]
 
-    @property
-    def case(self) -> Diagnosis | None:  # for the old drivers
-        return self._diagnosis
-
-    @case.setter
-    def case(self, diagnosis: Diagnosis | None) -> None:
-        self._diagnosis = diagnosis
-
-    @property
-    def old_ids(self) -> object:  # for the old drivers
-        return self._old_ids
-
     def amended(self, recording: Recording) -> Recording:
         """Returns the recording with what has been exempted."""
         return replace(recording, exemptions=tuple(self.exemptions), unused=self.unused)

@@ -181,7 +181,7 @@ def diagnose_without_steps(
 
 def in_worker(dataset: Any, request: Request, page: SharedPage) -> Iterator[None]:
     """Diagnoses a DataLoader worker from within, where one fetch is a step."""
-    diagnosis = workers.requested_diagnosis(dataset, request, may_experiment=not page.gentle)
+    diagnosis = workers.requested_diagnosis(dataset, request, may_experiment=page.may_collect)
     if diagnosis.may_experiment:
         diagnosis.thaw = thaw
     yield from diagnose(diagnosis)

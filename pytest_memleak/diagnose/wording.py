@@ -33,14 +33,6 @@ def explanation(diagnosis: Diagnosis, root: Path, rank: int) -> Explanation:
     )
 
 
-def findings(diagnosis: Diagnosis, root: Path, rank: int) -> tuple[Finding, ...]:
-    return explanation(diagnosis, root, rank).findings  # for the old drivers
-
-
-def remarks(diagnosis: Diagnosis) -> tuple[str, ...]:
-    return explanation(diagnosis, Path(), 0).remarks  # for the old drivers
-
-
 def file_name(file: str, root: Path) -> str:
     """Returns a file's path as a report shows it, which is relative if it lies under `root`."""
     path = Path(file)

@@ -1,9 +1,8 @@
-"""The link between real ranks: votes over gloo, everything else through the store."""
+"""The link between real ranks. Votes go over gloo, and everything else through torch's store."""
 
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -11,46 +10,44 @@ import torch
 import torch.distributed as dist
 
 from ..compat.torch_private import abort_nccl, collectives_started
-from ..support.debug import suppressed
+from ..support.debug import log_suppressed, suppressed
 from ..support.unpatched import json, os, time
 from .collectives import gloo_group
 from .link import Ballot, Link, PeerLeft
+from .position import Position
 
-_WATCH_SECONDS = 0.25
-# How long a rank that has failed waits for the others, where a launcher will end them anyway.
+FOREVER_SECONDS = 10**6
+# Under torchrun nothing of ours ends a hang, so a rank gives up after this many times `timeout`.
+TIMEOUTS_UNDER_TORCHRUN = 3
+# A rank that has failed waits this long for the others, if our launcher will end them anyway.
 _PATIENCE_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A process's place in a job."""
-
-    rank: int
-    world_size: int
-    local_rank: int
-    local_size: int
-    supervised: bool  # by our launcher, which ends ranks that hang
+# A rank says that it is waiting after this long, or sooner if it has failed, and then repeats that.
+_ANNOUNCE_SECONDS, _ANNOUNCE_A_FAULT_SECONDS, _ANNOUNCE_AGAIN_SECONDS = 1.0, 0.1, 2.0
+_WATCH_SECONDS = 0.25  # between two looks for such an announcement
 
 
 class Peers(Link):
-    """Lives for one attempt at one test. All ranks make the same exchanges in the same order."""
+    """Lives for one attempt at one test. All ranks make the same exchanges in the same order.
 
-    def __init__(self, seat: Seat, store: Any, timeout: float) -> None:
-        self.rank, self.world_size = seat.rank, seat.world_size
-        self.local_rank, self.local_size = seat.local_rank, seat.local_size
-        self.alone: str | None = None  # why it gave up on the others
+    A rank may leave its loop while another waits for it in one of the user's collectives. The first
+    then announces that it is waiting. A thread in the second sees that, and cuts the collective.
+    """
+
+    def __init__(self, position: Position, store: Any, timeout: float, supervised: bool) -> None:
+        """If it is `supervised`, our launcher ends a hang, and shows every rank's stack."""
+        self.rank, self.world_size = position.rank or 0, position.world_size
+        self.local_rank, self.local_size = position.local_rank, position.local_size or 1
+        self.why_alone: str | None = None  # set once it has given up on the others
         self.on_wait: Callable[[bool], None] = lambda waiting: None
-        self._seat = seat
-        self._store = store
-        # Under a launcher it is the launcher's timeout that ends a hang, with every rank's stack.
-        self._timeout = 10**6 if seat.supervised else 3 * timeout
+        self._store, self._supervised = store, supervised
+        self._timeout = FOREVER_SECONDS if supervised else TIMEOUTS_UNDER_TORCHRUN * timeout
         self._exchanged: list[str] = []
         self._voting = True
         self._last_vote: Any = None
         before = _connections()
         votes = dist.PrefixStore("votes", store)
-        self._votes = gloo_group(votes, seat.rank, seat.world_size, self._timeout)
-        self._own = _connections().keys() - before.keys()
+        self._votes = gloo_group(votes, self.rank, self.world_size, self._timeout)
+        self._own_descriptors = _connections().keys() - before.keys()
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="memleak-peers", daemon=True)
         self._watcher.start()
@@ -60,7 +57,7 @@ class Peers(Link):
         self._closed.set()
         self._watcher.join()
         self._stop_voting()
-        if not self.alone:
+        if not self.why_alone:
             self._votes = self._last_vote = None
 
     def vote(self, ballot: Ballot) -> Ballot:
@@ -70,7 +67,7 @@ class Peers(Link):
         self.on_wait(True)
         try:
             work.wait()
-        except RuntimeError:  # a peer died or timed out
+        except RuntimeError:  # A peer has died, or has timed out.
             flags[-1] = 1
         finally:
             self.on_wait(False)
@@ -81,8 +78,8 @@ class Peers(Link):
         return agreed
 
     def fault(self) -> None:
-        if self.ticket is None:
-            self.ticket = int(self._store.add("faults", 1))
+        if self.fault_number is None:
+            self.fault_number = int(self._store.add("faults", 1))
 
     def has_exchanged(self, name: str) -> bool:
         return name in self._exchanged
@@ -92,7 +89,7 @@ class Peers(Link):
         if name == "result":
             self._stop_voting()
         self._exchanged.append(name)
-        if not self.alone:
+        if not self.why_alone:
             self.on_wait(True)
             try:
                 self._store.set(f"{name}/{self.rank}", json.dumps(payload))
@@ -101,7 +98,7 @@ class Peers(Link):
                     self._store.set(name, json.dumps(reduce(given)))
                 return self._await(name)
             except (TimeoutError, dist.DistError) as error:
-                self.alone = f"Rank {self.rank} lost touch with the other ranks: {error}"
+                self.why_alone = f"Rank {self.rank} lost touch with the other ranks: {error}"
             finally:
                 self.on_wait(False)
         return reduce([payload if rank == self.rank else None for rank in range(self.world_size)])
@@ -121,63 +118,66 @@ class Peers(Link):
 
     def _await(self, key: str) -> Any:
         began = time.monotonic()
-        impatient = self.ticket is not None and self._seat.supervised
-        announce_at = 0.1 if self.ticket is not None else 1.0
+        has_failed = self.fault_number is not None
+        timeout = _PATIENCE_SECONDS if has_failed and self._supervised else self._timeout
+        announce_at = _ANNOUNCE_A_FAULT_SECONDS if has_failed else _ANNOUNCE_SECONDS
         while not self._store.check([key]):
             waited = time.monotonic() - began
-            if waited > (_PATIENCE_SECONDS if impatient else self._timeout):
+            if waited > timeout:
                 raise TimeoutError(f"no word of {key!r} in {waited:.0f} s")
             if waited > announce_at:
-                announce_at += 2.0
+                announce_at += _ANNOUNCE_AGAIN_SECONDS
                 self._announce()
             time.sleep(min(0.001 + waited / 10, 0.1))
         return json.loads(self._store.get(key))
 
     def _announce(self) -> None:
-        """Tell ranks that may be waiting for us in a collective that we will not come."""
+        """Tells ranks that may be waiting for us in a collective that we will not come."""
         addresses = [local for local, _ in _connections().values()]
-        notice = [self.rank, len(self._exchanged), _default_sequence(), addresses]
+        notice = [self.rank, len(self._exchanged), _collectives_in_the_default_group(), addresses]
         self._store.set("waiting", json.dumps(notice))
 
     def _watch(self) -> None:
+        """Cuts a collective that is seen twice in a row to wait for a rank that has left."""
         suspect = None
         while not self._closed.wait(_WATCH_SECONDS):
             with suppressed(dist.DistError):
                 if not self._store.check(["waiting"]):
                     continue
                 rank, exchange, sequence, addresses = json.loads(self._store.get("waiting"))
-                mine = _default_sequence()
+                mine = _collectives_in_the_default_group()
                 stuck = rank != self.rank and exchange > len(self._exchanged) and mine > sequence
                 if stuck and suspect == mine:
                     self._cut(rank, {tuple(address) for address in addresses})
                 suspect = mine if stuck else None
 
     def _cut(self, rank: int, addresses: set[tuple[str, int]]) -> None:
-        """Make the collective that this rank is blocked in raise. gloo has no call for that."""
-        self.stranded = (
+        """Makes the collective that this rank is blocked in raise. gloo has no call for that."""
+        self.why_cut = (
             f"Rank {rank} stopped while rank {self.rank} went on and waited for it in a "
             "collective. Every rank must take the same number of steps; for uneven data, use "
             "DistributedSampler or DDP's join()."
         )
         if dist.is_initialized():
-            abort_nccl(dist.group.WORLD)  # which moves data without sockets
+            abort_nccl(dist.group.WORLD)  # NCCL moves data without sockets.
         store_port = int(os.environ.get("MASTER_PORT", 0))
         for descriptor, (local, remote) in _connections().items():
-            ours = descriptor in self._own or store_port in (local[1], remote[1])
+            ours = descriptor in self._own_descriptors or store_port in (local[1], remote[1])
             if remote in addresses and not ours:
                 with suppressed(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
                     end.shutdown(socket.SHUT_RDWR)
 
 
-def _default_sequence() -> int:
+def _collectives_in_the_default_group() -> int:
     return collectives_started(dist.group.WORLD) if dist.is_initialized() else 0
 
 
 def _connections() -> dict[int, tuple[tuple[str, int], tuple[str, int]]]:
-    """Both ends of this process's TCP connections, by descriptor."""
+    """Returns both ends of this process's TCP connections, by descriptor."""
     try:
         connections = psutil.Process().net_connections("tcp")
-    except Exception:  # psutil reads files, which the test may have mocked; a hang then times out
+    except Exception as error:  # The test may have mocked the files that psutil reads.
+        log_suppressed(error)
         return {}
     return {
         c.fd: ((c.laddr[0], c.laddr[1]), (c.raddr[0], c.raddr[1]))

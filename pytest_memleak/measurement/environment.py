@@ -1,4 +1,4 @@
-"""What someone who cannot reproduce a result needs to compare."""
+"""Describes the versions and settings of a process, for someone who cannot reproduce a result."""
 
 import platform
 import sys

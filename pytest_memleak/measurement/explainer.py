@@ -187,7 +187,8 @@ class Explainer:
             return False
         if any(spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED)):
             return False
-        return not threads.other_threads() and threads.time_of_other_threads() == self._threads_time
+        others_were_idle = threads.time_of_other_threads() == self._threads_time
+        return others_were_idle and not threads.other_threads_run_user_code()
 
     def _peak_has_failed(self, decision: Decision) -> bool:
         return self._may_diagnose and ongoing.is_over_peak(decision)

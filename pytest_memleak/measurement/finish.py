@@ -90,10 +90,10 @@ def _report_of_an_error(measurement: Measurement, error: BaseException) -> RankR
         if measurement.only_looks_ahead:
             note += f" {_WHY_IT_WENT_ON}"
         message = text.printable(f"{type(error).__name__} in {where}{on_rank}: {error!s:.300}")
-        if link.stranded:
-            note = message = link.stranded
+        if link.why_cut:
+            note = message = link.why_cut
         result = _report(measurement).result
         report = RankReport(replace(result, verdict="error", confirmed=False, message=message))
     # Python 3.10 has no add_note, but pytest shows the attribute there too.
     vars(error).setdefault("__notes__", []).append(note)
-    return replace(report, fault=None if link.stranded else link.ticket)
+    return replace(report, fault=None if link.why_cut else link.fault_number)

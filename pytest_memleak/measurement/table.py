@@ -1,4 +1,4 @@
-"""The samples of one run, in memory that does not grow with it."""
+"""Holds the samples of one run, in memory that does not grow with the run."""
 
 import numpy as np
 
@@ -10,6 +10,8 @@ _USUAL_SIGNALS = 24  # the host's, and those of three GPUs
 
 
 class Table:
+    """Has a row for the steps and one for each signal. Once full, it drops every other sample."""
+
     def __init__(self) -> None:
         self.rows: dict[SignalSpec, int] = {}
         self._cells = _blank(1 + _USUAL_SIGNALS)
@@ -28,9 +30,9 @@ class Table:
         self._length += 1
 
     def view(self) -> Array:
-        """It holds until the next `add`. A copy would stir the heap that is being measured."""
+        """Returns the samples, valid until the next `add`. A copy would disturb the heap."""
         return self._cells[: 1 + len(self.rows), : self._length]
 
 
 def _blank(rows: int) -> Array:
-    return np.full((rows, CAPACITY), np.nan)  # written to, so its pages are resident from the start
+    return np.full((rows, CAPACITY), np.nan)  # Its pages are resident from the start.

@@ -111,9 +111,8 @@ class Memleak:
 
     def _device_for(self, model: nn.Module) -> torch.device:
         """A model on an accelerator that we would never choose, such as MPS, stays there."""
-        if self._test.settings.device == "auto" and torch_private.is_torch(
-            type(model), "nn.Module"
-        ):
+        is_a_module = torch_private.is_torch(type(model), "nn.Module")
+        if is_a_module and self._test.settings.device == "auto":
             for parameter in model.parameters():
                 if parameter.device.type not in ("cpu", "cuda", "meta"):
                     return parameter.device

@@ -102,7 +102,7 @@ class IsolatedRunner:
             debug.log("the server is replaced, since it has ended or the environment has changed")
             self._launchers.pop(preloads).close()
         if preloads not in self._launchers:
-            self._launchers[preloads] = Launcher(f"{__package__}.rank", f"{__package__}.engine")
+            self._launchers[preloads] = Launcher(f"{__package__}.rank", f"{__package__}.attempt")
         return self._launchers[preloads]
 
     def _supervise(

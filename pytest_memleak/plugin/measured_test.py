@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ..command.watching import Command, Watch
+from ..command.watcher import Command, Watcher
 from ..compat import torch_private
 from ..measurement.finish import finish, is_incidental
 from ..measurement.measurement import Measurement
@@ -107,9 +107,9 @@ class MeasuredTest:
         command = Command(
             words, context.name, settings, context.root, stop, step, cwd, env, self._baseline
         )
-        with Watch.prepared(command) as watch:
-            watch.run(lambda _: self._on_command_progress(watch.steps))
-            result = context.review(watch.result())
+        with Watcher.prepared(command) as watcher:
+            watcher.run(lambda _: self._on_command_progress(watcher.steps))
+            result = context.review(watcher.result())
         self._report(result, may_fail=True)
         return result
 

@@ -113,8 +113,8 @@ class RankPlugin:
     __name__ = options.RANK_PLUGIN  # the name that pytest registers it under
 
     def __init__(self, assignment: Assignment, folder: RankFolder) -> None:
-        self.job, self.folder = assignment, folder
-        self.status = ProgressFile(folder)
+        self.assignment, self.folder = assignment, folder
+        self.progress = ProgressFile(folder)
         self.start_bytes, self.start_live = process.quick_sample()[1], heap.live_bytes()
         self.alone = False  # It has given up waiting for the other ranks.
         self._rerun = _Rerun.NOT_WANTED
@@ -142,10 +142,10 @@ class RankPlugin:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         option = vars(config.option)
         option.update({name: off for name, off in _OPTIONS_OFF.items() if name in option})
-        option.update(self.job.random_seeds, tx=[], basetemp=self.job.basetemp)
+        option.update(self.assignment.random_seeds, tx=[], basetemp=self.assignment.basetemp)
         if "log_file" in option and (option["log_file"] or config.getini("log_file")):
             option["log_file"] = str(self.folder.log_file)
-        config.args = [self.job.path]
+        config.args = [self.assignment.path]
         return (yield)
 
     @pytest.hookimpl(trylast=True)
@@ -168,7 +168,7 @@ class RankPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
         """Keeps only the assigned test, whatever a plugin that shards or reorders has done."""
-        wanted = self.job.identity
+        wanted = self.assignment.identity
         found = next((item for item in items if ItemIdentity.of(item).names == wanted.names), None)
         yield
         if found and ItemIdentity.of(found) == wanted:
@@ -211,7 +211,7 @@ class RankPlugin:
         if self._rerun is not _Rerun.NOT_WANTED:
             self._rerun = _Rerun.BEGUN
         elif hasattr(self._item, "execution_count"):  # pytest-rerunfailures counts attempts there.
-            vars(self._item)["execution_count"] = self.job.attempt
+            vars(self._item)["execution_count"] = self.assignment.attempt
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._last_phase = report.when

@@ -24,6 +24,12 @@ def fail(message: str) -> NoReturn:
     raise pytest.fail.Exception(text.encodable(message, encoding), pytrace=False) from None
 
 
+def fail_afterwards(call: pytest.CallInfo[None], message: str) -> None:
+    """Makes a phase that has returned count as failed. One that has raised keeps its error."""
+    if call.excinfo is None:
+        call.excinfo = pytest.CallInfo.from_call(lambda: fail(message), "call").excinfo
+
+
 def attach(report: pytest.TestReport, result: Result | None, nodeid: str) -> None:
     """Attaches the test's result to a report, if that decides the test's outcome.
 

@@ -1,4 +1,4 @@
-"""Make a test's whole body the step."""
+"""Makes a test's whole body the step, if the test does not use the fixture."""
 
 import contextlib
 import functools
@@ -24,11 +24,16 @@ from . import options
 from .measured_test import MeasuredTest
 
 _STEP_IS = "a run of the test's body"
-_FAIR_TRIAL = 0.05  # of max_seconds, before a body's pace is believed
+_TRIAL_SHARE = 0.05  # A body's pace is believed once it has run for this share of `max_seconds`.
+
+
+class TooSlow(MemleakError):
+    """A test without the marker cannot be repeated often enough within `max_seconds`."""
 
 
 @contextlib.contextmanager
 def repeated(item: pytest.Item, test: MeasuredTest) -> Iterator[None]:
+    """Inside this block, pytest's call of the test measures its body."""
     if not isinstance(item, pytest.Function) or "memleak" in item.fixturenames:
         yield
     elif options.UNMARKED in item.stash:
@@ -47,7 +52,7 @@ def repeated(item: pytest.Item, test: MeasuredTest) -> Iterator[None]:
 
 
 def _repeating(body: Any, test: MeasuredTest) -> Any:
-    """For a test with the marker, whose fixtures are set up once."""
+    """Wraps the body of a test with the marker, whose fixtures are set up once."""
 
     @functools.wraps(body)
     def repeat(*arguments: Any, **fixtures: Any) -> None:
@@ -65,7 +70,7 @@ def _repeating(body: Any, test: MeasuredTest) -> Any:
 
 
 def _repeat_test(item: pytest.Function, test: MeasuredTest) -> None:
-    """For a test that was not written to be repeated. Each run has fresh fixtures, as in pytest."""
+    """Measures a test that was not written to be repeated, with fresh fixtures for each run."""
     __tracebackhide__ = True
     pace, runs = _Pace(test.settings), itertools.count()
 
@@ -85,7 +90,7 @@ def _set_up_again(item: pytest.Function) -> None:
     __tracebackhide__ = True
     folder = item.funcargs.get("tmp_path")
     pytest_private.tear_down_for_another_run(item)
-    if isinstance(folder, Path):  # pytest keeps that of the test's own run, which came before
+    if isinstance(folder, Path):  # pytest keeps that of the test's usual run, which came before.
         shutil.rmtree(folder, ignore_errors=True)
     del item.user_properties[:]
     pytest_private.set_up(item)
@@ -96,10 +101,8 @@ class _Pace:
 
     def __init__(self, settings: Settings) -> None:
         schedule = Schedule.of(settings, Setup())
-        self._needed, self._most_seconds = (
-            schedule.warmup + schedule.min_steps,
-            settings.max_seconds,
-        )
+        self._needed_runs = schedule.warmup + schedule.min_steps
+        self._max_seconds = settings.max_seconds
         self._users_tracer = sys.gettrace()
         self._runs = self._timed_runs = 0
         self._seconds = 0.0
@@ -107,19 +110,19 @@ class _Pace:
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
         __tracebackhide__ = True
-        traced, began = sys.gettrace() is not self._users_tracer, time.monotonic()
+        is_traced, began = sys.gettrace() is not self._users_tracer, time.monotonic()
         yield
         self._runs += 1
-        if self._runs > 1 and not traced:  # the first may have imported or compiled
+        if self._runs > 1 and not is_traced:  # The first run may have imported or compiled.
             self._timed_runs += 1
             self._seconds += time.monotonic() - began
 
     def refuse_if_too_slow(self) -> None:
         __tracebackhide__ = True
-        takes = self._needed * self._seconds / max(self._timed_runs, 1)
-        believed = self._seconds > _FAIR_TRIAL * self._most_seconds
-        if believed and self._runs < self._needed and takes > self._most_seconds:
-            raise MemleakError(
-                f"it is too slow: {self._needed:,} runs would take about {text.duration(takes)}, "
-                f"and max_seconds is {self._most_seconds:g}"
+        needed = self._needed_runs * self._seconds / max(self._timed_runs, 1)
+        is_believed = self._seconds > _TRIAL_SHARE * self._max_seconds
+        if is_believed and self._runs < self._needed_runs and needed > self._max_seconds:
+            raise TooSlow(
+                f"it is too slow: {self._needed_runs:,} runs would take about "
+                f"{text.duration(needed)}, and max_seconds is {self._max_seconds:g}"
             )

@@ -58,8 +58,7 @@ class Reporter:
         if self._json:
             files.check_writable(self._json)
         if self._folder:
-            for name in files.FOLDER:
-                files.check_writable(self._folder / name)
+            files.check_folder(self._folder)
 
     def pytest_sessionstart(self) -> None:
         self._sigterm.install()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..compat import pytest_private
+from ..compat import pytest_private, torch_private
 from ..settings import Settings
 from ..support import debug
 from ..support.errors import MemleakError
@@ -19,8 +19,8 @@ from .options import is_memory_test
 from .progress import ProgressLine
 
 if TYPE_CHECKING:
-    from .engine import Attempt
-    from .groups import Groups
+    from .attempt import Attempt
+    from .multirank import ProcessGroups, RankAgreement
     from .rank import RankPlugin
 
 _DEBUGGERS = ("pydevd", "debugpy")
@@ -42,7 +42,7 @@ class Runner:
         self._rank: RankPlugin | None = config.pluginmanager.get_plugin(options.RANK_PLUGIN)
         self._progress = ProgressLine(config)
         self._isolated = IsolatedRunner(config, self._progress)
-        self._groups: Groups | None = None
+        self._groups: ProcessGroups | None = None
         if not options.writes_reports():
             pytest_private.discard_junit_file(config)
 
@@ -97,7 +97,7 @@ class Runner:
         __tracebackhide__ = True
         if self.attempt is None:
             return (yield)
-        self.attempt.last = nextitem is None or not is_memory_test(nextitem)
+        self.attempt.is_the_last = nextitem is None or not is_memory_test(nextitem)
         with self.attempt.phase("teardown"):
             yield
 
@@ -137,12 +137,21 @@ class Runner:
         return pytest_private.run_unreported(item, nextitem)
 
     def _begin(self, item: pytest.Item) -> Attempt:
-        from .engine import Attempt
-        from .groups import Groups
+        from .attempt import Attempt
 
-        settings = self._rank.job.settings if self._rank else options.resolve(item)
-        self._groups = self._groups or Groups(self._rank)
-        return Attempt(item, settings, self._groups, self._rank, self._progress)
+        settings = self._rank.assignment.settings if self._rank else options.resolve(item)
+        has_peers = settings.ranks or (not self._rank and options.under_torchrun())
+        agreement = self._meet_the_other_ranks(item, settings) if has_peers else None
+        return Attempt(item, settings, self._rank, agreement, self._progress)
+
+    def _meet_the_other_ranks(self, item: pytest.Item, settings: Settings) -> RankAgreement:
+        torch_private.require("ranks")
+        from .multirank import ProcessGroups, RankAgreement
+
+        rank = self._rank
+        self._groups = self._groups or ProcessGroups(rank.folder.store_file if rank else None)
+        nodeid = rank.assignment.nodeid if rank else item.nodeid
+        return RankAgreement(self._groups, nodeid, settings, self._config)
 
     def _settings_if_isolated(self, item: pytest.Item) -> Settings | None:
         """Returns a test's settings if it is to run in fresh processes, and otherwise None."""

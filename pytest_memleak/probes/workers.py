@@ -62,7 +62,6 @@ class SharedPage:
 
     def __init__(self, diagnose: Diagnose, descriptor: int, may_collect: bool) -> None:
         self.may_collect = may_collect  # the workers' garbage
-        self.gentle = not may_collect  # TEMPORARY
         self._memory = mmap.mmap(descriptor, _TOKEN_AT)
         self._diagnose = diagnose
         # The rest is each worker's own copy.

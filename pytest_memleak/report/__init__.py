@@ -1,1 +1,1 @@
-"""Read, compare and render results. Nothing here imports torch or pytest."""
+"""Reads, writes and renders reports. Nothing here imports torch or pytest."""

@@ -1,4 +1,4 @@
-"""Read reports from disk and write them to it."""
+"""Reads reports from disk and writes them to it."""
 
 import json
 import os
@@ -14,11 +14,12 @@ from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from .model import SCHEMA, Report
 
-FOLDER = ("report.json", "summary.md", "samples.csv", "index.html")
+_FOLDER = ("report.json", "summary.md", "samples.csv", "index.html")
 MAX_BYTES = 256 * 10**6
 # Parsing can take 25 times a file's size, so a larger one is looked over first.
 _PARSED_UNSEEN = 10**6
-_BYTES_PER_CONTAINER = 16  # a report has over 30 for each list and object
+_BYTES_PER_CONTAINER = 16  # A report has over 30 for each list and object.
+_LONGEST_LITERAL = len("false")
 _NO_REPORT = 'this is not a pytest-memleak report, which has "schema" and "tests"'
 
 
@@ -31,7 +32,7 @@ def read(path: Path, role: str = "report") -> Report:
 
 def _load(path: Path) -> Any:
     try:
-        with path.open("rb") as file:  # a pipe or a device has no size to ask for
+        with path.open("rb") as file:  # A pipe or a device has no size to ask for.
             large = os.fstat(file.fileno()).st_size > MAX_BYTES
             content = b"" if large else file.read(MAX_BYTES + 1)
     except FileNotFoundError:
@@ -45,19 +46,22 @@ def _load(path: Path) -> Any:
     try:
         return json.loads(content)  # which tells UTF-8, -16 and -32 apart, with or without a BOM
     except json.JSONDecodeError as error:
-        if not error.doc.strip():
-            raise MemleakError("the file is empty") from None
-        rest = error.doc[error.pos :].strip()
-        unfinished = error.doc.lstrip().startswith("{") and (
-            error.msg.startswith("Unterminated") or (len(rest) < 6 and not rest.endswith("}"))
-        )
-        problem = "is cut off" if unfinished and error.msg != "Extra data" else "is not valid JSON"
-        raise MemleakError(
-            f"the file {problem} ({error.msg.removesuffix(' at')} at line {error.lineno}, "
-            f"column {error.colno})"
-        ) from None
+        raise MemleakError(_what_is_wrong(error)) from None
     except (ValueError, RecursionError) as error:
         raise MemleakError(f"the file is not valid JSON, or is cut off ({error})") from None
+
+
+def _what_is_wrong(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "the file is empty"
+    rest = error.doc[error.pos :].strip()
+    fails_at_the_end = len(rest) <= _LONGEST_LITERAL and not rest.endswith("}")
+    is_unfinished = error.msg.startswith("Unterminated") or fails_at_the_end
+    is_cut_off = is_unfinished and error.doc.lstrip().startswith("{") and error.msg != "Extra data"
+    return (
+        f"the file {'is cut off' if is_cut_off else 'is not valid JSON'} "
+        f"({error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno})"
+    )
 
 
 def _looks_like_a_report(content: bytes) -> bool:
@@ -87,8 +91,13 @@ def _parse(data: Any) -> Report:
     return report
 
 
+def check_folder(folder: Path) -> None:
+    for name in _FOLDER:
+        check_writable(folder / name)
+
+
 def check_writable(path: Path) -> None:
-    """Try it out, and leave nothing behind."""
+    """Raises MemleakError if a report cannot be written there. It leaves nothing behind."""
     try:
         if path.is_dir():
             raise MemleakError(f"cannot write {path}: it is a folder")
@@ -102,7 +111,7 @@ def check_writable(path: Path) -> None:
 
 
 def write(contents: Mapping[Path, str]) -> None:
-    """All or nothing: a reader never sees half a file, and a failure leaves all the old ones."""
+    """Writes all the files or none of them, so that a reader never sees half of a report."""
     partials: dict[Path, Path] = {}
     try:
         for path, content in contents.items():
@@ -116,11 +125,11 @@ def write(contents: Mapping[Path, str]) -> None:
             with partials[target].open("wb") as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())  # some file systems say only now that they are full
+                os.fsync(file.fileno())  # Some file systems say only now that they are full.
         for path, partial in partials.items():
             partial.replace(path)
     except OSError as error:
-        kept = "; the earlier report is unchanged" * any(map(os.path.isfile, contents))
+        kept = "; the earlier report is unchanged" if any(map(os.path.isfile, contents)) else ""
         raise MemleakError(f"cannot write {path}: {error.strerror}{kept}") from None
     finally:
         for partial in partials.values():

@@ -1,4 +1,4 @@
-"""Results as pandas frames."""
+"""Loads reports as pandas frames."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TEST_COLUMNS = (
 
 
 def load_report(path: str | os.PathLike[str], *, samples: bool = False) -> pandas.DataFrame:
-    """A JSON report, or a report folder, as a frame with a row per test, or per sample."""
+    """Returns a JSON report, or a report folder, as a frame with a row per test or per sample."""
     file = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
     tests = files.read(file).tests
     if samples:
@@ -33,7 +33,7 @@ def load_report(path: str | os.PathLike[str], *, samples: bool = False) -> panda
 
 
 def load_history(paths: PathLike | Iterable[PathLike]) -> pandas.DataFrame:
-    """Many reports as one frame, oldest first: `load_report`'s columns, `commit` and `created`."""
+    """Returns many reports as one frame, oldest first, with `commit` and `created` added."""
     import pandas
 
     given = [paths] if isinstance(paths, str | os.PathLike) else paths

@@ -1,4 +1,4 @@
-"""GitHub Actions: the step summary, and an annotation on each guilty line."""
+"""Writes the step summary of GitHub Actions, and an annotation on the line of each leak."""
 
 import os
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from pathlib import Path
 from . import markdown
 from .model import Report, fails
 
-_SHOWN = 10  # GitHub drops the rest
+_MAX_ANNOTATIONS = 10  # GitHub drops the rest.
 
 
 def write_summary(report: Report, earlier: Report | None) -> list[str]:
-    """Warnings. A container can inherit the variable without the file, which must fail nothing."""
+    """Returns a warning if it cannot, as in a container that has the variable without the file."""
     path = os.environ.get("GITHUB_STEP_SUMMARY")
     if path and report.tests:
         try:
@@ -23,10 +23,11 @@ def write_summary(report: Report, earlier: Report | None) -> list[str]:
 
 
 def commands(report: Report, root: Path) -> Iterator[str]:
+    """Yields the workflow commands that annotate the failures, if this is GitHub Actions."""
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
-    for test in [test for test in report.worst_first() if fails(test)][:_SHOWN]:
+    for test in [test for test in report.worst_first() if fails(test)][:_MAX_ANNOTATIONS]:
         finding = next((finding for finding in test.findings if finding.file), None)
         name = finding.file if finding and finding.file else test.nodeid.partition("::")[0]
         file = (root if test.root is None else workspace / test.root) / name

@@ -1,4 +1,4 @@
-"""Follow each test through many reports, and find where it got worse."""
+"""Follows each test through many reports, and finds where it got worse."""
 
 import collections
 import datetime
@@ -29,19 +29,25 @@ class Entry(NamedTuple):
 
 
 class Point(NamedTuple):
+    """One result of a test."""
+
     at: int  # among the commits
     test: Result
 
 
 class Mark(NamedTuple):
+    """A commit at which a test got worse, or was measured differently."""
+
     at: int
     kind: str  # "step", "creep" or "change"
     figure: str  # "rate" or "peak"; a change concerns both
-    said: str
+    description: str
 
 
 @dataclass
 class History:
+    """The results of each test, in the order of the commits."""
+
     commits: list[Entry] = field(default_factory=list)  # the first report of each
     points: dict[str, list[Point]] = field(default_factory=lambda: collections.defaultdict(list))
 
@@ -50,9 +56,8 @@ class History:
         """The shards of a commit, and its runs in a row, share a place."""
         history = cls()
         for entry in entries:
-            if not (
-                history.commits and entry.commit and entry.commit == history.commits[-1].commit
-            ):
+            last_commit = history.commits[-1].commit if history.commits else None
+            if not entry.commit or entry.commit != last_commit:
                 history.commits.append(entry)
             for test in entry.tests:
                 history.points[test.nodeid].append(Point(len(history.commits) - 1, test))
@@ -60,7 +65,7 @@ class History:
 
     def label(self, at: int) -> str:
         commit = self.commits[at].commit
-        return text.printable(commit[:12]) if commit else f"report {at + 1:,}"
+        return text.short_commit(commit) if commit else f"report {at + 1:,}"
 
     def marks(self, nodeid: str) -> list[Mark]:
         points = [p for p in self.points[nodeid] if p.test.ranks and p.test.verdict != "error"]
@@ -76,7 +81,10 @@ class History:
         return sorted(marks, key=lambda mark: mark.at)
 
     def _rises(self, run: Sequence[Point], figure: str) -> Iterator[Mark]:
-        """Each step is over the margin by itself. Creep is, from the last step or fall on."""
+        """Yields a "step" where one commit rose by more than the margin.
+
+        It yields a "creep" where several commits did so together, since the last step or fall.
+        """
         level = run[0]
         for before, now in zip(run, [*run[1:], None], strict=True):
             step = now and _worse(before, now, figure)
@@ -99,9 +107,9 @@ def _worse(before: Point, now: Point, figure: str) -> str:
 def read(
     paths: Iterable[str | os.PathLike[str]], messages: bool = False
 ) -> tuple[list[Entry], list[str]]:
-    """Oldest first, and what is wrong with each file that could not be read."""
+    """Returns the reports, oldest first, and what is wrong with each that could not be read."""
     entries, problems = [], []
-    shared = functools.cache(json.loads)  # most tests have the same settings and environment
+    shared = functools.cache(json.loads)  # Most tests have the same settings and environment.
     for path in (file for given in paths for file in _files(Path(given))):
         try:
             report = files.read(path)
@@ -119,18 +127,19 @@ def _files(path: Path) -> list[Path]:
     return (sorted(path.glob("*.json")) if path.is_dir() else []) or [path]
 
 
-def _time(said: str) -> datetime.datetime | None:
+def _time(written: str) -> datetime.datetime | None:
     try:
-        time = datetime.datetime.fromisoformat(said.replace("Z", "+00:00"))
+        time = datetime.datetime.fromisoformat(written.replace("Z", "+00:00"))
         return time.replace(tzinfo=time.tzinfo or _UNDATED.tzinfo).astimezone(_UNDATED.tzinfo)
     except (ValueError, OverflowError):
         return None
 
 
 def _slim(test: Result, shared: Any, messages: bool) -> Result:
+    """Drops what a history does not show, so that thousands of reports fit in memory."""
     return replace(
         test,
-        message=test.message * messages,
+        message=test.message if messages else "",
         findings=(),
         checks=(),
         settings=shared(json.dumps(test.settings)),
@@ -140,7 +149,5 @@ def _slim(test: Result, shared: Any, messages: bool) -> Result:
 
 
 def _slim_rank(rank: RankResult) -> RankResult:
-    judged = (s for s in rank.signals if s.name in (rank.host_signal, rank.cuda_signal))
-    signals = tuple(replace(signal, steps=(), values=()) for signal in judged)
     peak = rank.step_peak and replace(rank.step_peak, parts=())
-    return replace(rank, message="", notes=(), signals=signals, step_peak=peak)
+    return replace(rank.without_samples(), message="", notes=(), step_peak=peak)

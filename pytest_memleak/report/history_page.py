@@ -1,4 +1,4 @@
-"""The page of a history: one file that works offline, with two charts for each test."""
+"""Renders a history as one page that works offline, with two charts for each test."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ from .history import History, Mark, Point
 from .rows import cell
 
 
-class Row(NamedTuple):
+class Summary(NamedTuple):
+    """What the page says of one test."""
+
     name: str
     last: Result
     points: int
@@ -21,10 +23,10 @@ class Row(NamedTuple):
         return [mark for mark in self.marks if mark.kind != "change"]
 
 
-def rows(history: History) -> list[Row]:
-    """Those that got worse most recently come first."""
+def summaries(history: History) -> list[Summary]:
+    """Returns one for each test. Those that got worse most recently come first."""
     found = [
-        Row(
+        Summary(
             name,
             points[-1].test,
             len(points),
@@ -38,7 +40,7 @@ def rows(history: History) -> list[Row]:
     )
 
 
-def render(history: History, found: Sequence[Row], problems: Sequence[str]) -> str:
+def render(history: History, found: Sequence[Summary], problems: Sequence[str]) -> str:
     data = {
         "commits": [history.label(at) for at in range(len(history.commits))],
         "dates": [f"{c.created:%Y-%m-%d %H:%M}" if c.created else "" for c in history.commits],
@@ -68,8 +70,8 @@ def _chart(points: Sequence[Point], marks: Sequence[Mark]) -> dict[str, Any]:
 
 
 def _rate(ranks: Sequence[RankResult], side: str) -> list[float | None] | None:
-    """Of the worst rank, with its interval."""
-    signals = (rank.signal(getattr(rank, f"{side}_signal")) for rank in ranks)
+    """Returns the worst rank's rate, with its interval."""
+    signals = (rank.signal_on(side) for rank in ranks)
     fitted = [signal for signal in signals if signal and signal.rate is not None]
     worst = max(fitted, key=lambda signal: signal.rate or 0, default=None)
     return [worst.rate, worst.low, worst.high] if worst else None

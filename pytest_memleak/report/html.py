@@ -1,4 +1,4 @@
-"""index.html: one file that works offline. Plotly draws a test's charts when it is opened."""
+"""Renders index.html, which works offline. Plotly draws a test's charts when it is opened."""
 
 import base64
 import gzip
@@ -16,12 +16,13 @@ from .rows import cell, rows
 _OPEN_AT_FIRST = 3
 # All charts together get about this many points, which keeps 500 tests under 10 MB.
 _POINTS = 400_000
+_MIN_POINTS_OF_A_SIGNAL = 12
 
 
 def render(report: Report, earlier: Report | None) -> str:
     found = rows(report, earlier)
     signals = sum(bool(s.steps) for row in found for r in row.test.ranks for s in r.signals)
-    most = max(_POINTS // max(signals, 1), 12)
+    most = max(_POINTS // max(signals, 1), _MIN_POINTS_OF_A_SIGNAL)
     charts = [_charts(row.test, row.before, most) for row in found]
     words = {
         "report": report,
@@ -36,7 +37,7 @@ def render(report: Report, earlier: Report | None) -> str:
 
 
 def page(name: str, charts: object, draws: bool, words: dict[str, Any]) -> str:
-    """From the template and the script of that name."""
+    """Renders the template of that name, with its script and the data of its charts."""
 
     def asset(file: str) -> str:
         return (resources.files(__package__) / file).read_text("utf-8")
@@ -99,7 +100,7 @@ def _signal(
 
 
 def _points(signal: Signal, most: int) -> tuple[list[int], list[int]]:
-    """Steps, and values in KB or as counts."""
+    """Returns at most so many steps, and their values in KB or as counts."""
     kept: Any = range(len(signal.steps))
     if len(signal.steps) > most:
         import numpy as np

@@ -1,68 +1,87 @@
-"""A summary for a pull request comment or a CI job's page."""
+"""Renders a report as Markdown, for a comment on a pull request or for a CI job's page."""
 
 import re
+from collections.abc import Iterator, Sequence
 
 from .model import Report, changes, fails
-from .rows import rows
+from .rows import UNITS, Row, rows
 
-# GitHub refuses a comment of over 65,536 characters.
-_MAX_CHARACTERS = 60_000
-_DETAILED = 10
+_MAX_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536.
+_MAX_DETAILED = 10  # failures, health checks, and changes of each kind
+_HEADER = (
+    "| Test | Verdict | Host | CUDA | Budget | Peak | Steps | Trend | A step is |",
+    "|---|---|--:|--:|--:|--:|--:|---|---|",
+)
 
 
 def render(report: Report, earlier: Report | None) -> str:
     found = rows(report, earlier)
-    failed = [row.test for row in found if fails(row.test)]
-    title = f"{len(failed):,} of {len(found):,} tests failed" if failed else "no failures"
+    failed = sum(fails(row.test) for row in found)
+    title = f"{failed:,} of {len(found):,} tests failed" if failed else "no failures"
     head = [f"## Memory: {title}", "", f"{report.tally().capitalize()}.", ""]
-    tail = []
-    for test in failed[:_DETAILED]:
-        tail += ["", f"### {_code(test.nodeid)}", "", _block(test.message[:3000])]
-    warned = [(row.test, check) for row in found for check in row.test.checks]
-    if warned:
-        tail += ["", "### Health checks", ""]
-        tail += (
-            f"- {_code(test.nodeid)}: {_code(f'{check.name}: {check.message}'[:600])}"
-            for test, check in warned[:_DETAILED]
-        )
-    for label, names in changes(report, earlier).items():
-        if names:
-            more = f" and {len(names) - _DETAILED:,} more" * (len(names) > _DETAILED)
-            tail += ["", f"{label}: {', '.join(map(_code, names[:_DETAILED]))}{more}"]
+    details = [*_failures(found), *_health_checks(found), *_changes(report, earlier)]
+    room = _MAX_CHARACTERS - sum(len(line) + 1 for line in (*head, *details))
+    table = _table(found, earlier is not None, room) if found else []
+    return "\n".join([*head, *table, *details]) + "\n"
 
-    table = []
-    if found:
-        table += [
-            "| Test | Verdict | Host | CUDA | Budget | Peak | Steps | Trend | A step is |"
-            + " Baseline |" * bool(earlier),
-            "|---|---|--:|--:|--:|--:|--:|---|---|" + "---|" * bool(earlier),
-        ]
-    room = _MAX_CHARACTERS - sum(len(line) + 1 for line in (*head, *table, *tail))
+
+def _table(found: Sequence[Row], has_a_baseline: bool, room: int) -> list[str]:
+    """Returns as many rows as fit into `room` characters."""
+    titles, rule = _HEADER
+    lines = [f"{titles} Baseline |", f"{rule}---|"] if has_a_baseline else [titles, rule]
+    room -= sum(len(line) + 1 for line in lines)
     for shown, row in enumerate(found):
-        verdict = f"**{row.verdict}**" if fails(row.test) else row.verdict
-        verdict += " (expected)" * (row.test.outcome == "xfailed")
-        cells = [_cell(row.test.nodeid), verdict, *row[3:], _cell(row.test.step_is)]
-        cells += [row.was if row.before else "new"] * bool(earlier)
-        line = f"| {' | '.join(cells)} |"
+        line = f"| {' | '.join(_cells(row, has_a_baseline))} |"
         room -= len(line) + 1
         if room < 0:
-            table += ["", f"{len(found) - shown:,} more tests are in the full report."]
+            lines += ["", f"{len(found) - shown:,} more tests are in the full report."]
             break
-        table.append(line)
-    table += ["", "Rates in MB per 1,000 steps, peaks in MB."] * bool(found)
-    return "\n".join([*head, *table, *tail]) + "\n"
+        lines.append(line)
+    return [*lines, "", UNITS]
 
 
-def _fence(content: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
+def _cells(row: Row, has_a_baseline: bool) -> list[str]:
+    verdict = f"**{row.verdict}**" if fails(row.test) else row.verdict
+    if row.test.outcome == "xfailed":
+        verdict += " (expected)"
+    cells = [_cell(row.test.nodeid), verdict, *row.figures, row.trend, _cell(row.test.step_is)]
+    if has_a_baseline:
+        cells.append(row.baseline if row.before else "new")
+    return cells
+
+
+def _failures(found: Sequence[Row]) -> Iterator[str]:
+    for test in [row.test for row in found if fails(row.test)][:_MAX_DETAILED]:
+        yield from ("", f"### {_code(test.nodeid)}", "", _block(test.message[:3000]))
+
+
+def _health_checks(found: Sequence[Row]) -> Iterator[str]:
+    fired = [(row.test, check) for row in found for check in row.test.checks]
+    if fired:
+        yield from ("", "### Health checks", "")
+    for test, check in fired[:_MAX_DETAILED]:
+        yield f"- {_code(test.nodeid)}: {_code(f'{check.name}: {check.message}'[:600])}"
+
+
+def _changes(report: Report, earlier: Report | None) -> Iterator[str]:
+    for label, names in changes(report, earlier).items():
+        if names:
+            listed = ", ".join(map(_code, names[:_MAX_DETAILED]))
+            if len(names) > _MAX_DETAILED:
+                listed += f" and {len(names) - _MAX_DETAILED:,} more"
+            yield from ("", f"{label}: {listed}")
+
+
+def _fence(content: str, min_length: int) -> str:
+    return "`" * max([min_length, *(len(run) + 1 for run in re.findall("`+", content))])
 
 
 def _code(content: str) -> str:
-    """Inside a code span nothing is markup, a link or a mention."""
+    """Returns a code span, inside which nothing is markup, a link or a mention."""
     content = re.sub(r"[\r\n]+", " ", content)[:1000]
     fence = _fence(content, 1)
-    pad = " " * (len(fence) > 1)
-    return f"{fence}{pad}{content}{pad}{fence}"
+    padding = " " if len(fence) > 1 else ""
+    return f"{fence}{padding}{content}{padding}{fence}"
 
 
 def _cell(content: str) -> str:

@@ -16,6 +16,8 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class Report:
+    """What a JSON report holds, apart from the number of its schema."""
+
     tests: tuple[Result, ...]
     created: str = ""
     environment: dict[str, Any] = field(default_factory=dict)
@@ -39,7 +41,7 @@ class Report:
         return None if commit is None else str(commit)
 
     def by_name(self) -> dict[str, Result]:
-        """Each with its commit, which older reports state only once."""
+        """Returns the results by node id, each with its commit, which a report may state once."""
         return {t.nodeid: replace(t, commit=t.commit or self.commit) for t in self.tests}
 
     def worst_first(self) -> list[Result]:
@@ -53,15 +55,14 @@ class Report:
         counts = dict.fromkeys(VERDICTS, 0)
         for test in self.tests:
             counts[test.verdict] += 1
-        said = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
-        expected = sum(test.outcome == "xfailed" for test in self.tests)
-        return (said or "no memory tests ran") + f" ({expected:,} expected to fail)" * bool(
-            expected
-        )
+        tally = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items() if count)
+        if expected := sum(test.outcome == "xfailed" for test in self.tests):
+            tally += f" ({expected:,} expected to fail)"
+        return tally or "no memory tests ran"
 
 
 def fails(test: Result) -> bool:
-    """Whether pytest counted it as a failure: an expected one is none."""
+    """Returns True if pytest counted it as a failure, which an expected one is not."""
     return test.outcome == "failed" if test.outcome else test.verdict not in ("pass", "skipped")
 
 
@@ -74,6 +75,7 @@ def budget(test: Result, side: str) -> float | None:
 
 
 def changes(report: Report, earlier: Report | None) -> dict[str, list[str]]:
+    """Returns the tests that could not be compared with the baseline, under a label for why."""
     now, then = ({test.nodeid for test in r.tests} for r in (report, earlier or report))
     uncompared = {test.nodeid for test in report.tests if earlier and not is_compared(test)}
     return {

@@ -1,4 +1,4 @@
-"""Where in a repository, and at which commit, a run took place."""
+"""Asks git at which commit, and where in its repository, a run takes place."""
 
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,9 @@ def commit(root: Path) -> str | None:
 
 
 def within(root: Path) -> str | None:
-    workspace = os.environ.get("GITHUB_WORKSPACE")
-    if (
-        (prefix := _git(root, "--show-prefix")) is None
-        and workspace
-        and root.is_relative_to(workspace)
-    ):
+    """Returns the path of `root` from the top of its repository."""
+    prefix, workspace = _git(root, "--show-prefix"), os.environ.get("GITHUB_WORKSPACE")
+    if prefix is None and workspace and root.is_relative_to(workspace):
         return root.relative_to(workspace).as_posix()
     return prefix
 

@@ -1,4 +1,4 @@
-"""The cells of a test's row, the same in the terminal, in Markdown and on the page."""
+"""Makes the cells of a test's row, which are the same in the terminal, Markdown and the page."""
 
 import math
 from typing import NamedTuple
@@ -8,8 +8,13 @@ from ..support import text
 from ..verdict.baseline import is_compared
 from .model import Report, budget
 
+UNITS = "Rates in MB per 1,000 steps, peaks in MB."
+_MAX_DRAWN_BUDGET = 100  # MB per 1,000 steps. Against a higher one, any trend would look flat.
+
 
 class Row(NamedTuple):
+    """A test's result, its result in the baseline, and its cells as text."""
+
     test: Result
     before: Result | None
     verdict: str
@@ -21,7 +26,11 @@ class Row(NamedTuple):
     trend: str
 
     @property
-    def was(self) -> str:
+    def figures(self) -> tuple[str, ...]:
+        return self.host, self.cuda, self.budget, self.peak, self.steps
+
+    @property
+    def baseline(self) -> str:
         """The baseline's figures in words."""
         if self.before is None:
             return ""
@@ -48,16 +57,19 @@ def _peak(test: Result) -> float | None:
 
 
 def _row(test: Result, before: Result | None) -> Row:
-    budgets = [budget(test, "host")] + [budget(test, "cuda")] * (test.cuda_mb_per_1k is not None)
+    budgets = [budget(test, "host")]
+    if test.cuda_mb_per_1k is not None:
+        budgets.append(budget(test, "cuda"))
     trend = ""
     if (signal := main_signal(test)) and len(signal.steps) > 1:
-        # Drawn against the budget, so that a clean test's jitter does not look like growth.
-        allowed = min(budgets[-1] or 0, 100) * 1000 * test.steps
-        trend = text.sparkline(signal.steps, signal.values, allowed)
+        # It is drawn against the budget, so that a clean test's jitter does not look like growth.
+        allowed_bytes = min(budgets[-1] or 0, _MAX_DRAWN_BUDGET) * 1000 * test.steps
+        trend = text.sparkline(signal.steps, signal.values, allowed_bytes)
+    is_unconfirmed = test.verdict == "leak" and not test.confirmed
     return Row(
         test,
         before,
-        test.verdict + "?" * (test.verdict == "leak" and not test.confirmed),
+        "leak?" if is_unconfirmed else test.verdict,
         cell(test.host_mb_per_1k),
         cell(test.cuda_mb_per_1k),
         "/".join(dict.fromkeys(map(cell, budgets))),

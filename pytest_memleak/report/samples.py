@@ -1,4 +1,4 @@
-"""samples.csv."""
+"""Renders samples.csv, which has one row for each sample."""
 
 import csv
 import functools
@@ -19,6 +19,6 @@ def render(tests: Iterable[Result]) -> str:
 
 
 def _inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quotes a cell that starts like a formula, which a spreadsheet would run."""
     formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
     return f"'{cell}" if formula else cell

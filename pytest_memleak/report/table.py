@@ -1,69 +1,91 @@
-"""The terminal table."""
+"""Renders a report as a table for the terminal."""
 
 import collections
-import re
 import textwrap
+from collections.abc import Iterator, Sequence
 
 from ..support import text
 from ..verdict.baseline import is_compared
+from ..verdict.coverage import plain_pass_notes
 from .model import Report, changes
-from .rows import rows
+from .rows import UNITS, Row, rows
 
 _HEADER = ("test", "verdict", "host", "CUDA", "budget", "peak", "steps", "trend")
-_LISTED = 20
-_SAID_BY_THE_TABLE = re.compile(r"This pass saw [\d,]+ steps(, and found nothing .*)?\.")
+_MIN_WIDTH = 80
+_MAX_LISTED_CHANGES = 20
+_RANKS_WITH_NOTES = 2  # Further ranks would mostly repeat these.
 
 
 def render(report: Report, earlier: Report | None, width: int, encoding: str | None) -> list[str]:
-    width = max(width, 80) - 1
-
-    def printable(name: str) -> str:
-        return text.encodable(text.printable(name), encoding)
-
-    found = rows(report, earlier)
-    table = [_HEADER, *((*map(printable, (row.test.nodeid, *row[2:])),) for row in found)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    gap = "  " if sum(widths) + 2 * 7 <= width else " "
-    widths[0] = min(widths[0], width - sum(widths[1:]) - 7 * len(gap))
-
-    def line(cells: tuple[str, ...]) -> str:
-        name, verdict, *figures, trend = cells
-        aligned = (figure.rjust(w) for figure, w in zip(figures, widths[2:], strict=False))
-        left = _shortened(name, widths[0]).ljust(widths[0]), verdict.ljust(widths[1])
-        return gap.join([*left, *aligned, trend]).rstrip()
-
-    def wrapped(sentence: str, indent: str = "") -> list[str]:
-        return textwrap.wrap(
-            printable(sentence), width, initial_indent=indent, subsequent_indent="  "
-        )
-
+    layout, found = _Layout(max(width, _MIN_WIDTH) - 1, encoding), rows(report, earlier)
     kinds = collections.Counter(row.test.step_is for row in found if row.test.step_is)
-    usual = max(kinds, key=kinds.__getitem__, default="")
-    lines = [line(_HEADER)] if found else []
-    for row, cells in zip(found, table[1:], strict=True):
-        lines.append(line(cells))
-        if row.test.step_is not in ("", usual):
-            lines += wrapped(text.step_sentence(row.test.step_is), "  ")
-        if row.was and not (row.test.passed and is_compared(row.test)):
-            lines += wrapped(f"baseline: {row.was}", "  ")
-        if row.test.passed:
-            for note in dict.fromkeys(n for rank in row.test.ranks[:2] for n in rank.notes):
-                lines += wrapped(note, "  ") * (not _SAID_BY_THE_TABLE.fullmatch(note))
-    lines += wrapped(
-        f"{report.tally()}." + " Rates in MB per 1,000 steps, peaks in MB." * bool(found)
+    usual_step = max(kinds, key=kinds.__getitem__, default="")
+    header, *body = layout.aligned(
+        [_HEADER, *((row.test.nodeid, row.verdict, *row.figures, row.trend) for row in found)]
     )
-    if usual:
-        lines += wrapped(text.step_sentence(usual + ", unless said otherwise" * (len(kinds) > 1)))
+    lines = [header] if found else []
+    for row, line in zip(found, body, strict=True):
+        lines.append(line)
+        for remark in _remarks(row, usual_step):
+            lines += layout.wrapped(remark, "  ")
+    lines += layout.wrapped(f"{report.tally()}. {UNITS}" if found else f"{report.tally()}.")
+    if usual_step:
+        usual = f"{usual_step}, unless said otherwise" if len(kinds) > 1 else usual_step
+        lines += layout.wrapped(text.step_sentence(usual))
     for label, names in changes(report, earlier).items():
-        for name in names[:_LISTED]:
-            lines.append(f"{label}: {_shortened(printable(name), width - len(label) - 2)}")
-        if len(names) > _LISTED:
-            lines.append(f"{label}: {len(names) - _LISTED:,} more")
+        lines += layout.listed(label, names)
     return lines
 
 
+def _remarks(row: Row, usual_step: str) -> Iterator[str]:
+    """Yields the sentences under a row, without what the row itself shows."""
+    test = row.test
+    if test.step_is not in ("", usual_step):
+        yield text.step_sentence(test.step_is)
+    if row.baseline and not (test.passed and is_compared(test)):
+        yield f"baseline: {row.baseline}"
+    if test.passed:
+        ranks = test.ranks[:_RANKS_WITH_NOTES]
+        shown = {note for rank in ranks for note in plain_pass_notes(rank.steps)}
+        yield from dict.fromkeys(n for rank in ranks for n in rank.notes if n not in shown)
+
+
+class _Layout:
+    """Fits text to a terminal's width and encoding."""
+
+    def __init__(self, width: int, encoding: str | None) -> None:
+        self._width, self._encoding = width, encoding
+
+    def aligned(self, table: Sequence[Sequence[str]]) -> list[str]:
+        """Returns a line for each row. The first column gets the room that the others leave."""
+        table = [[*map(self._printable, row)] for row in table]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        gaps = len(widths) - 1
+        gap = "  " if sum(widths) + 2 * gaps <= self._width else " "
+        widths[0] = min(widths[0], self._width - sum(widths[1:]) - gaps * len(gap))
+        lines = []
+        for name, verdict, *figures, trend in table:
+            left = _shortened(name, widths[0]).ljust(widths[0]), verdict.ljust(widths[1])
+            lines.append(gap.join([*left, *map(str.rjust, figures, widths[2:]), trend]).rstrip())
+        return lines
+
+    def wrapped(self, sentence: str, indent: str = "") -> list[str]:
+        return textwrap.wrap(
+            self._printable(sentence), self._width, initial_indent=indent, subsequent_indent="  "
+        )
+
+    def listed(self, label: str, nodeids: Sequence[str]) -> Iterator[str]:
+        for nodeid in nodeids[:_MAX_LISTED_CHANGES]:
+            yield f"{label}: {_shortened(self._printable(nodeid), self._width - len(label) - 2)}"
+        if len(nodeids) > _MAX_LISTED_CHANGES:
+            yield f"{label}: {len(nodeids) - _MAX_LISTED_CHANGES:,} more"
+
+    def _printable(self, words: str) -> str:
+        return text.encodable(text.printable(words), self._encoding)
+
+
 def _shortened(nodeid: str, width: int) -> str:
-    """The test's own name tells most, so the path goes first."""
+    """Drops the path first, and then the middle of the test's own name."""
     if len(nodeid) <= width:
         return nodeid
     name = nodeid.partition("::")[2] or nodeid

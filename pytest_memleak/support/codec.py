@@ -1,4 +1,4 @@
-"""Turn values into plain JSON ones and back, checking every type on the way in."""
+"""Turns values into plain JSON ones and back, checking every type on the way in."""
 
 import re
 from typing import Annotated, Any, TypeVar

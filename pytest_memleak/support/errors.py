@@ -10,9 +10,9 @@ class MemleakWarning(UserWarning):
 
 
 def from_a_signal_handler(error: BaseException) -> bool:
-    """Such an error is the program's own, though it surfaces in our code, and must be passed on.
+    """Returns True if a signal handler of the job raised the error, which must then be passed on.
 
-    A handler is told by its argument: the frame that it interrupted.
+    A handler is recognised by its argument, which is the frame that it interrupted.
     """
     trace = error.__traceback__
     while trace:

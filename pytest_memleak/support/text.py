@@ -13,7 +13,7 @@ _MOST_DECIMALS = 3
 _MOST_RANKS_LISTED = 8
 _COMMIT_DIGITS = 12
 # A shell reports a command that a signal killed with the signal's number plus this.
-_SHELL_SIGNAL_BASE = 128
+SHELL_SIGNAL_BASE = 128
 
 
 def encodable(words: str, encoding: str | None) -> str:
@@ -100,7 +100,7 @@ def ending(code: int) -> str:
     names = {int(known): known.name for known in signal.Signals}
     if code < 0:
         return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
-    if name := names.get(code - _SHELL_SIGNAL_BASE):
+    if name := names.get(code - SHELL_SIGNAL_BASE):
         return f"exited with code {code}, which a shell gives for {name}"
     return f"exited with code {code}"
 

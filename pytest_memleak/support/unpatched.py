@@ -25,7 +25,7 @@ if not TYPE_CHECKING:
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    """In half the system calls that a file object makes, which are much of a sample's time."""
+    """Reads a file in half the system calls of a file object. They are most of a sample."""
     descriptor, data = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), b""
     try:
         while part := os.read(descriptor, max(len(data), 4096)):
@@ -36,7 +36,7 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def temporary_folder() -> str:
-    """`tempfile` would remember its answer, and then ignore a TMPDIR that the job sets later."""
+    """Returns the temporary folder, and lets `tempfile` still see a TMPDIR that is set later."""
     remembered = tempfile.tempdir
     try:
         return tempfile.gettempdir()

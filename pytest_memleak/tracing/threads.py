@@ -14,14 +14,14 @@ _CLOCK_KIND_BITS = 3
 _SCHEDULED_TIME_OF_A_THREAD = 0b110
 
 
-def other_threads() -> bool:
+def other_threads_run_user_code() -> bool:
     """Returns True if the user's code also runs on another thread, which is not traced."""
     if not frames.other_threads_are_readable():
         return threading.active_count() > 1
     return len(running_user_frames()) > len([*user_frames(sys._getframe(1))])
 
 
-def has_other_threads() -> bool:
+def other_threads_run_python() -> bool:
     """Returns True if the job runs Python on another thread, the user's code or a library's."""
     return bool(sys._current_frames().keys() - _this_thread_and_ours())
 

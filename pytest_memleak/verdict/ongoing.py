@@ -43,7 +43,7 @@ def is_worth_a_diagnosis(decision: Decision) -> bool:
 
 
 def is_over_peak(decision: Decision) -> bool:
-    has_a_budget = decision.shapes.settings.peak_budget
+    has_a_budget = decision.shapes.settings.has_a_peak_budget
     return has_a_budget and summary.rank_result(decision).verdict == "over_peak"
 
 

@@ -135,7 +135,7 @@ def find(diagnosis: Diagnosis) -> Steps:
     sites = yield from _memray_sites(diagnosis)
     function = sites[0].function if sites else ""
     # Another thread's allocations are charged to whichever line is running here.
-    if not lines or threads.other_threads():
+    if not lines or threads.other_threads_run_user_code():
         lines = [(site.place, site.rate) for site in sites if site.place] or lines
     if leakers:
         first, *others = leakers

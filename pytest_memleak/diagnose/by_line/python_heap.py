@@ -16,7 +16,7 @@ from typing import Any
 
 from ...tracing import ownership
 from ...tracing.ownership import Place
-from ...tracing.threads import has_other_threads
+from ...tracing.threads import other_threads_run_python
 from ..causes import Cause
 from ..diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, Steps
 
@@ -70,7 +70,7 @@ def traced(frames: int) -> Iterator[Callable[[], bool]]:
     if _is_tracing():  # by the job
         yield _is_tracing
         return
-    if has_other_threads():
+    if other_threads_run_python():
         yield lambda: False
         return
     ended = threading.Event()

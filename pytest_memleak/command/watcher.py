@@ -1,4 +1,4 @@
-"""Run a command to its end, or to its verdict, and follow what its ranks write."""
+"""Runs a command to its end, or to its verdict, and follows what its ranks write."""
 
 import contextlib
 import os
@@ -20,10 +20,10 @@ from ..support.unpatched import read_bytes, temporary_folder, time
 from . import faults
 from .assemble import STILL_RUNNING, Outcome, assemble
 from .deaths import Deaths
-from .folder import Folder
-from .job import Job, alive
+from .folder import JobFolder
 from .journal import Instructions, RankState, Status
 from .leftovers import Leftovers
+from .processes import JobProcesses, is_alive
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 5.0  # for ranks that outlive a script which a signal has ended
@@ -33,10 +33,12 @@ _REFUSED = ("ranks", "isolate", "device", "backend", "timeout")
 
 @dataclass(frozen=True)
 class Command:
+    """A command to be watched, and how."""
+
     words: Sequence[str]
     name: str
     settings: Settings
-    root: Path  # findings name files relative to this
+    root: Path  # Findings name files relative to this.
     stop: bool = False
     step: str | None = None
     cwd: Any = None
@@ -49,10 +51,15 @@ def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
         raise MemleakError(f"{name} cannot be set: the command starts its own processes")
 
 
-class Watch:
-    def __init__(self, command: Command, folder: Folder) -> None:
-        self.code = 0  # the command's own, or 0 if we ended it
-        self.states: list[RankState] = []  # those of running ranks are without their samples
+class Watcher:
+    """Watches one command from outside. Inside `prepared`, call `run`, and then `result`.
+
+    While `run` is under way, `states` and `result` tell how far the job has come.
+    """
+
+    def __init__(self, command: Command, folder: JobFolder) -> None:
+        self.exit_code = 0  # the command's own, or 0 if we ended it
+        self.states: list[RankState] = []  # Those of running ranks are without their samples.
         self._command, self._folder = command, folder
         self._began, self._oom_kills = time.monotonic(), limits.oom_kills()
         self._decided_at: float | None = None
@@ -62,7 +69,7 @@ class Watch:
 
     @classmethod
     @contextlib.contextmanager
-    def prepared(cls, command: Command) -> Iterator["Watch"]:
+    def prepared(cls, command: Command) -> Iterator["Watcher"]:
         debug.check_writable()
         instructions = Instructions(
             command.settings.to_json(), str(command.root), command.stop, command.baseline
@@ -78,21 +85,26 @@ class Watch:
                 made = tempfile.TemporaryDirectory(
                     prefix="memleak-", dir=temporary_folder(), ignore_cleanup_errors=True
                 )
-                folder = Folder(os.path.abspath(stack.enter_context(made)), files)
+                folder = JobFolder(os.path.abspath(stack.enter_context(made)), files)
             except OSError as error:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
-            watch = cls(command, folder)
-            stack.callback(watch._deaths.close)
-            yield watch
+            watcher = cls(command, folder)
+            stack.callback(watcher._deaths.close)
+            yield watcher
 
     @property
     def steps(self) -> int:
         """The steps of all ranks, as far as they have reported them."""
         return sum(state.recording.steps for state in self.states)
 
-    def run(self, meanwhile: Callable[[Job], None], stopping: Callable[[], object] = bool) -> None:
+    def run(
+        self,
+        meanwhile: Callable[[JobProcesses], None],
+        before_stopping: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Starts the job, and calls `meanwhile` again and again until the job is over."""
         command = self._command
-        job = Job(command.words, self._folder.path, command.cwd, command.env)
+        job = JobProcesses(command.words, self._folder.path, command.cwd, command.env)
         try:
             while self._goes_on(job) and not (command.stop and self._may_stop()):
                 time.sleep(_POLL_SECONDS)
@@ -102,35 +114,41 @@ class Watch:
             job.stop()
             raise
         self._poll()
-        stopped = command.stop and (self._goes_on(job) or self._left_to_other_nodes())
-        if stopped:
-            stopping()
+        is_stopped = command.stop and (self._goes_on(job) or self._was_stopped_elsewhere())
+        if is_stopped:
+            debug.log("every rank has its verdict, so the job is ended")
+            before_stopping()
             job.stop()
         deadline = time.monotonic() + _LINGER_SECONDS
-        while any(alive(state.pid) for state in self.states) and time.monotonic() < deadline:
+        while any(is_alive(state.pid) for state in self.states) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             meanwhile(job)
-        self.code = 0 if stopped else job.process.returncode
+        self.exit_code = 0 if is_stopped else job.process.returncode
+        self._note_the_outcome(is_stopped)
+
+    def _note_the_outcome(self, is_stopped: bool) -> None:
         self._poll()
         memory_ran_out = (limits.oom_kills() or 0) > (self._oom_kills or 0)
-        self._failures = {} if stopped else self._silent_deaths(memory_ran_out)
+        self._failures = {} if is_stopped else self._silent_deaths(memory_ran_out)
         self._outcome = Outcome(
-            stopped=stopped,
-            failure=f"The command {text.ending(self.code)}." if self.code else None,
+            stopped=is_stopped,
+            failure=f"The command {text.ending(self.exit_code)}." if self.exit_code else None,
             memory_ran_out=memory_ran_out,
-            left_running=() if stopped else (*dict.fromkeys(self._leftovers.names),),
+            left_running=() if is_stopped else (*dict.fromkeys(self._leftovers.names),),
             no_steps=self._no_steps(),
         )
+        debug.log(f"the job is over, with {self._outcome} and the deaths {self._failures}")
 
     def _silent_deaths(self, memory_ran_out: bool) -> dict[tuple[int, float], str]:
-        """A process that has a later journal has replaced itself, through `exec`."""
+        """Returns how each rank died whose journal is unfinished."""
+        # A process that has a later journal has replaced itself, through `exec`.
         latest = {state.pid: state for state in sorted(self.states, key=lambda state: state.began)}
-        gone = (s for s in latest.values() if not (s.exited or alive(s.pid)))
-        said = {(s.pid, s.began): self._deaths.describe(s, memory_ran_out) for s in gone}
-        return {key: how for key, how in said.items() if how}
+        gone = (s for s in latest.values() if not (s.exited or is_alive(s.pid)))
+        deaths = {(s.pid, s.began): self._deaths.describe(s, memory_ran_out) for s in gone}
+        return {key: how for key, how in deaths.items() if how}
 
     def result(self) -> Result:
-        """So far, or for good once `run` has returned."""
+        """Returns the result so far, which is final once `run` has returned."""
         command, (states, fault) = self._command, self._folder.read(not self._outcome.running)
         states = [
             replace(s, failure=self._failures.get((s.pid, s.began), s.failure)) for s in states
@@ -150,14 +168,14 @@ class Watch:
         )
         return assemble(base, states, command.settings, outcome, command.baseline)
 
-    def _goes_on(self, job: Job) -> bool:
+    def _goes_on(self, job: JobProcesses) -> bool:
         """A script may end well and leave its trainer running in the background."""
         if (code := job.process.poll()) != 0:
             return code is None
-        if any(alive(state.pid) and not state.exited for state in self.states):
-            self._leftovers.reset()
+        if any(is_alive(state.pid) and not state.exited for state in self.states):
+            self._leftovers.start_over()
             return True
-        return self._leftovers.worth_waiting_for(job)
+        return self._leftovers.are_worth_waiting_for(job)
 
     def _poll(self) -> None:
         self._folder.keep()
@@ -166,26 +184,24 @@ class Watch:
             self._deaths.follow(state)
 
     def _may_stop(self) -> bool:
-        """Once each rank that still runs has its verdict."""
-        running = [state for state in self.states if not state.exited and alive(state.pid)]
+        """Returns True once each rank that still runs has its verdict."""
+        running = [state for state in self.states if not state.exited and is_alive(state.pid)]
         # One that has not stepped enough for a first look is a bystander, unless it has peers.
         judged = [state for state in running if state.recording.steps or state.world_size > 1]
         if not judged or not all(state.status is Status.DECIDED for state in judged):
             self._decided_at = None
             return False
         self._decided_at = self._decided_at or time.monotonic()
-        settings = self._command.settings
+        if not _has_other_nodes(running):
+            return True
         # Ranks on other nodes die with these, so they get all the time that a verdict can take.
-        wait = (settings.max_seconds + settings.diagnose_seconds) * self._has_other_nodes(running)
+        wait = self._command.settings.max_seconds + self._command.settings.diagnose_seconds
         return time.monotonic() >= self._decided_at + wait
 
-    def _left_to_other_nodes(self) -> bool:
-        return self._has_other_nodes(self.states) and all(
-            state.status is Status.DECIDED for state in self.states
-        )
-
-    def _has_other_nodes(self, states: Sequence[RankState]) -> bool:
-        return any(state.world_size > len(states) for state in states)
+    def _was_stopped_elsewhere(self) -> bool:
+        """Returns True if the job may have ended because another node's watcher stopped it."""
+        are_decided = all(state.status is Status.DECIDED for state in self.states)
+        return are_decided and _has_other_nodes(self.states)
 
     def _no_steps(self) -> str:
         names: list[str] = []
@@ -207,14 +223,18 @@ class Watch:
         )
 
 
+def _has_other_nodes(states: Sequence[RankState]) -> bool:
+    return any(state.world_size > len(states) for state in states)
+
+
 def _checked_step(command: Command) -> str:
-    """A file that is here is checked now. Any other may be one that the job finds elsewhere."""
+    """Returns `--step` for the ranks. A file that it names is checked now, if it is here."""
     if command.step is None:
         return ""
-    home, spot = instrument.Target.parse(command.step)
-    file = os.path.realpath(os.path.join(command.cwd or "", home))
-    if home.endswith(".py") and os.path.isfile(file):
-        with suppressed(SyntaxError):  # perhaps of a newer Python, as the job's may be
-            instrument.compile_with_a_mark(read_bytes(file), home, spot)
-        home = file
-    return f"{home}:{spot}"
+    where, what = instrument.Target.parse(command.step)
+    file = os.path.realpath(os.path.join(command.cwd or "", where))
+    if where.endswith(".py") and os.path.isfile(file):
+        with suppressed(SyntaxError):  # The job may run on a newer Python.
+            instrument.compile_with_a_mark(read_bytes(file), where, what)
+        where = file
+    return f"{where}:{what}"

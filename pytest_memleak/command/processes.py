@@ -1,4 +1,4 @@
-"""Start a command, pass signals on to it, and end all that it started."""
+"""Starts a command, passes signals on to it, and ends all that it has started."""
 
 import contextlib
 import signal
@@ -13,19 +13,23 @@ from ..support.unpatched import os, read_bytes, subprocess, time
 from .faults import FOLDER_VARIABLE
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_GRACE_SECONDS = 10.0
+_GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
+_POLL_SECONDS = 0.02
 _DELIVERY_SECONDS = 0.25  # for a signal that was sent to a whole group to reach all of it
 
 
-class Job:
-    """It stays in our process group, so a terminal and job control treat it as they always did."""
+class JobProcesses:
+    """A running command, with all the processes that it has started.
+
+    They stay in our process group, so that a terminal and job control treat them as usual.
+    """
 
     def __init__(
         self, command: Sequence[str], folder: str, cwd: Any, env: Mapping[str, str] | None
     ) -> None:
         self._folder = folder
-        self.signalled = False  # the watcher has had a signal
-        env = _armed({**(os.environ if env is None else env), FOLDER_VARIABLE: folder})
+        self.was_signalled = False  # The watcher has had a signal.
+        env = _with_our_startup({**(os.environ if env is None else env), FOLDER_VARIABLE: folder})
         try:
             self.process = subprocess.Popen(command, cwd=cwd, env=env, close_fds=False)
         except OSError as error:
@@ -34,7 +38,7 @@ class Job:
             ) from None
 
     def members(self) -> list[psutil.Process]:
-        """Its descendants, parents first, and those that have left their parents."""
+        """Returns the command and its descendants, parents first, and then any orphans of it."""
         found: list[psutil.Process] = []
         with suppressed(psutil.Error):
             if self.process.poll() is None:
@@ -51,16 +55,19 @@ class Job:
         for member in members:
             with suppressed(psutil.Error):
                 member.terminate()
-        while any(alive(member.pid) for member in members) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        while any(is_alive(member.pid) for member in members) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
         for member in (*members, *self.members()):
             with suppressed(psutil.Error):
                 member.kill()
         self.process.wait()
 
     def send(self, number: int) -> None:
-        """Ctrl-C goes to all of our process group. Another signal goes to the command, and past a
-        script that dies of it, since one that handles it passes it on as it sees fit."""
+        """Passes on a signal. Ctrl-C goes to every member, as it would from a terminal.
+
+        Another signal goes to the command, and on to the children of any script that dies of it. A
+        process that handles the signal passes it on as it sees fit.
+        """
         parents = {}
         for member in self.members():
             with suppressed(psutil.Error, OSError):
@@ -83,7 +90,7 @@ class Job:
         return self.process.returncode == -number
 
 
-def _armed(env: dict[str, str]) -> dict[str, str]:
+def _with_our_startup(env: dict[str, str]) -> dict[str, str]:
     """Adds a `sitecustomize` where the package lies on PYTHONPATH, as after `pip --target`."""
     folders = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     if not any(os.path.isfile(os.path.join(folder, "pytest_memleak.pth")) for folder in folders):
@@ -93,29 +100,29 @@ def _armed(env: dict[str, str]) -> dict[str, str]:
 
 
 def has_signal_in(pid: int, field: bytes, number: int) -> bool:
-    """Whether a process catches a signal (b"SigCgt") or ignores it (b"SigIgn")."""
+    """Returns True if a process catches a signal (b"SigCgt") or ignores it (b"SigIgn")."""
     with suppressed(OSError, IndexError):
         mask = read_bytes(f"/proc/{pid}/status").partition(field + b":")[2].split()[0]
         return bool(int(mask, 16) >> (number - 1) & 1)
     return False
 
 
-def alive(pid: int) -> bool:
+def is_alive(pid: int) -> bool:
     with suppressed(psutil.Error):
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     return False
 
 
-class Signals:
+class SignalRelay:
     """Passes on a signal that was sent to us alone, and not one that the job has had as well.
 
-    Nothing in a signal says which it is. So an idle child waits in our group: if it dies too, the
-    whole group was sent the signal.
+    Nothing in a signal says which it is. So an idle child, the canary, waits in our group. If it
+    dies too, the whole group was sent the signal.
     """
 
     def __init__(self) -> None:
         self._pending: list[int] = []
-        self._witness: Any = None
+        self._canary: Any = None
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
@@ -124,27 +131,27 @@ class Signals:
             for number in (n for n in known if signal.getsignal(n) is not signal.SIG_IGN):
                 before = signal.signal(number, lambda number, _: self._pending.append(number))
                 stack.callback(signal.signal, number, before)
-            stack.callback(self._dismiss)
-            self._summon()
+            stack.callback(self._end_the_canary)
+            self._start_a_canary()
             yield
 
-    def pass_on(self, job: Job) -> None:
-        while self._pending and self._witness:
-            number, job.signalled = self._pending.pop(0), True
+    def pass_on(self, job: JobProcesses) -> None:
+        while self._pending and self._canary:
+            number, job.was_signalled = self._pending.pop(0), True
             try:
-                self._witness.wait(_DELIVERY_SECONDS)
+                self._canary.wait(_DELIVERY_SECONDS)
             except subprocess.TimeoutExpired:
                 job.send(number)
             else:
                 self._pending.clear()  # such as a second Ctrl-C in that moment
-                self._dismiss()
-                self._summon()
+                self._end_the_canary()
+                self._start_a_canary()
 
-    def _summon(self) -> None:
-        if os.name == "posix":  # a console of Windows always tells the whole group
+    def _start_a_canary(self) -> None:
+        if os.name == "posix":  # A console of Windows always signals the whole group.
             idle = ["/bin/sh", "-c", "ulimit -c 0; read line"]
-            self._witness = subprocess.Popen(idle, stdin=subprocess.PIPE)
+            self._canary = subprocess.Popen(idle, stdin=subprocess.PIPE)
 
-    def _dismiss(self) -> None:
-        if self._witness:
-            self._witness.communicate()
+    def _end_the_canary(self) -> None:
+        if self._canary:
+            self._canary.communicate()
