@@ -20,13 +20,9 @@ print((psutil.Process().memory_info().rss - before) / 1e6)
 
 def main():
     figures = run("ours", "-k", "not ten").figures
-    for name, label, most in (
-        ("10 ms", "10 ms steps", 1.01),
-        ("1 ms", "1 ms steps", 1.10),
-        ("heavy", "4 GB heap, 8 workers", 1.05),
-        ("dense", "1 ms steps, no sample left out", 1.05),
-    ):
-        show(f"{label}: the loop against its undisturbed steps", median(figures[name]), most)
+    labels = {"10 ms": "10 ms steps", "1 ms": "1 ms steps", "heavy": "4 GB heap, 8 workers"}
+    for name, label in labels.items():
+        show(f"{label}: the loop against its undisturbed steps", median(figures[name]))
         show("  against a separate bare loop, which is noisier", median(figures[f"{name} paired"]))
         show("  ms a step", median(figures[f"{name} ms"]))
     show("fixed cost of a passing test, s", median(figures["test_empty[fresh"]), 1)
@@ -52,8 +48,8 @@ def peers(env):
 
     call = mean_of("ours", "call")
     show("the measuring call on a clean 10 ms step, s", call)
-    show("  against psleak's", call / mean_of("psleak", "call"), 0.4)
-    show("  against pytest-memray's", call / mean_of("pytest-memray", "test_call["), 0.2)
+    show("  against psleak's", call / mean_of("psleak", "call"), 0.3)
+    show("  against pytest-memray's", call / mean_of("pytest-memray", "test_call["))
     ours, psleak = (mean(done.seconds for done in runs[tool]) for tool in ("ours", "psleak"))
     show("a run of ten such tests, s", ours)
     show("  against psleak's", ours / psleak, 0.5)

@@ -79,8 +79,8 @@ def test_a_leak_is_explained_after_its_verdict(begin):
 
 
 def test_a_run_that_ends_before_a_limit_is_measured_anew_beyond_it(begin):
-    measurement = begin(job := Job(2_000_000, limit=600), max_bounded_mb=2000)
-    stages = drive(measurement, job)
+    measurement = begin(job := Job(10_000, limit=12_000))
+    stages = drive(measurement, job, most=20_000)
     assert stages == [Stage.MEASURING, Stage.EXPLAINING, Stage.MEASURING, Stage.DONE]
     result = report_of(measurement).result
     assert (result.verdict, result.warmup > job.limit) == ("pass", True)

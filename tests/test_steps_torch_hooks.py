@@ -14,7 +14,8 @@ def suite(run_suite):
         *("two_optimizers", "chosen_optimizer", "subclass", "zero", "module", "tick"),
         *("tick_alone", "compiled_model", "compiled_model_with_an_optimizer", "compiled_function"),
         *("a_caught_exception[module]", "a_caught_exception[optimizer]", "a_step_for_each_group"),
-        "steps_without_a_forward_pass",
+        *("steps_without_a_forward_pass", "compiled_while_watched"),
+        "copied_and_saved_while_watched",
     ],
 )
 def test_each_step_counts_once(suite, name):

@@ -12,7 +12,7 @@ import pytest
 from pytest_memleak.support.debug import VARIABLE, suppressed
 
 IMPORTS = "import os, sys\nfrom pytest_memleak.support import debug\n"
-RECORDING = Path(__file__).parent / "data/recordings/just_over.json"
+RECORDINGS = Path(__file__).parent / "data/recordings"
 
 
 class Line(NamedTuple):
@@ -45,12 +45,11 @@ def lines(folder):
 
 def test_a_decision_is_logged_with_each_signal(tmp_path):
     program = f"""
-import json
-from pytest_memleak.recording import Recording
+from pytest_memleak.command.journal import Journal
 from pytest_memleak.settings import Settings
 from pytest_memleak.verdict.decide import decide, rehearse
 rehearse()
-recording = Recording.from_json(json.load(open({str(RECORDING)!r}))).as_if_over()
+recording = Journal({str(RECORDINGS)!r}, "just_over").read().recording.as_if_over()
 for budget in (5, 7):
     decide(recording, Settings(max_mb_per_1k=budget))
 """

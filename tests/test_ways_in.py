@@ -13,7 +13,7 @@ EXPECTED = {
     "Bounded": ("pass", 0, None, None),
     "Tensors": ("leak", 40.5, "container", "kept"),
     "Native": ("leak", 40, "native", None),
-    "Descriptors": ("leak", 0, "descriptors", None),
+    "Descriptors": ("leak", 0, "handles", None),
 }
 
 

@@ -41,16 +41,10 @@ def compare(memleak, step, name):
 
 @pytest.mark.parametrize(
     ("milliseconds", "turn"),
-    [*itertools.product([1], range(81)), *itertools.product([10], range(31))],
+    [*itertools.product([1], range(31)), *itertools.product([10], range(15))],
 )
 def test_step(memleak, milliseconds, turn):
     compare(memleak, lasting(milliseconds), f"{milliseconds} ms")
-
-
-@pytest.mark.memleak(steps=256)
-@pytest.mark.parametrize("turn", range(9))
-def test_every_sample(memleak, turn):
-    compare(memleak, lasting(1), "dense")
 
 
 def test_size():

@@ -11,7 +11,7 @@ import numpy as np
 from .. import signals as s
 from ..lookahead.predictor import Limit
 from ..probes import heap
-from ..probes.probe_set import Probes
+from ..probes.probe_set import ProbeSet
 from ..recording import Exemption, Explanation, Recording, RunExtension, Setup
 from ..settings import MB, Settings
 from ..support import debug
@@ -58,7 +58,7 @@ class Investigation:
         self,
         settings: Settings,
         setup: Setup,
-        probes: Probes,
+        probes: ProbeSet,
         roots: Mapping[str, object],
         may_experiment: bool,
         artifact: Path | None = None,
@@ -313,7 +313,7 @@ def _leak(decision: Decision) -> Leak:
     )
 
 
-def _steps_with_room(leak: Leak, decision: Decision, probes: Probes) -> float:
+def _steps_with_room(leak: Leak, decision: Decision, probes: ProbeSet) -> float:
     """Returns the steps in which the leak takes up half of the room that it has left."""
     if leak.signal.device is None:
         room = probes.room(s.LIVE, 0)

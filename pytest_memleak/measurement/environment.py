@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from ..compat.torch_private import loaded
-from ..probes.probe_set import Probes
+from ..probes.probe_set import ProbeSet
 from ..support.unpatched import os
 
 # No other variable is ever recorded: reports get published, and environments hold secrets.
@@ -24,8 +24,8 @@ VARIABLES = (
 _LIBRARIES = ("torch", "numpy", "pytest", "transformers", "lightning", "accelerate")
 
 
-def describe(probes: Probes) -> dict[str, Any]:
-    heap, torch = probes.host.heap, loaded()
+def describe(probes: ProbeSet) -> dict[str, Any]:
+    heap, torch = probes.heap, loaded()
     return {
         "python": platform.python_version(),
         "platform": f"{sys.platform} {platform.machine()}",

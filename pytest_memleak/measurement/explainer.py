@@ -12,7 +12,7 @@ from ..diagnose.investigation import Investigation
 from ..diagnose.sandbox import in_a_copy
 from ..probes import heap
 from ..probes.peak_readers import CudaPeakReader, HostPeakReader, PassiveHostPeakReader, PeakReader
-from ..probes.probe_set import Probes
+from ..probes.probe_set import ProbeSet
 from ..recording import Ending, Exemption, Explanation, Recording, RunExtension, Setup
 from ..result import StepPeak
 from ..settings import MB, Settings
@@ -51,7 +51,7 @@ class Explainer:
         self,
         settings: Settings,
         setup: Setup,
-        probes: Probes,
+        probes: ProbeSet,
         policy: Policy,
         context: Context,
         workload: Workload,

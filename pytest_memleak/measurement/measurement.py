@@ -8,7 +8,7 @@ from ..diagnose.sandbox import is_a_copy
 from ..distributed import collectives
 from ..distributed.link import Ballot, Link, PeerLeft
 from ..lookahead.predictor import EventPredictor
-from ..probes.probe_set import Probes
+from ..probes.probe_set import ProbeSet
 from ..recording import Ending, OutOfMemory, Recording, RunExtension, Setup
 from ..settings import Settings
 from ..support import debug
@@ -59,7 +59,7 @@ class Measurement:
         self.steps = 0  # how many were finished, those for an explanation included
         self.began = time.monotonic()
         link = context.link
-        self._probes = Probes(
+        self._probes = ProbeSet(
             fresh=context.fresh,
             may_collect=policy.may_collect,
             local_ranks=link.local_size,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..distributed.link import Ballot, PeerLeft
 from ..lookahead.predictor import FIRST_LOOK, EventPredictor, Limit
-from ..probes.probe_set import Probes
+from ..probes.probe_set import ProbeSet
 from ..recording import Ending, Event, Exemption, Loop, Recording, RunExtension, Setup
 from ..settings import MB, Settings
 from ..signals import LIVE, Sample
@@ -40,7 +40,7 @@ class Sampler:
         self,
         settings: Settings,
         setup: Setup,
-        probes: Probes,
+        probes: ProbeSet,
         vote: Callable[[Ballot], Ballot] | None = None,
         may_stop: bool = True,
         predictor: EventPredictor | None = None,

@@ -89,7 +89,6 @@ class ProbeSet:
         self._peak = _ResidentPeak(is_this_runs=fresh)
         self._overhead = DiagnosisOverhead()
         self._reserve = contextlib.ExitStack()
-        self.host = self  # TEMPORARY
 
     def prepare(self, cuda_peak_budget: float) -> None:
         """Brings the process into a state from which growth and peaks can be measured."""
@@ -212,9 +211,6 @@ class ProbeSet:
                 "if the test patches the standard library, keep the patch inside the step"
             ) from error
         return sample
-
-
-Probes = ProbeSet  # TEMPORARY
 
 
 class _ResidentPeak:

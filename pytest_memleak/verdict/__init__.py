@@ -7,6 +7,8 @@ builds on those before it:
 - `fit` and `shape` describe one signal: its rate, its jumps and its cycles.
 - `rules` judge one signal against a budget.
 - `decide` combines the signals of one rank.
-- `summary` makes that rank's result, with `messages`, `coverage` and `health`.
+- `ongoing` says when a run that is not over is judged, and what deserves a diagnosis.
+- `conclude` makes a rank's report. Its figures come from `summary`, its sentences from `messages`,
+  `coverage` and `out_of_memory`, and its health checks from `health`.
 - `merge` combines the ranks, and `baseline` compares the outcome with an earlier run.
 """

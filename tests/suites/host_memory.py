@@ -166,8 +166,7 @@ def test_out_of_memory_by_growth(memleak):
     )
 
 
-# With room for this many steps, samples are left out while nothing moves.
-with_skipping = pytest.mark.memleak(max_steps=2000)
+at_most_2000_steps = pytest.mark.memleak(max_steps=2000)
 
 
 def limit_descriptors():
@@ -176,7 +175,7 @@ def limit_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
 
-@with_skipping
+@at_most_2000_steps
 def test_descriptors_after_a_calm_start(memleak):
     limit_descriptors()
     for index in memleak.steps():
@@ -184,7 +183,7 @@ def test_descriptors_after_a_calm_start(memleak):
             os.open(os.devnull, os.O_RDONLY)
 
 
-@with_skipping
+@at_most_2000_steps
 def test_untouched_memory_after_a_calm_start(memleak):
     limit_address_space(0.5)
     kept = []
@@ -193,7 +192,7 @@ def test_untouched_memory_after_a_calm_start(memleak):
             kept.append(torch.empty(20_000_000, dtype=torch.uint8))
 
 
-@with_skipping
+@at_most_2000_steps
 def test_garbage_is_collected_between_samples(memleak):
     limit_descriptors()
 
@@ -205,7 +204,7 @@ def test_garbage_is_collected_between_samples(memleak):
         memleak(step)
 
 
-@with_skipping
+@at_most_2000_steps
 @pytest.mark.memleak(warmup=50)
 def test_does_not_fit_between_samples(memleak):
     memleak(raising_at(70, lambda: torch.empty(2**50, dtype=torch.uint8)))

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from support import leaky, net, train_step
@@ -77,6 +80,20 @@ def test_compiled_model(memleak):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with memleak.watch(model):
         loop(compiled)
+
+
+def test_compiled_while_watched(memleak):
+    model = net()
+    with memleak.watch(model):
+        loop(torch.compile(model, fullgraph=True, backend="aot_eager"))
+
+
+def test_copied_and_saved_while_watched(memleak):
+    model = net()
+    with memleak.watch(model):
+        loop(copy.deepcopy(model), steps=3)
+        pickle.dumps(model)
+        loop(model)
 
 
 def test_compiled_model_with_an_optimizer(memleak):

@@ -1,0 +1,27 @@
+"""A training script that needs too much memory in the way that its argument names."""
+
+import resource
+import sys
+
+import psutil
+import torch
+
+mode = sys.argv[1]
+torch.set_num_threads(1)
+model = torch.nn.Linear(1000, 1000)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+kept, size = [], {"keeps": 20_000, "runs_out": 1_000_000}.get(mode)
+
+for step in range({"temporary": 60, "runs_out": 2000}.get(mode, 400)):
+    if mode == "runs_out" and step == 1:
+        limit = psutil.Process().memory_info().vms + 600_000_000
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    if (mode, step) in (("too_large", 0), ("too_large_later", 40)):
+        torch.empty(2**50, dtype=torch.uint8)
+    if mode == "temporary":
+        torch.ones(100_000_000).sum()  # culprit: temporary
+    if size:
+        kept.append(torch.ones(size, dtype=torch.uint8))  # culprit: kept
+    optimizer.zero_grad()
+    model(torch.ones(1000)).sum().backward()
+    optimizer.step()
