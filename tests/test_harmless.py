@@ -35,7 +35,7 @@ LEAKS = {
     "threads": "handles",
 }
 # A loop that is only watched is neither forked nor collected.
-WHEN_ONLY_WATCHED = {"bounded": "container", "garbage": None, "module": "native"}
+WHEN_ONLY_WATCHED = {"bounded": "container", "garbage": "python-allocation", "module": "native"}
 FEW = ("none", "container", "retained", "native")
 STEPS = 1000  # of a loop that is only watched
 

@@ -1,5 +1,6 @@
 """A training script that needs too much memory in the way that its argument names."""
 
+import gc
 import resource
 import sys
 
@@ -12,7 +13,7 @@ model = torch.nn.Linear(1000, 1000)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 kept, size = [], {"keeps": 20_000, "runs_out": 1_000_000}.get(mode)
 
-for step in range({"temporary": 60, "runs_out": 2000}.get(mode, 400)):
+for step in range({"temporary": 60, "runs_out": 2000, "cycles": 2000}.get(mode, 400)):
     if mode == "runs_out" and step == 1:
         limit = psutil.Process().memory_info().vms + 600_000_000
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -20,6 +21,10 @@ for step in range({"temporary": 60, "runs_out": 2000}.get(mode, 400)):
         torch.empty(2**50, dtype=torch.uint8)
     if mode == "temporary":
         torch.ones(100_000_000).sum()  # culprit: temporary
+    if mode == "cycles":
+        gc.disable()
+        cycle = [bytes(20_000 + step % 2)]  # culprit: cycle
+        cycle.append(cycle)
     if size:
         kept.append(torch.ones(size, dtype=torch.uint8))  # culprit: kept
     optimizer.zero_grad()

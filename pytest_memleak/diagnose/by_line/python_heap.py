@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...probes.collector import collector_on
 from ...tracing import ownership
 from ...tracing.ownership import Place
 from ...tracing.threads import other_threads_run_python
@@ -39,6 +40,8 @@ class PythonAllocation(Cause):
 
     kind = "python-allocation"
 
+    may_be_garbage: bool = False  # The collector is off, and we were not allowed to run it.
+
     def description(self) -> str:
         return (
             f"Python objects allocated here stay alive, {self.per_step}, though nothing was found "
@@ -46,6 +49,11 @@ class PythonAllocation(Cause):
         )
 
     def advice(self) -> str:
+        if self.may_be_garbage:
+            return (
+                "The garbage collector is off, so they may be in a reference cycle. See whether "
+                "calling gc.collect() every so many steps frees them."
+            )
         return "Look at what they are passed to: an extension may be missing a Py_DECREF."
 
 
@@ -59,9 +67,12 @@ def find(diagnosis: Diagnosis) -> Steps:
         steps = budget.fitting(max(gap, _MIN_STEPS), 3)
         yield from budget.advance(steps)
         grown = _bytes_by_line(is_traced) - before
+    may_be_garbage = not (collector_on() or diagnosis.may_experiment)
     for place, size in grown.most_common(_MAX_CAUSES):
         if diagnosis.leak.may_include(size / steps, MIN_COUNTED_SHARE):
-            diagnosis.add(PythonAllocation(place=place, rate=size / steps))
+            diagnosis.add(
+                PythonAllocation(place=place, rate=size / steps, may_be_garbage=may_be_garbage)
+            )
 
 
 @contextlib.contextmanager
