@@ -12,8 +12,8 @@ from pytest_memleak.distributed.link import Link
 from pytest_memleak.report import files, table
 from pytest_memleak.report.model import Report
 from pytest_memleak.support.codec import encode
-from pytest_memleak.verdict.health import RankReport
 from pytest_memleak.verdict.merge import merge
+from pytest_memleak.verdict.rank_report import RankReport
 
 from .common import run, show
 

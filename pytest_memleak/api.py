@@ -6,8 +6,8 @@ from typing import Any
 
 from .distributed.devices import check_cuda
 from .measurement.finish import finish
+from .measurement.inputs import A_CALL, Context, Policy, Workload
 from .measurement.measurement import Measurement
-from .measurement.setup import A_CALL, Context, Policy, Workload
 from .recording import Loop
 from .result import Result
 from .settings import merge, parse

@@ -23,16 +23,16 @@ BY_MODULE = "an outermost call of a module"
 class Loop(enum.Enum):
     """Says who ends the loop that takes the steps."""
 
-    OURS = "ours"
-    SHARED = "shared"  # We end it, unless the user's loop runs out first.
-    USERS = "users"
+    OURS = "ours"  # We end it.
+    EITHER = "either"  # We end it, unless the user's loop runs out first.
+    THEIRS = "theirs"  # The user's code ends it.
 
 
 class Ending(enum.Enum):
     """Says why the sampling ended."""
 
     NONE = "none"  # It has not ended.
-    LENGTH = "length"  # The run has had all its steps.
+    LENGTH = "length"  # The run has had all its steps, or its loop has run out.
     CLOCK = "clock"  # `max_seconds` ran out.
     CAP = "cap"  # Going on would have endangered the process.
 
@@ -79,11 +79,11 @@ class Event:
 
 
 class RunExtension(NamedTuple):
-    """Says how a run is made longer, so that it covers events or passes a buffer's limit."""
+    """Says how a run is made longer, so that it covers events or runs past a limit."""
 
     period: int = 0  # The run must cover several periods of this many steps.
     start: int = 0  # The steps up to this one are warm-up.
-    beyond: bool = False  # That warm-up does not count against `max_steps`.
+    restarts: bool = False  # The run is measured anew from `start`, with `max_steps` to go again.
 
 
 @dataclass(frozen=True)
@@ -207,4 +207,4 @@ class Recording:
 
     def as_if_over(self) -> "Recording":
         """Returns the recording as it would be if its user had just ended the loop."""
-        return replace(self, ending=Ending.LENGTH, setup=replace(self.setup, loop=Loop.USERS))
+        return replace(self, ending=Ending.LENGTH, setup=replace(self.setup, loop=Loop.THEIRS))

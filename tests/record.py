@@ -15,8 +15,8 @@ import torch
 from suites.support import libc, spent_blocks, train_step
 
 from pytest_memleak.command.journal import Journal, RankState
+from pytest_memleak.measurement.inputs import Context, Policy, Workload
 from pytest_memleak.measurement.measurement import Measurement
-from pytest_memleak.measurement.setup import Context, Policy, Workload
 from pytest_memleak.recording import Loop
 from pytest_memleak.settings import Settings
 

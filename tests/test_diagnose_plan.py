@@ -9,7 +9,7 @@ import pytest
 from pytest_memleak.diagnose import causes, plan, wording
 from pytest_memleak.diagnose.by_line.native import NativeAllocation
 from pytest_memleak.diagnose.causes import Bound, Specimen
-from pytest_memleak.diagnose.diagnosis import Budget, CannotTell, Diagnosis, Leak, matches
+from pytest_memleak.diagnose.diagnosis import CannotTell, Diagnosis, Leak, SearchBudget, matches
 from pytest_memleak.diagnose.heap_diff import blame
 from pytest_memleak.diagnose.heap_diff.holder import Contents, Gain, Holder, Location
 from pytest_memleak.diagnose.heap_diff.holder_causes import Feeding
@@ -26,7 +26,7 @@ def diagnose(monkeypatch):
 
     def walk(*searches, steps_left=100):
         monkeypatch.setattr(plan, "SEARCHES", searches)
-        diagnosis = Diagnosis(Leak(LIVE, RATE), Budget(60, steps_left), roots={})
+        diagnosis = Diagnosis(Leak(LIVE, RATE), SearchBudget(60, steps_left), roots={})
         steps = len(list(plan.diagnose(diagnosis)))
         assert steps == diagnosis.budget.steps_taken
         return diagnosis
@@ -89,7 +89,7 @@ def test_a_rate_matches_within_one_tolerance_either_way():
 
 def test_a_search_for_the_line_says_when_its_time_ran_out():
     kept = collections.deque()
-    diagnosis = Diagnosis(Leak(LIVE, RATE), Budget(seconds=2, deadline=0), roots={})
+    diagnosis = Diagnosis(Leak(LIVE, RATE), SearchBudget(seconds=2, deadline=0), roots={})
     location = Location("kept", Route.to(kept), [Route.to(kept)])
     holder = Holder("kept", location, Contents.of(kept), Gain())
     assert list(blame.find_lines(diagnosis, [holder], gap=4)) == []

@@ -56,7 +56,9 @@ def watch_in_tests(run_suite, way, company, leaks):
     suite = run_suite("harmless", files=files, env=env)
     entries = {leak: suite[f"job[{leak}]"].entry for leak in leaks}
     assert all(entry["verdict"] != "error" for entry in entries.values()), suite.stdout
-    assert way != "function" or entries.get("bounded", entries["none"])["verdict"] == "pass"
+    if way == "function" and "bounded" in leaks:
+        # Its limit was tried in a copy, where the seal keeps this step from its socket and files.
+        assert entries["bounded"]["verdict"] == "inconclusive"
     kinds = {leak: {one["kind"] for one in entry["findings"]} for leak, entry in entries.items()}
     return suite.folder / "watched", kinds
 

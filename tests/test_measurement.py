@@ -8,8 +8,8 @@ import weakref
 import pytest
 
 from pytest_memleak.measurement.finish import finish
+from pytest_memleak.measurement.inputs import Context, Policy, Workload
 from pytest_memleak.measurement.measurement import Measurement, Stage
-from pytest_memleak.measurement.setup import Context, Policy, Workload
 from pytest_memleak.recording import Ending, Loop
 from pytest_memleak.settings import Settings
 from pytest_memleak.verdict.conclude import conclude
@@ -35,7 +35,7 @@ def begin():
             settings = Settings(**keywords)
             policy = Policy.for_a_test(loop, settings)
             if is_a_command:
-                policy = Policy.for_a_command(loop is Loop.SHARED, settings)
+                policy = Policy.for_a_command(loop is Loop.EITHER, settings)
             context = Context("job", baseline=baseline)
             measurement = Measurement(settings, policy, context, Workload("a step", {"job": job}))
             measurements.callback(measurement.close)
@@ -65,14 +65,14 @@ def report_of(measurement):
 
 def test_a_clean_job_is_done_at_the_least_length(begin):
     measurement = begin(job := Job(0))
-    assert drive(measurement, job) == [Stage.MEASURING, Stage.DONE]
+    assert drive(measurement, job) == [Stage.SAMPLING, Stage.DONE]
     measurement.tick()
     assert (measurement.steps, report_of(measurement).result.verdict) == (256, "pass")
 
 
 def test_a_leak_is_explained_after_its_verdict(begin):
     measurement = begin(job := Job(20_000), max_steps=400)
-    assert drive(measurement, job) == [Stage.MEASURING, Stage.EXPLAINING, Stage.DONE]
+    assert drive(measurement, job) == [Stage.SAMPLING, Stage.DIAGNOSING, Stage.DONE]
     report = report_of(measurement)
     assert (report.result.verdict, report.result.steps) == ("leak", 400)
     assert [finding.holder for finding in report.findings] == ["job.kept"]
@@ -81,16 +81,16 @@ def test_a_leak_is_explained_after_its_verdict(begin):
 def test_a_run_that_ends_before_a_limit_is_measured_anew_beyond_it(begin):
     measurement = begin(job := Job(10_000, limit=12_000))
     stages = drive(measurement, job, most=20_000)
-    assert stages == [Stage.MEASURING, Stage.EXPLAINING, Stage.MEASURING, Stage.DONE]
+    assert stages == [Stage.SAMPLING, Stage.DIAGNOSING, Stage.SAMPLING, Stage.DONE]
     result = report_of(measurement).result
     assert (result.verdict, result.warmup > job.limit) == ("pass", True)
 
 
 @pytest.mark.parametrize("is_a_command", [False, True])
 def test_a_loop_of_the_users_is_diagnosed_while_it_is_measured(begin, is_a_command):
-    measurement = begin(job := Job(20_000), Loop.USERS, is_a_command)
+    measurement = begin(job := Job(20_000), Loop.THEIRS, is_a_command)
     stages = drive(measurement, job, most=500)
-    assert stages == [Stage.MEASURING, Stage.DIAGNOSING, Stage.MEASURING]
+    assert stages == [Stage.SAMPLING, Stage.SAMPLING_AND_DIAGNOSING, Stage.SAMPLING]
     so_far = report_of(measurement)
     measurement.end()
     assert measurement.stage is Stage.CUT_SHORT
@@ -101,14 +101,14 @@ def test_a_loop_of_the_users_is_diagnosed_while_it_is_measured(begin, is_a_comma
 
 
 def test_tentative_steps_are_not_diagnosed(begin):
-    measurement = begin(job := Job(20_000), Loop.USERS, is_a_command=True)
+    measurement = begin(job := Job(20_000), Loop.THEIRS, is_a_command=True)
     for _ in range(300):
         job.step()
         measurement.tick(is_tentative=True)
-        assert measurement.stage is Stage.MEASURING
+        assert measurement.stage is Stage.SAMPLING
 
 
-@pytest.mark.parametrize(("loop", "verdict"), [(Loop.OURS, "error"), (Loop.SHARED, "pass")])
+@pytest.mark.parametrize(("loop", "verdict"), [(Loop.OURS, "error"), (Loop.EITHER, "pass")])
 def test_a_loop_that_runs_out_is_judged_if_its_user_may_end_it(begin, loop, verdict):
     measurement = begin(job := Job(0), loop)
     drive(measurement, job, most=100)
@@ -116,7 +116,7 @@ def test_a_loop_that_runs_out_is_judged_if_its_user_may_end_it(begin, loop, verd
     assert measurement.ending is Ending.LENGTH
 
 
-@pytest.mark.parametrize("loop", [Loop.OURS, Loop.USERS])
+@pytest.mark.parametrize("loop", [Loop.OURS, Loop.THEIRS])
 def test_a_rate_under_the_budget_but_over_the_baseline_is_diagnosed(begin, loop):
     before = begin(job := Job(0))
     drive(before, job)
@@ -131,7 +131,11 @@ def test_a_rate_under_the_budget_but_over_the_baseline_is_diagnosed(begin, loop)
 
 @pytest.mark.parametrize(
     ("loop", "stage"),
-    [(Loop.OURS, Stage.MEASURING), (Loop.OURS, Stage.EXPLAINING), (Loop.USERS, Stage.DIAGNOSING)],
+    [
+        (Loop.OURS, Stage.SAMPLING),
+        (Loop.OURS, Stage.DIAGNOSING),
+        (Loop.THEIRS, Stage.SAMPLING_AND_DIAGNOSING),
+    ],
 )
 @pytest.mark.parametrize("further_steps", [3, 20])
 def test_close_puts_everything_back_in_any_stage(loop, stage, further_steps):
@@ -149,7 +153,7 @@ def test_close_puts_everything_back_in_any_stage(loop, stage, further_steps):
     assert state() == before
     assert not measurement.wants_steps
     alive = weakref.ref(job)
-    del job, measurement
+    del job
     assert alive() is None
 
 

@@ -47,8 +47,8 @@ def test_a_decision_is_logged_with_each_signal(tmp_path):
     program = f"""
 from pytest_memleak.command.journal import Journal
 from pytest_memleak.settings import Settings
-from pytest_memleak.verdict.decide import decide, rehearse
-rehearse()
+from pytest_memleak.verdict.decide import decide, warm_up_numpy
+warm_up_numpy()
 recording = Journal({str(RECORDINGS)!r}, "just_over").read().recording.as_if_over()
 for budget in (5, 7):
     decide(recording, Settings(max_mb_per_1k=budget))

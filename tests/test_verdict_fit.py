@@ -98,7 +98,7 @@ def test_one_jump_passes_even_in_a_run_of_fixed_length(seed):
 
 @pytest.mark.parametrize("epochs", [3, 4, 5, 8])
 def test_a_watched_loop_of_a_few_epochs_shows_a_leak_in_each(epochs):
-    watched = Setup(loop=Loop.USERS)
+    watched = Setup(loop=Loop.THEIRS)
     leak = run(lambda x: np.maximum(x - 1, 0) // 100 * 2e6, setup=watched, steps=100 * epochs)
     assert leak.judgement is Judgement.OVER
     assert rate(leak) == pytest.approx(20_000, rel=0.1)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from pytest_memleak.result import Finding, RankResult, Result, Signal
-from pytest_memleak.verdict.health import RankReport
 from pytest_memleak.verdict.merge import RANKS_WITH_SAMPLES, merge
+from pytest_memleak.verdict.rank_report import RankReport
 
 
 def test_a_large_job_keeps_every_rate_and_the_worst_samples():

@@ -11,8 +11,8 @@ from ..signals import HANDLES
 from ..support import text
 from ..verdict import baseline
 from ..verdict.conclude import conclude, final_decision
-from ..verdict.health import RankReport
 from ..verdict.merge import merge
+from ..verdict.rank_report import RankReport
 from ..verdict.rules import Judgement
 from . import nodes
 from .journal import RankState, Status
@@ -205,7 +205,7 @@ def _report(
         result = replace(result, message=f"{result.message} With --step you choose what a step is.")
     if outcome.running and state.status is Status.MEASURING:
         result = replace(result, verdict="error", confirmed=False, message=STILL_RUNNING)
-        report = replace(report, findings=(), diagnosis=())
+        report = replace(report, findings=(), remarks=())
     notes = list(result.notes)
     if is_named:
         notes.append(f"Rank {rank} is {state.script} (pid {state.pid}).")

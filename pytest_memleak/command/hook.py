@@ -105,7 +105,7 @@ class WatchedProcess:
             multiprocessing.util.register_after_fork(self, WatchedProcess._register_exit)
 
     def tick(self, step_is: str, is_tentative: bool = False) -> None:
-        """Counts a step. Tentative ones stand in until the optimizer that was made takes one."""
+        """Counts a step. A module's call is tentative while an optimizer has yet to step."""
         self._waiting_steps += 1
         if self._is_off or not self._lock.acquire(blocking=False):
             return
@@ -153,7 +153,7 @@ class WatchedProcess:
             self._is_off = True
             return
         from ..distributed.link import Link
-        from ..measurement.setup import Workload
+        from ..measurement.inputs import Workload
         from .rank import WatchedRank
 
         if self._rank:

@@ -8,8 +8,8 @@ from typing import Any
 from ..recording import Totals
 from ..result import RankResult, Result, severity
 from ..support import codec, text
-from ..verdict.health import RankReport
 from ..verdict.merge import merge
+from ..verdict.rank_report import RankReport
 
 _COMPARED_ACROSS_RANKS = ("used_group", "batches", "gpus", "visible_gpus")
 

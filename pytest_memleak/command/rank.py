@@ -7,8 +7,8 @@ from pathlib import Path
 from ..distributed import position
 from ..distributed.link import Link
 from ..measurement import out_of_memory
+from ..measurement.inputs import Context, Policy, Workload
 from ..measurement.measurement import Measurement, Stage
-from ..measurement.setup import Context, Policy, Workload
 from ..probes import process
 from ..settings import merge, parse
 from ..support import text
@@ -21,10 +21,10 @@ _UNJUDGED_BYTES = 100_000_000  # The steps since the last sample cannot hide thi
 
 
 class WatchedRank:
-    """Is made at a process's first step, and gets a `tick` for each later one.
+    """Is made when a process first takes a step, and gets a `tick` for each step from then on.
 
-    Its journal is current at all times, so the watcher has a verdict however the process ends.
-    `exit` completes the journal of a process that ends in order.
+    Each sample goes to its journal at once, and the rest whenever it changes. So the watcher has a
+    verdict however the process ends. `exit` completes the journal of one that ends in order.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class WatchedRank:
         self._measurement.start()
 
     def tick(self, is_tentative: bool) -> None:
-        """Tentative steps settle nothing, unless they go on for as long as a test would wait."""
+        """Counts a step. After `max_steps` tentative ones, they count like any other."""
         self._ticks += 1
         was_tentative = self._is_tentative
         self._is_tentative = is_tentative and self._ticks < self._patience
@@ -84,7 +84,7 @@ class WatchedRank:
         self._measurement.stop_tracing()
 
     def discard(self) -> None:
-        """Takes back all that it has measured, since steps of a better kind have come."""
+        """Takes back all that it has measured, as when an optimizer takes its first step."""
         self._measurement.close()
         self._journal.discard()
 
@@ -112,7 +112,7 @@ class WatchedRank:
         if measurement.stage is Stage.DONE and not self._is_tentative:
             return Status.DECIDED
         # A leak is announced with its cause, so a diagnosis that has begun is waited for.
-        is_searching = measurement.stage in (Stage.DIAGNOSING, Stage.EXPLAINING)
+        is_searching = measurement.stage in (Stage.SAMPLING_AND_DIAGNOSING, Stage.DIAGNOSING)
         if measurement.leak_is_established and (
             not is_searching or self._state.status is Status.LEAKING
         ):
@@ -121,7 +121,8 @@ class WatchedRank:
 
 
 def uncaught_error() -> Exception | None:
-    """pytest and IPython note errors in the same place, but those never reached the top frame."""
+    """Returns the error that is ending this process, if one is."""
+    # pytest and IPython note errors in the same place, but those never reached the top frame.
     error, trace = (getattr(sys, name, None) for name in ("last_value", "last_traceback"))
     is_top = trace is not None and trace.tb_frame.f_back is None
     return error if is_top and isinstance(error, Exception) else None

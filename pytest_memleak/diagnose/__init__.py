@@ -1,8 +1,8 @@
 """Finds the cause of a leak: the line, the object that keeps the memory, and the fix.
 
-`investigation` is the way in. It runs a diagnosis, exempts growth that is allowed or bounded, and
-diagnoses what remains. A diagnosis walks the table of searches in `plan` until the growth is
-explained. Each search uses one of three techniques:
+An `investigation` runs a diagnosis, exempts growth that is allowed or bounded, and runs another
+diagnosis on what remains. A diagnosis goes through the table of searches in `plan` until the growth
+is explained. Each search uses one of three techniques:
 
 - `heap_diff` compares snapshots of the objects that the user's code can reach.
 - `by_line` reads a counter, such as malloc's, after each line.

@@ -16,7 +16,7 @@ from ..verdict.shape import STRAIGHT, Bend
 from .causes import Cause
 from .objects import forget_types
 
-Steps = Generator[None, None, None]  # It yields whenever it wants the job to take one more step.
+FurtherSteps = Generator[None, None, None]  # It yields whenever it wants one more step.
 
 # A rate matches the leak's if it is off by no more than this share. Both are measured, and a
 # search has only a few steps in which to measure its own.
@@ -89,7 +89,7 @@ class Leak:
 
 
 @dataclass
-class Budget:
+class SearchBudget:
     """The time and the steps that a diagnosis may take. Every step goes through `advance`."""
 
     seconds: float
@@ -108,7 +108,7 @@ class Budget:
         if time.monotonic() > self.deadline:
             raise OutOfBudget(f"its time ran out (diagnose_seconds={self.seconds:g})")
 
-    def advance(self, steps: int) -> Steps:
+    def advance(self, steps: int) -> FurtherSteps:
         """Yields for each of so many steps, or raises OutOfBudget."""
         for _ in range(steps):
             self.check_time()
@@ -169,7 +169,7 @@ class Diagnosis:
     """
 
     leak: Leak
-    budget: Budget
+    budget: SearchBudget
     roots: Mapping[str, object]  # the objects that the caller gave us, by name
     # If not, it changes neither the job's numbers nor when it collects garbage, and never forks.
     may_experiment: bool = True
@@ -203,7 +203,7 @@ class Diagnosis:
 
     @functools.cached_property
     def gap(self) -> int:
-        """The steps for a search to follow. It is chosen once, after the pace has been checked."""
+        """The steps for a search to follow. It is chosen once, once `evenness` has been checked."""
         gap = self.short_gap
         if not self.clues.is_even and gap < _LONG_GAP and self.budget.affords(4 * _LONG_GAP):
             return gap * math.ceil(_LONG_GAP / gap)

@@ -22,17 +22,17 @@ from ..verdict.schedule import Schedule
 from ..verdict.shape import Moves
 from . import naming, wording
 from .causes import Cause, HeldGrowth
-from .diagnosis import Budget, Diagnosis, Leak, Steps, Terms
+from .diagnosis import Diagnosis, FurtherSteps, Leak, SearchBudget, Terms
 from .heap_diff import post_mortem
 from .plan import diagnose, diagnose_without_steps
 from .survivors import garbage
 
-_MAX_ROUNDS = 4  # of diagnosing and exempting, in one search
+_MAX_ROUNDS = 4  # Each diagnoses the growth that the rounds before it have not exempted.
 _MARGIN = 1.02  # on an estimate of the step at which a buffer is full
-# What the job may leak during a diagnosis.
+# During a diagnosis, the job may leak at most this much more.
 _MAX_BYTES = 10**9
 _MAX_HANDLES = 200
-# The steps for finding what one epoch keeps: so many epochs, beyond those of a first search.
+# A search for what each epoch keeps may take this many epochs, and this many steps besides.
 _EPOCHS = 3
 _FIRST_SEARCH_STEPS = 64
 
@@ -45,8 +45,8 @@ class _Exempted(NamedTuple):
 class Investigation:
     """All the diagnoses of one measurement, and what follows from them.
 
-    The measurement calls `search` when growth shows, and takes a step whenever that yields. It may
-    do so several times. If it has no steps left, it calls `post_mortem` instead. Afterwards:
+    The measurement calls `investigate` when growth shows, and takes a step whenever that yields.
+    It may do so several times. If it has no steps left, it calls `post_mortem` instead. Afterwards:
 
     - `exemptions` has the growth that is not to be counted, and `amended` puts it into a recording.
     - `explanation` has the causes of the growth that remains.
@@ -65,13 +65,14 @@ class Investigation:
     ) -> None:
         self.unused: tuple[str, ...] = ()  # the patterns of `allow` that matched no holder
         self.extension = RunExtension()
-        self.needs_thaw = False  # our freeze of the collector made the growth
+        self.needs_thaw = False  # Our freeze of the collector has caused the growth.
         self._settings, self._setup, self._probes, self._roots = settings, setup, probes, roots
         self._may_experiment, self._artifact = may_experiment, artifact
         self._diagnosis: Diagnosis | None = None  # of the growth that nothing exempts
         self._exempted: list[_Exempted] = []
         self._old_ids: post_mortem.Ids | None = None
-        self._full_in_a_copy: list[int] = []  # when buffers fill up that only a copy has seen full
+        # These are the steps at which buffers will be full whose limits only a copy has shown.
+        self._full_in_a_copy: list[int] = []
         self._was_extended = False
 
     @property
@@ -96,18 +97,22 @@ class Investigation:
     def forget_diagnosis(self) -> None:
         self._diagnosis = None
 
+    def close(self) -> None:
+        """Lets go of the user's objects."""
+        self._diagnosis, self._roots = None, {}
+
     def start_over(self) -> None:
-        """Notes that the run is measured anew. That happens once for a limit, once for a thaw."""
+        """Notes that the run is measured anew. After that, only a thaw can extend it again."""
         self._diagnosis, self.extension, self._was_extended = None, RunExtension(), True
 
-    def search(
+    def investigate(
         self,
         decision: Decision,
         now: int,
         limits: Sequence[Limit],
         pace: float,
         step: Callable[[], object] | None = None,
-    ) -> Steps:
+    ) -> FurtherSteps:
         """Diagnoses on further steps. `now` steps have been taken, of `pace` seconds each.
 
         `step` is given if a forked copy of the process may call it.
@@ -129,18 +134,19 @@ class Investigation:
             if not decision.leaks:
                 self._diagnosis = None
                 break
+            self._drop_exempted_causes(diagnosis)  # No further round may replace it.
         if decision.leaks and schedule.adaptive and self._is_our_freeze(live_before):
             debug.log("diagnosis: our freeze of the collector kept garbage, so the run starts over")
             self.needs_thaw = True
-            self.extension = RunExtension(recording.extension.period, now, beyond=True)
+            self.extension = RunExtension(recording.extension.period, now, restarts=True)
         else:
             self.extension = self._extension(decision, now, last_step)
 
-    def post_mortem(self, decision: Decision) -> Decision:
-        """Diagnoses without a further step, and returns the decision on what is not exempted."""
+    def post_mortem(self, decision: Decision) -> None:
+        """Diagnoses without a further step."""
         recording, earlier = decision.shapes.recording, self._diagnosis
         if earlier and earlier.has_a_line:
-            return decision
+            return
         terms = Terms(now=recording.steps)
         if diagnosis := self._begin(decision, terms, recording.totals.pace or 0.0):
             diagnosis.may_experiment = True  # The loop is over.
@@ -148,9 +154,11 @@ class Investigation:
             if earlier and earlier.causes and not diagnosis.causes:
                 self._diagnosis = earlier
             if self._exempt(diagnosis):
-                exempted = [one.cause for one in self._exempted]
-                diagnosis.causes = [cause for cause in diagnosis.causes if cause not in exempted]
-        return decide(self.amended(recording), self._settings)
+                self._drop_exempted_causes(diagnosis)
+
+    def _drop_exempted_causes(self, diagnosis: Diagnosis) -> None:
+        exempted = [one.cause for one in self._exempted]
+        diagnosis.causes = [cause for cause in diagnosis.causes if cause not in exempted]
 
     def _steps_in_reach(self, schedule: Schedule, now: int, pace: float) -> float:
         """Returns how far the run could go on, and still have the steps for a new verdict."""
@@ -173,7 +181,7 @@ class Investigation:
             return None
         self._diagnosis = Diagnosis(
             leak,
-            Budget(self._settings.diagnose_seconds, steps_left, pace),
+            SearchBudget(self._settings.diagnose_seconds, steps_left, pace),
             self._roots,
             self._may_experiment,
             self._probes.thaw,
@@ -258,7 +266,7 @@ class Investigation:
         return garbage.was_frozen(diagnosis, live_before)
 
     def _extension(self, decision: Decision, now: int, last_step: float) -> RunExtension:
-        """Returns the way to a limit that is only claimed, or past growth that has just ended."""
+        """Returns an extension that runs past an unproven limit, or measures after a pause."""
         recording, diagnosis = decision.shapes.recording, self._diagnosis
         claims = exemptions.unproven(self.exemptions, decision.shapes.start)
         halfway = (now + last_step) / 2
@@ -268,13 +276,14 @@ class Investigation:
         if limits and not decision.leaks:
             start = max(int(_MARGIN * max(limits)), now)
         elif diagnosis and not diagnosis.causes and (diagnosis.clues.paused or _settles(decision)):
-            # In a run that was any shorter than the first, a mere pause would pass.
+            # A mere pause would pass in a much shorter run than the first. A run covers three
+            # periods, so this period makes the second run three quarters as long.
             period, start = max(period, recording.steps // 4), now
         else:
             return RunExtension()
         debug.log(f"diagnosis: the run should go on to step {start}, and can to {last_step:.0f}")
         return (
-            RunExtension(period, start, beyond=True) if 0 < start <= last_step else RunExtension()
+            RunExtension(period, start, restarts=True) if 0 < start <= last_step else RunExtension()
         )
 
 
@@ -283,7 +292,7 @@ def _growth_within_an_epoch(decision: Decision) -> Leak | None:
     shapes = decision.shapes
     if decision.judgement is not Judgement.UNDER:
         return None
-    for live in shapes.lives:
+    for live in shapes.live_signals:
         if sawtooth := shapes.sawtooth(live):
             swing = np.ptp(shapes[s.CHILDREN].y) if s.CHILDREN in shapes else 0
             in_children = live == s.LIVE and swing > sawtooth.rate * sawtooth.cycle / 3

@@ -133,9 +133,9 @@ def _is_torch_module(kind: Any) -> bool:
 
 @_per_type
 def is_harness(kind: Any) -> bool:
-    """Returns True for a class of ours, of pytest's or of another test tool's."""
+    """Returns True for a class of ours, or of pytest and its like."""
     module = str(getattr(kind, "__module__", ""))
-    return ownership.is_ours(module) or ownership.is_test_tool(module)
+    return ownership.is_ours(module) or ownership.is_test_runner(module)
 
 
 @_per_type
@@ -167,7 +167,7 @@ def _package_of(kind: type) -> str:
 
 
 def is_boundary(value: Any) -> bool:
-    """Returns True for library code and a test tool's objects, which would lead everywhere."""
+    """Returns True for library code and the test runner's objects, which would lead everywhere."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
         table = attributes(value)

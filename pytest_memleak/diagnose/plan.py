@@ -15,9 +15,9 @@ from ..probes.workers import Request, SharedPage
 from ..support import debug
 from ..support.errors import from_a_signal_handler
 from ..support.unpatched import time
-from . import objects, pace, workers
+from . import evenness, objects, workers
 from .by_line import cuda, handles, native, python_heap
-from .diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, OutOfBudget, Steps
+from .diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, FurtherSteps, OutOfBudget
 from .heap_diff import post_mortem
 from .heap_diff import search as holders
 from .survivors import garbage, retained, storages
@@ -51,7 +51,7 @@ def leaves_handles(diagnosis: Diagnosis) -> bool:
 
 
 def may_keep_batches(diagnosis: Diagnosis) -> bool:
-    """A worker's batch holds a descriptor, and for those the holder says more than the line."""
+    """Returns True if descriptors grow with shared memory, as when a loader's batches are kept."""
     leak = diagnosis.leak
     return leaves_handles(diagnosis) and leak.is_mostly(leak.rate_of(s.SHARED))
 
@@ -80,12 +80,12 @@ def profiler_is_on(diagnosis: Diagnosis) -> bool:
     return is_live_host_memory(diagnosis) and profiler_records()
 
 
-def may_be_even(diagnosis: Diagnosis) -> bool:
+def has_no_buffer_in_the_way(diagnosis: Diagnosis) -> bool:
     return is_live_host_memory(diagnosis) and not diagnosis.clues.buffered
 
 
-def may_be_uneven(diagnosis: Diagnosis) -> bool:
-    """A leak that comes every so many steps, or passes through a buffer, misleads a short look."""
+def is_not_shown_to_be_even(diagnosis: Diagnosis) -> bool:
+    """Returns True unless short stretches of steps were seen to gain at the leak's rate."""
     return not diagnosis.clues.is_even
 
 
@@ -94,7 +94,7 @@ def has_suspects(diagnosis: Diagnosis) -> bool:
 
 
 def may_be_unowned(diagnosis: Diagnosis) -> bool:
-    """A compiled object that is kept says more than the line that allocates its memory."""
+    """Returns True unless a compiled object was found to be kept, which owns the memory."""
     has_an_owner = any(isinstance(cause, retained.OpaqueObject) for cause in diagnosis.causes)
     return is_live_host_memory(diagnosis) and not has_an_owner
 
@@ -103,7 +103,7 @@ class Search(NamedTuple):
     """A row of the table."""
 
     name: str  # for the debug log
-    run: Callable[[Diagnosis], Steps | None]  # a generator, if it takes steps
+    run: Callable[[Diagnosis], FurtherSteps | None]  # a generator, if it takes steps
     applies: Callable[[Diagnosis], bool]
     looks_for: str = ""  # for a report that has no cause to name
 
@@ -125,8 +125,8 @@ SEARCHES = (
     Search("holders", holders.over_a_short_gap, always, _A_HOLDER),
     Search("holders over a cycle", holders.over_a_cycle, passes_through_a_buffer),
     Search("profiler", native.find_profiler, profiler_is_on),
-    Search("pace", pace.check, may_be_even),
-    Search("holders over long gaps", holders.over_long_gaps, may_be_uneven),
+    Search("evenness", evenness.check, has_no_buffer_in_the_way),
+    Search("holders over long gaps", holders.over_long_gaps, is_not_shown_to_be_even),
     # Compiled code keeps Python's objects.
     Search("surviving tensors", storages.find, is_live_memory, _A_SURVIVOR),
     Search("holders in old items", holders.in_old_items, has_suspects),
@@ -137,11 +137,11 @@ SEARCHES = (
         "Python's heap", python_heap.find, may_be_unowned, "Python objects held by an extension"
     ),
     Search("malloc", native.find, may_be_unowned, "a single line or module that leaks natively"),
-    Search("holders at any cost", holders.over_untried_gaps, always),
+    Search("holders over untried gaps", holders.over_untried_gaps, always),
 )
 
 
-def diagnose(diagnosis: Diagnosis) -> Steps:
+def diagnose(diagnosis: Diagnosis) -> FurtherSteps:
     """Runs each search that applies, until the growth is explained or the budget is spent."""
     leak = diagnosis.leak
     debug.log(f"diagnosis: begins for {leak}, with {diagnosis.budget}")

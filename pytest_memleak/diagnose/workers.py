@@ -9,7 +9,7 @@ from .. import signals as s
 from ..compat.torch_private import loaded
 from ..probes.workers import Request, SharedPage
 from . import causes
-from .diagnosis import Budget, CannotTell, Diagnosis, Leak, Steps
+from .diagnosis import CannotTell, Diagnosis, FurtherSteps, Leak, SearchBudget
 
 _SHARE_OF_TIME = 0.75  # for the worker, so that what it has found by then still arrives
 _MAX_BYTES = 500_000_000  # that a worker may leak meanwhile
@@ -22,7 +22,7 @@ def rate_in_children(leak: Leak) -> float:
     return max(rate, leak.rate) if leak.signal == s.CHILDREN_RESIDENT else rate
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Takes steps, so that the workers keep fetching, until one of them answers."""
     page, leak, budget = SharedPage.current, diagnosis.leak, diagnosis.budget
     if page is None or not page.workers():
@@ -53,7 +53,7 @@ def leave_children(diagnosis: Diagnosis) -> None:
 def requested_diagnosis(dataset: Any, request: Request, may_experiment: bool) -> Diagnosis:
     """Returns the diagnosis that `find` has asked this worker for."""
     leak = Leak(s.LIVE, request.rate, {s.HEAP: request.rate})
-    budget = Budget(request.seconds, min(_MAX_BYTES / request.rate, request.fetches))
+    budget = SearchBudget(request.seconds, min(_MAX_BYTES / request.rate, request.fetches))
     return Diagnosis(leak, budget, {"dataset": dataset}, may_experiment)
 
 

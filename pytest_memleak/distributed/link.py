@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..result import Result
 from ..support.codec import decode, encode
-from ..verdict.health import RankReport
+from ..verdict.rank_report import RankReport
 
 
 class Ballot(NamedTuple):

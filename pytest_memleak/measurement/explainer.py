@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
 from .. import signals as s
 from ..diagnose import peak
+from ..diagnose.diagnosis import FurtherSteps
 from ..diagnose.investigation import Investigation
 from ..diagnose.sandbox import in_a_copy
 from ..probes import heap
@@ -22,11 +22,8 @@ from ..verdict import baseline, ongoing
 from ..verdict.decide import Decision, Shapes, decide
 from ..verdict.rules import Judgement
 from ..verdict.schedule import Schedule
+from .inputs import Context, Policy, Workload
 from .sampler import Sampler
-from .setup import Context, Policy, Workload
-
-# A generator that yields whenever it wants the loop to take one more step.
-FurtherSteps = Generator[None, None, None]
 
 _MOST_EARLY_DIAGNOSES = 3  # The first growth may be a cache's. An established leak gets one more.
 _LONGEST_PERIOD = 1 / 8  # of the run; the peak of a longer one would take too many further steps
@@ -43,8 +40,9 @@ def wants_a_step(further_steps: FurtherSteps | None) -> bool:
 class Explainer:
     """Decides what a measurement needs explained, and keeps what was found.
 
-    `explain_early` and `explain` give the further steps for that. Once those have ended or have
-    been closed, `take_stock` keeps their findings, and `add_findings` puts them in a recording.
+    Growth goes to an `Investigation`, and a peak to `diagnose.peak`. Both need further steps.
+    `explain_early` and `explain` give those. Once they have ended or have been closed,
+    `keep_findings` keeps what was found, and `add_findings` puts that in a recording.
     """
 
     def __init__(
@@ -76,7 +74,7 @@ class Explainer:
         return tuple(self._investigation.exemptions)
 
     @property
-    def must_pass_a_limit(self) -> bool:
+    def must_run_past_a_limit(self) -> bool:
         """Whether growth was exempted for a limit that only a longer run can show to work."""
         return bool(self.extension.start) and any(one.claim for one in self.exemptions)
 
@@ -120,7 +118,7 @@ class Explainer:
                     steps += 1
                     if not wants_a_step(unfinished):
                         break
-            self.take_stock()
+            self.keep_findings()
         decision = decide(self.add_findings(recording), self._settings)
         suspect = ongoing.suspect(decision, self._context.baseline)
         # A pass is searched for what each epoch keeps, unless its length is fixed.
@@ -144,9 +142,9 @@ class Explainer:
         """Looks for a leak's holder in the heap as it is, when no step is left to take."""
         if self._may_diagnose and self._policy.may_collect and decision.leaks:
             self._investigation.post_mortem(decision)
-            self.take_stock()
+            self.keep_findings()
 
-    def take_stock(self) -> None:
+    def keep_findings(self) -> None:
         """Keeps what the last diagnosis has found, whether it was finished or not."""
         explanation = self._investigation.explanation(self._context.root)
         if explanation != Explanation() or self._explanation.is_current:
@@ -165,7 +163,7 @@ class Explainer:
 
     def close(self) -> None:
         """Lets go of the user's objects, so that a failed test's leak does not live on in us."""
-        self._investigation.forget_diagnosis()
+        self._investigation.close()
         self._workload = Workload()
         self._copies.close()
 
@@ -178,11 +176,14 @@ class Explainer:
                 self._investigation.note_old_objects()  # The loop may end before the search does.
         elif self._may_fork(suspect.shapes):
             step = self._workload.step
-        yield from self._investigation.search(suspect, steps, limits, sampler.pace, step)
+        yield from self._investigation.investigate(suspect, steps, limits, sampler.pace, step)
         self.extension, self._retry_at_step = self._investigation.extension, 2 * sampler.steps
 
     def _may_fork(self, shapes: Shapes) -> bool:
-        """A copy would lack the threads at work, and would share the peers and the workers."""
+        """Returns True if a forked copy could take the steps just as this process does.
+
+        It would lack any other thread that works, and would share the other ranks and the workers.
+        """
         if not self._policy.may_experiment or self._context.link.world_size > 1:
             return False
         if any(spec in shapes and shapes[spec].y.any() for spec in (s.PROCESSES, s.SHARED)):

@@ -7,8 +7,8 @@ from ..result import RankResult, Result
 from ..support import text
 from ..support.unpatched import time
 from ..verdict.conclude import conclude, has_failed
-from ..verdict.health import RankReport
 from ..verdict.merge import merge
+from ..verdict.rank_report import RankReport
 from .measurement import Measurement, Stage
 
 _WHY_IT_WENT_ON = (
@@ -22,7 +22,7 @@ def is_incidental(measurement: Measurement, error: BaseException) -> bool:
 
     The failure then stands, and the error is a remark under it.
     """
-    if not (measurement.has_verdict and isinstance(error, Exception)):
+    if not (measurement.sampling_has_ended and isinstance(error, Exception)):
         return False
     measurement.end()  # This settles which growth the diagnosis has exempted so far.
     return has_failed(measurement.recording(), measurement.settings, measurement.context.baseline)
@@ -74,7 +74,7 @@ def _with_remark(report: RankReport, error: BaseException | None) -> RankReport:
     if error is None:
         return report
     remark = f"The diagnosis ended early, as a further step raised {error!r:.200}."
-    return replace(report, diagnosis=(*report.diagnosis, remark))
+    return replace(report, remarks=(*report.remarks, remark))
 
 
 def _report_of_an_error(measurement: Measurement, error: BaseException) -> RankReport:

@@ -25,7 +25,7 @@ class Pressure(NamedTuple):
     """What the guard makes of a sample."""
 
     capped: tuple[s.SignalSpec, ...] = ()  # signals that have grown enough to settle the verdict
-    urgent: bool = False  # One of them has taken half of the room that it had.
+    urgent: bool = False  # One of them has gained as much as is still free, or half its room.
     hurry: bool = False  # The next sample must come sooner than the schedule says.
 
 
@@ -65,7 +65,7 @@ class Guard:
 
 
 def _cap(spec: s.SignalSpec, room: float, step: int, schedule: Schedule) -> float:
-    """Returns the gain that may end the run. One of a given length ends only for lack of room."""
+    """Returns the gain that may end the run. A fixed-length run ends only for lack of room."""
     settling = _EXACT_SETTLING_STEPS if spec.exact else _RESIDENT_SETTLING_STEPS
     if step - schedule.warmup < settling or not schedule.adaptive:
         return room

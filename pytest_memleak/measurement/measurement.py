@@ -4,6 +4,7 @@ import contextlib
 import enum
 from dataclasses import replace
 
+from ..diagnose.diagnosis import FurtherSteps
 from ..diagnose.sandbox import is_a_copy
 from ..distributed import collectives
 from ..distributed.link import Ballot, Link, PeerLeft
@@ -19,20 +20,20 @@ from ..verdict.decide import Decision, decide
 from ..verdict.ongoing import GrowthSoFar
 from ..verdict.schedule import Schedule
 from . import environment, out_of_memory
-from .explainer import Explainer, FurtherSteps, wants_a_step
+from .explainer import Explainer, wants_a_step
+from .inputs import Context, Policy, Workload
 from .sampler import Sampler
-from .setup import Context, Policy, Workload
 
 
 class Stage(enum.Enum):
     """What a measurement does with the next step."""
 
     NEW = enum.auto()  # It has not started.
-    MEASURING = enum.auto()  # It takes samples.
-    DIAGNOSING = enum.auto()  # It takes samples, and looks for the cause of the growth so far.
-    EXPLAINING = enum.auto()  # The verdict is in, and it looks for the cause.
-    DONE = enum.auto()  # It has its verdict, and wants no more steps.
-    CUT_SHORT = enum.auto()  # The loop ended before the verdict, which rests on the steps taken.
+    SAMPLING = enum.auto()  # It takes samples, and judges them.
+    SAMPLING_AND_DIAGNOSING = enum.auto()  # It also looks for the cause of the growth so far.
+    DIAGNOSING = enum.auto()  # The sampling has ended, and it looks for the cause of what it saw.
+    DONE = enum.auto()  # It wants no more steps.
+    CUT_SHORT = enum.auto()  # The loop ended first, so the verdict rests on the steps taken.
 
 
 class Measurement:
@@ -40,14 +41,20 @@ class Measurement:
 
     It moves through these stages:
 
-        NEW -> MEASURING -> EXPLAINING -> DONE
-                 |   ^          |
-                 v   |          +-> MEASURING again, to pass a buffer's limit
-               DIAGNOSING
+        NEW -> SAMPLING -> DIAGNOSING -> DONE
 
-    It is in DIAGNOSING only if its policy diagnoses early. If the loop ends in MEASURING or
-    DIAGNOSING, `end` leads to CUT_SHORT. In any stage after NEW, `recording` returns all that is
-    known so far, and `verdict.conclude` makes a result of that.
+    A clean run has nothing to diagnose, and goes through DIAGNOSING within one tick. There are
+    three other moves:
+
+    - If the loop may end at any time, the policy is to diagnose early. Growth then leads from
+      SAMPLING to SAMPLING_AND_DIAGNOSING. That leads back once the diagnosis is over, or on to
+      DIAGNOSING if the sampling is over first.
+    - DIAGNOSING leads back to SAMPLING if measuring anew would settle the verdict: the growth has
+      a limit that the run can get past, or has paused, or came from our freeze of the collector.
+    - If the loop ends during the sampling, `end` leads to CUT_SHORT.
+
+    In any stage after NEW, `recording` returns all that is known so far, and `verdict.conclude`
+    makes a result of that.
     """
 
     def __init__(
@@ -94,7 +101,7 @@ class Measurement:
         )
         self._explainer = Explainer(settings, setup, self._probes, policy, context, workload)
         self._growth = GrowthSoFar(settings, self.began)
-        self._further_steps: FurtherSteps | None = None  # while DIAGNOSING or EXPLAINING
+        self._further_steps: FurtherSteps | None = None  # of a diagnosis that is under way
         self._final: Recording | None = None  # once the sampling has ended
         self._out_of_memory: OutOfMemory | None = None
         self._collectives_before, self._most_collectives = 0, 0
@@ -102,12 +109,12 @@ class Measurement:
 
     @property
     def wants_steps(self) -> bool:
-        return self.stage in (Stage.MEASURING, Stage.DIAGNOSING, Stage.EXPLAINING)
+        return self.stage in (Stage.SAMPLING, Stage.SAMPLING_AND_DIAGNOSING, Stage.DIAGNOSING)
 
     @property
-    def has_verdict(self) -> bool:
-        """Whether the sampling has come to its own end, so that no step can change the verdict."""
-        return self.stage in (Stage.EXPLAINING, Stage.DONE)
+    def sampling_has_ended(self) -> bool:
+        """Whether the sampling has come to its own end, so that further steps only diagnose."""
+        return self.stage in (Stage.DIAGNOSING, Stage.DONE)
 
     @property
     def ending(self) -> Ending:
@@ -130,36 +137,36 @@ class Measurement:
         self._collectives_before = collectives.started()
         self._explainer.note_other_threads()
         self._sampler.start()
-        self._enter(Stage.MEASURING)
+        self._enter(Stage.SAMPLING)
 
     def tick(self, is_tentative: bool = False) -> None:
         """Counts a finished step, and does with it what the stage says.
 
-        A tentative step stands in until steps of a better kind come. Growth in such steps is not
-        diagnosed early.
+        A step is tentative if it is a call of a module in a job whose optimizer has yet to step.
+        This measurement will then likely be discarded, so growth is not diagnosed early.
         """
         if not self.wants_steps:
             return
         self.steps += 1
         if not is_a_copy():
-            self._after_step(self.steps, self._sampler.rate, self.has_verdict)
-        if self.stage is Stage.MEASURING:
-            self._measure(is_tentative)
-        elif self.stage is Stage.DIAGNOSING:
-            self._diagnose()
+            self._after_step(self.steps, self._sampler.mb_per_1k, self.sampling_has_ended)
+        if self.stage is Stage.SAMPLING:
+            self._sample(is_tentative)
+        elif self.stage is Stage.SAMPLING_AND_DIAGNOSING:
+            self._sample_and_diagnose()
         else:
-            self._explain()
+            self._diagnose()
 
     def end(self, error: BaseException | None = None) -> None:
         """Notes that the loop takes no more steps, because of `error` if one is given."""
         self._probes.release_reserve()
         self.stop_tracing()
-        if self.stage is Stage.EXPLAINING:
-            self._explainer.take_stock()
+        if self.stage is Stage.DIAGNOSING:
+            self._explainer.keep_findings()
             self._enter(Stage.DONE)
         elif self.wants_steps:
-            if self.stage is Stage.DIAGNOSING:
-                self._end_diagnosis()
+            if self.stage is Stage.SAMPLING_AND_DIAGNOSING:
+                self._end_early_diagnosis()
             self._sampler.cut_short()
             self._final = self._read_recording()
             if error is None:
@@ -199,9 +206,9 @@ class Measurement:
         sampled = self._probes.peak_at_last_sample
         return self._probes.keep_peak() - sampled if sampled else 0
 
-    def _measure(self, is_tentative: bool) -> None:
+    def _sample(self, is_tentative: bool) -> None:
         if self._sampler.tick():
-            self._begin_explaining()
+            self._end_sampling()
         elif self.policy.diagnoses_early and self._growth.is_due(self.steps, self._sampler.now):
             self._judge_growth_so_far(is_tentative)
 
@@ -215,31 +222,31 @@ class Measurement:
             )
         if self._further_steps:
             self._probes.begin_diagnosis(self.steps, decision.shapes.gross_rates)
-            self._enter(Stage.DIAGNOSING)
+            self._enter(Stage.SAMPLING_AND_DIAGNOSING)
         else:
             self.context.on_change()
 
-    def _diagnose(self) -> None:
+    def _sample_and_diagnose(self) -> None:
         self._sampler.pause_looking_ahead()
         if not wants_a_step(self._further_steps):
-            self._end_diagnosis()
-            if self._explainer.must_pass_a_limit:
+            self._end_early_diagnosis()
+            if self._explainer.must_run_past_a_limit:
                 self._resume(self._explainer.extension)
             else:
                 self._sampler.skip()
-                self._enter(Stage.MEASURING)
+                self._enter(Stage.SAMPLING)
         elif tracer.at_work():
             self._sampler.skip()  # What a sample allocates would be charged to the user's line.
         elif self._sampler.tick(is_slowed=True):
-            self._begin_explaining()
+            self._end_sampling()
 
-    def _end_diagnosis(self) -> None:
+    def _end_early_diagnosis(self) -> None:
         self._further_steps = None
-        self._explainer.take_stock()
+        self._explainer.keep_findings()
         self._probes.end_diagnosis(self.steps)
         self._sampler.exemptions = self._explainer.exemptions
 
-    def _begin_explaining(self) -> None:
+    def _end_sampling(self) -> None:
         self._final = self._read_recording()
         decision = self._decide()
         debug.log(
@@ -253,10 +260,10 @@ class Measurement:
         self._further_steps = self._explainer.explain(
             self._final, self.steps, self._sampler, unfinished=self._further_steps
         )
-        self._enter(Stage.EXPLAINING)
-        self._explain()
+        self._enter(Stage.DIAGNOSING)
+        self._diagnose()
 
-    def _explain(self) -> None:
+    def _diagnose(self) -> None:
         """Goes on for as long as any rank wants further steps."""
         extension = RunExtension()
         with suppressed(PeerLeft):
@@ -264,29 +271,30 @@ class Measurement:
                 return
             wish = self._explainer.extension
             agreed = self._vote(Ballot(period=wish.period, start=wish.start))
-            extension = RunExtension(agreed.period, agreed.start, beyond=True)
+            extension = RunExtension(agreed.period, agreed.start, restarts=True)
         if extension.start:
             self._resume(extension)
         else:
             self.stop_tracing()
-            self._explainer.take_stock()
+            self._explainer.keep_findings()
             self._enter(Stage.DONE)
 
     def _resume(self, extension: RunExtension) -> None:
         debug.log(f"step {self.steps}: measuring anew, from step {extension.start}")
         self._final = self._further_steps = None
+        self._probes.end_diagnosis(self.steps)  # An early one may have outlasted the sampling.
         self._explainer.start_over()
         self._sampler.exemptions = self._explainer.exemptions
         self._sampler.resume(self.steps, extension)
-        self._enter(Stage.MEASURING)
+        self._enter(Stage.SAMPLING)
 
     def _enter(self, stage: Stage) -> None:
         debug.log(f"step {self.steps}: {self.context.name} is {stage.name}")
         self.stage = stage
         if not self.wants_steps:
             self._harness.close()
-        elif stage is Stage.EXPLAINING:
-            self._after_step(self.steps, self._sampler.rate, True)
+        elif stage is Stage.DIAGNOSING:
+            self._after_step(self.steps, self._sampler.mb_per_1k, True)
         self.context.on_change()
 
     def _decide(self) -> Decision:

@@ -6,7 +6,7 @@ from ..compat.torch_private import is_torch
 from ..probes.cuda import CudaProbe
 from ..recording import FullGpu, OutOfMemory
 from ..support.unpatched import os
-from .setup import Context
+from .inputs import Context
 
 # torch raises a plain RuntimeError for most of these, so only its text tells.
 _HOST_TEXTS = ("can't allocate memory", "not enough memory", "Cannot allocate memory", "bad_alloc")

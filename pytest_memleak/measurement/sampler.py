@@ -1,4 +1,4 @@
-"""Counts steps, takes samples, and says when the verdict is in."""
+"""Counts steps, takes samples, and says when there are enough of them."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ..signals import LIVE, Sample
 from ..support import debug
 from ..support.unpatched import time
 from ..verdict import coverage
-from ..verdict.decide import decide, rehearse, runaway_from
+from ..verdict.decide import decide, runaway_from, warm_up_numpy
 from ..verdict.rules import Judgement
 from ..verdict.schedule import DENSE_STEPS, Schedule
 from .guard import Guard, Pressure
@@ -21,7 +21,7 @@ from .table import Table
 
 # Between samples, the size of the process is checked now and then. A surge is sampled at once.
 _SURGE_BYTES = 64 * MB
-_CHECK_SECONDS = 0.04  # A process can fill about that much in this time.
+_CHECK_SECONDS = 0.04  # A process can fill about `_SURGE_BYTES` in this time.
 _UNGUARDED_CHECK_SECONDS = 0.16  # where the loop would not be stopped anyway
 _JUDGE_EVERY = 1.05  # times the length of the run when it was last judged
 _FREEZE_AFTER = (1, DENSE_STEPS)  # Most lasting objects are made by these steps.
@@ -48,7 +48,7 @@ class Sampler:
     ) -> None:
         """`vote` is for a rank that has peers. With `may_stop`, runaway growth ends the run."""
         self.steps = 0
-        self.rate = math.nan  # of live host bytes, when the samples were last judged
+        self.mb_per_1k = math.nan  # of live host bytes, when the samples were last judged
         self.ranks_are_in_step = True  # All ended at the same step, so they can take further ones.
         self.exemptions: tuple[Exemption, ...] = ()
         self._settings, self._setup, self._probes = settings, setup, probes
@@ -71,7 +71,7 @@ class Sampler:
         self._check_at_time = 0.0
         self._surge_at_bytes = math.inf
         self._deadline = math.inf
-        self._awaits_extension = False  # The least length has moved, and is not reached yet.
+        self._awaits_extension = False  # An extension has raised `min_steps`, which lies ahead.
 
     @property
     def now(self) -> float:
@@ -116,7 +116,7 @@ class Sampler:
         )
 
     def start(self) -> None:
-        rehearse()
+        warm_up_numpy()
         budget = self._settings.max_peak_cuda_mb
         self._probes.prepare(math.inf if budget is None else budget * MB)
         self._sample()
@@ -143,11 +143,11 @@ class Sampler:
         self._pace.count(is_slowed=True)
 
     def cut_short(self) -> None:
-        """Ends the run because the loop has ended, which makes it a loop that its user ends."""
+        """Ends the run because the loop has ended first. The rules of `Loop.THEIRS` then apply."""
         self._end(Ending.LENGTH)
         self.ranks_are_in_step = False
-        if self._setup.loop is Loop.SHARED:
-            self._setup = replace(self._setup, loop=Loop.USERS)
+        if self._setup.loop is Loop.EITHER:
+            self._setup = replace(self._setup, loop=Loop.THEIRS)
 
     def resume(self, steps: int, extension: RunExtension) -> None:
         """Measures anew from the start of `extension` on. The loop has taken `steps` by now."""
@@ -188,7 +188,11 @@ class Sampler:
         return self._end(Ending.CAP)
 
     def _size(self) -> float:
-        """Without a guard, surges serve to catch late growth, and address space shows that too."""
+        """Returns the size that is watched for a surge.
+
+        A guard needs resident memory. Without one, a surge only brings an early sample of late
+        growth, and address space shows that even before the memory is touched.
+        """
         address_space, resident = self._probes.quick_sample()
         return resident if self._guard else address_space
 
@@ -203,9 +207,9 @@ class Sampler:
         self._sample_at_step = self._schedule.sample_after(self.steps)
         if self.steps == DENSE_STEPS:  # The first steps are slower than the rest.
             self._pace.restart()
-        begins_anew = self._extension.beyond and 0 <= self._measured <= 1
+        begins_anew = self._extension.restarts and 0 <= self._measured <= 1
         if begins_anew:
-            self._deadline = math.inf  # It takes its least length, as any run does.
+            self._deadline = math.inf  # The clock starts again once it has taken `min_steps`.
         self._probes.collect(freeze=begins_anew or self.steps in _FREEZE_AFTER)
         pressure = self._sample()
         if self._schedule.adaptive and self._measured >= self._judge_at_measured:
@@ -219,7 +223,9 @@ class Sampler:
         except PeerLeft:
             self.ranks_are_in_step = False
             return self._end(Ending.CAP if is_capped else Ending.LENGTH)
-        if (extension := RunExtension(agreed.period, agreed.start, wish.beyond)) != self._extension:
+        if (
+            extension := RunExtension(agreed.period, agreed.start, wish.restarts)
+        ) != self._extension:
             self._extend(extension)
         return self._follow(agreed)
 
@@ -239,7 +245,7 @@ class Sampler:
             self._passed, self._awaits_extension, self._deadline = False, False, math.inf
         recording = self.recording()
         judgement, signal, shapes = decide(recording, self._settings)
-        # It went on for another rank. Growth since then must get the steps to show that it ends.
+        # A rank that has passed goes on for its peers. If it grows, it loses that pass.
         has_grown_since = (
             self._passed and decide(replace(recording, ending=Ending.LENGTH), self._settings).leaks
         )
@@ -247,7 +253,7 @@ class Sampler:
         if judgement is not Judgement.TOO_FEW:
             self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
             self._judge_at_measured = int(self._measured * _JUDGE_EVERY) + 1
-            self.rate = shapes.rate(LIVE) * 1000 / MB
+            self.mb_per_1k = shapes.rate(LIVE) * 1000 / MB
         if debug.is_on():
             debug.log(
                 f"step {self.steps}: {judgement.name} on {signal.name}, which gains "
@@ -257,7 +263,7 @@ class Sampler:
     def _wanted_extension(self) -> RunExtension:
         if not self._schedule.adaptive:
             return RunExtension()
-        if self._extension.beyond:
+        if self._extension.restarts:
             return self._extension
         seconds = min(self._deadline - time.monotonic(), self._settings.max_seconds)
         return self._lookahead.wanted_extension(self.steps, self._schedule, self.pace, seconds)
@@ -282,7 +288,7 @@ class Sampler:
         self._ending = ending
         self._lookahead.update_events(self.pace)
         if self._schedule.open_ended or self._measured < self._schedule.min_steps:
-            # The run did not go as planned, so it is judged for the events that it did get past.
+            # The run was not as long as planned. Its window is laid out for the events that it saw.
             events = self._lookahead.events
             covered = coverage.extension(events, self._settings, self._setup, 0, self.steps)
             self._extension = (
@@ -340,7 +346,10 @@ class _Lookahead:
     def wanted_extension(
         self, steps: int, schedule: Schedule, pace: float, seconds_left: float
     ) -> RunExtension:
-        """It wants nothing before the least length, by which the pace of the steps is known."""
+        """Returns the longer run that would cover the events, as far as the time allows.
+
+        It asks for none before `min_steps`, since only then is the pace of the steps known.
+        """
         predictor, least = self.predictor, schedule.warmup + schedule.min_steps
         has_news = predictor and predictor.changes != self._changes_at_wish
         if predictor and has_news and (steps >= least or any(self._wish)):

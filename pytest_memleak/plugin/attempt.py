@@ -18,7 +18,7 @@ from ..compat import pytest_private, torch_private
 from ..diagnose.plan import in_worker
 from ..distributed.devices import check_cuda
 from ..distributed.link import Link
-from ..measurement.setup import AfterStep, Context
+from ..measurement.inputs import AfterStep, Context
 from ..probes import workers
 from ..probes.collector import collector_on, stay_frozen
 from ..result import Result

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..compat import torch_private
 from ..distributed.devices import choose_device
-from ..measurement.setup import A_CALL, Workload
+from ..measurement.inputs import A_CALL, Workload
 from ..result import Result
 from ..steps import loops
 from ..support.errors import MemleakError
@@ -75,7 +75,7 @@ class Memleak:
         ) as workload:
             return self._test.call(workload)
 
-    def steps(self) -> loops.Steps:
+    def steps(self) -> loops.StepNumbers:
         """One step is a pass of your own loop: `for i in memleak.steps()`, or `async for`."""
         return self._test.loop(Workload("a pass of the loop over memleak.steps()"))
 

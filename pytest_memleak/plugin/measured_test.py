@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ..command.watcher import Command, Watcher
 from ..compat import torch_private
 from ..measurement.finish import finish, is_incidental
+from ..measurement.inputs import Context, Policy, Workload
 from ..measurement.measurement import Measurement
-from ..measurement.setup import Context, Policy, Workload
 from ..recording import Loop
 from ..result import Result
 from ..settings import Settings
@@ -45,9 +45,9 @@ class MeasuredTest:
         self._watcher: LoopWatcher | None = None
 
     @property
-    def has_verdict(self) -> bool:
-        """Whether the steps that are still taken only serve to explain the verdict."""
-        return self._measurement is not None and self._measurement.has_verdict
+    def sampling_has_ended(self) -> bool:
+        """Whether the steps that are still taken only serve a diagnosis."""
+        return self._measurement is not None and self._measurement.sampling_has_ended
 
     def call(self, workload: Workload) -> Result:
         """Calls the workload's step until the measurement is done."""
@@ -62,10 +62,10 @@ class MeasuredTest:
         assert self.result
         return self.result
 
-    def loop(self, workload: Workload) -> loops.Steps:
+    def loop(self, workload: Workload) -> loops.StepNumbers:
         """Returns the steps for the test's own loop."""
         self._claim()
-        return loops.Steps(self._begin(workload, Loop.OURS), when_done=self.end)
+        return loops.StepNumbers(self._begin(workload, Loop.OURS), when_done=self.end)
 
     @contextlib.contextmanager
     def watch(self, target: object, stop: bool) -> Iterator[None]:
@@ -139,7 +139,7 @@ class MeasuredTest:
         return self._measurement
 
     def _begin_watching(self, target: object, stop: bool) -> LoopWatcher:
-        loop = Loop.SHARED if stop else Loop.USERS
+        loop = Loop.EITHER if stop else Loop.THEIRS
         watcher = LoopWatcher(target, stop, lambda workload: self._begin(workload, loop))
         self._claim()
         watcher.start()

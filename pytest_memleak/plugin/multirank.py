@@ -25,8 +25,8 @@ from ..settings import Settings
 from ..support import codec, text
 from ..support.errors import MemleakError
 from ..support.unpatched import os
-from ..verdict.health import RankReport
 from ..verdict.merge import merge
+from ..verdict.rank_report import RankReport
 from . import records
 
 # Our launcher ends a hang with every rank's stack, so torch must wait longer than that does.

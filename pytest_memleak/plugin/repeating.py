@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from ..compat import pytest_private
-from ..measurement.setup import Workload
+from ..measurement.inputs import Workload
 from ..recording import Setup
 from ..settings import Settings
 from ..support import text
@@ -76,7 +76,7 @@ def _repeat_test(item: pytest.Function, test: MeasuredTest) -> None:
 
     def step() -> None:
         __tracebackhide__ = True
-        if not test.has_verdict:
+        if not test.sampling_has_ended:
             pace.refuse_if_too_slow()
         with pace.timed():
             if next(runs):

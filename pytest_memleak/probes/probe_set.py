@@ -172,7 +172,7 @@ class ProbeSet:
         self._may_freeze = False
 
     def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
-        """Takes all growth beyond `rates`, which are a step, for a diagnosis's own."""
+        """From now on, charges all growth beyond `rates`, in bytes a step, to the diagnosis."""
         self._overhead.begin(rates)
         self.keep_peak()
         for probe in self._probes:
@@ -180,6 +180,8 @@ class ProbeSet:
 
     def end_diagnosis(self, step: int) -> None:
         """Weighs what the diagnosis has left behind, which later samples then leave out."""
+        if not self._overhead.at_work:
+            return
         trend = self._overhead.end()
         self.collect(freeze=True)
         self._overhead.weigh_leftovers(trend, step, self._read_probes(step))

@@ -47,11 +47,11 @@ def call_repeatedly(measurement: Measurement) -> Exception | None:
     return None
 
 
-class Steps:
+class StepNumbers:
     """The numbers of a measurement's steps, for `for` and for `async for`."""
 
     def __init__(self, measurement: Measurement, when_done: Callable[[], object]) -> None:
-        self._numbers = _refusing_to_be_collected(_numbers(measurement, when_done))
+        self._numbers = _refusing_eager_use(_numbers(measurement, when_done))
         self.close = self._numbers.close
 
     def __iter__(self) -> Iterator[int]:
@@ -61,7 +61,7 @@ class Steps:
         __tracebackhide__ = True
         return next(self._numbers)
 
-    def __aiter__(self) -> "Steps":
+    def __aiter__(self) -> "StepNumbers":
         return self
 
     async def __anext__(self) -> int:
@@ -84,13 +84,13 @@ def _numbers(measurement: Measurement, when_done: Callable[[], object]) -> Itera
     when_done()
 
 
-def _refusing_to_be_collected(steps: Iterator[int]) -> Generator[int, None, None]:
+def _refusing_eager_use(steps: Iterator[int]) -> Generator[int, None, None]:
     """Yields the same steps, unless no work is done between them, as in `list(steps)`."""
     __tracebackhide__ = True
     current, following = _instructions_of_the_consumer(sys._getframe(1))
-    is_collected = False
+    is_eager = False
     if current in _ITERATES:
-        is_collected = current == "FOR_ITER" and following in ("LIST_APPEND", "SET_ADD")
+        is_eager = current == "FOR_ITER" and following in ("LIST_APPEND", "SET_ADD")
     elif sys.getprofile() is None:
         # A builtin asks for the steps. Whether it does any work shows in the calls between two.
         first, calls = next(steps), list[str]()
@@ -100,8 +100,8 @@ def _refusing_to_be_collected(steps: Iterator[int]) -> Generator[int, None, None
         finally:
             if not calls:
                 sys.setprofile(None)
-        is_collected = not calls
-    if is_collected:
+        is_eager = not calls
+    if is_eager:
         raise MemleakError(
             "memleak.steps() was collected before any work was done, as by list(), so nothing "
             "would be measured; loop over it directly: `for i in memleak.steps(): ...`"
@@ -111,13 +111,13 @@ def _refusing_to_be_collected(steps: Iterator[int]) -> Generator[int, None, None
 
 def _instructions_of_the_consumer(frame: FrameType) -> tuple[str, str]:
     """Returns the instruction that asks for a step, and the first after it that does something."""
-    if frame.f_globals is globals() and frame.f_back:  # It asks through a method of `Steps`.
+    if frame.f_globals is globals() and frame.f_back:  # It asks through a method of `StepNumbers`.
         frame = frame.f_back
     instructions = list(dis.get_instructions(frame.f_code))
-    done = [one.opname for one in instructions if one.offset <= frame.f_lasti]
-    ahead = (one.opname for one in instructions[len(done) :])
+    so_far = [one.opname for one in instructions if one.offset <= frame.f_lasti]
+    ahead = (one.opname for one in instructions[len(so_far) :])
     working = itertools.dropwhile(lambda name: name.startswith(_MOVES_A_VALUE), ahead)
-    return done[-1], next(working, "")
+    return so_far[-1], next(working, "")
 
 
 def _note_the_first_call(frame: FrameType, event: str, calls: list[str]) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from ..compat import torch_private
 from ..compat.torch_private import is_torch
+from ..measurement.inputs import Workload
 from ..measurement.measurement import Measurement
-from ..measurement.setup import Workload
 from ..recording import BY_OPTIMIZER, Ending
 from ..support.errors import MemleakError
 from .torch_hooks import BY_WATCHED_MODULE, TorchHooks

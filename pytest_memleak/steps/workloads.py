@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..measurement.setup import Workload
+from ..measurement.inputs import Workload
 from ..support.errors import MemleakError
 from . import model_state
 from .model_state import tensors_in

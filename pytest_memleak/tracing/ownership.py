@@ -29,7 +29,8 @@ FRAMEWORKS = (
     "transformers",
 )
 _OUR_PACKAGE = "pytest_memleak"
-_TEST_TOOLS = frozenset({"hypothesis", "_pytest", "pluggy", "coverage", "xdist", "execnet"})
+_TEST_RUNNERS = frozenset({"_pytest", "pluggy", "coverage", "xdist", "execnet"})
+_TEST_TOOLS = _TEST_RUNNERS | {"hypothesis"}
 _WITHOUT_A_TRAINING_LOOP = frozenset(
     {
         *("torch", "numpy", "sympy", "triton", "pandas", "scipy", "PIL", "tqdm", "rich", "psutil"),
@@ -81,8 +82,13 @@ def is_our_frame(frame: FrameType) -> bool:
 
 
 def is_test_tool(module_name: str) -> bool:
-    """Returns True for a module of pytest or of a tool that runs tests, and not the user's."""
+    """Returns True for a module of a tool such as pytest or Hypothesis, and not the user's."""
     return _top_level(module_name) in _TEST_TOOLS and not is_user_module_name(module_name)
+
+
+def is_test_runner(module_name: str) -> bool:
+    """Returns True for a test tool whose objects lead to the whole test session."""
+    return _top_level(module_name) in _TEST_RUNNERS and is_test_tool(module_name)
 
 
 @functools.cache

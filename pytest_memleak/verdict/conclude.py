@@ -8,7 +8,7 @@ from ..settings import Settings
 from ..support import debug
 from . import health, ongoing, out_of_memory, peak_findings, summary
 from .decide import Decision, decide, late_growth
-from .health import RankReport
+from .rank_report import RankReport
 from .rules import Judgement
 
 _NO_DIAGNOSIS = "No diagnosis of this growth was finished."
@@ -19,7 +19,8 @@ def conclude(
 ) -> RankReport:
     """Returns the verdict with its figures, findings and health checks.
 
-    If the rate is worse than that of `baseline`, the findings are kept for the comparison.
+    If the rate is worse than that of `baseline`, the findings are kept for the comparison. `died`
+    says that the process did not end in order, so that a few steps may be all there is to judge.
     """
     decision = final_decision(recording, settings, died)
     result = replace(summary.rank_result(decision), step_peak=recording.step_peak)
@@ -27,18 +28,18 @@ def conclude(
         result = out_of_memory.explain(recording.out_of_memory, decision, result)
     debug.log(f"rank {result.rank} concludes {result.verdict} after {result.steps} steps")
     explanation = recording.explanation
-    causes = explanation.findings if explanation.is_current else ()
+    current = explanation.findings if explanation.is_current else ()
     report = RankReport(result, (), tuple(health.of_rank(decision.shapes)), recording.totals)
     if result.verdict == "over_peak":
         report = replace(report, findings=peak_findings.of(result))
     elif result.verdict == "leak":
         is_missing = settings.diagnose_seconds > 0 and not explanation.is_current
         remarks = explanation.remarks or ((_NO_DIAGNOSIS,) if is_missing else ())
-        report = replace(report, findings=causes, diagnosis=remarks)
+        report = replace(report, findings=current, remarks=remarks)
     elif decision.judgement is Judgement.UNDER:
         checks = health.within_epoch(decision.shapes, recording.step_is, explanation.findings)
         has_regressed = not explanation.within_epoch and ongoing.suspect(decision, baseline)
-        findings = causes if has_regressed else ()
+        findings = current if has_regressed else ()
         report = replace(report, findings=findings, checks=(*report.checks, *checks))
     return replace(report, findings=tuple(replace(f, rank=result.rank) for f in report.findings))
 

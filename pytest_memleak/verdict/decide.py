@@ -1,7 +1,9 @@
-"""Combines the signals of one recording into a decision: go on, pass, or leak.
+"""Judges one recording. `decide` fits each signal, judges each by its rule, and takes the worst.
 
-`decide` is the way in. It fits each signal (`Shapes`), judges each by the rule for its kind, and
-takes the worst judgement.
+While the run can go on, growth is only `Judgement.OPEN`, since it may be a cache that is filling.
+It becomes a leak once the recording has an `Ending`. Some functions here therefore judge by an
+ending that the run does not have, to ask what would be concluded if it had. `Ending.CAP` asks
+whether growth is a leak as it stands, and `Ending.NONE` whether the run could stop with a pass.
 """
 
 import functools
@@ -31,27 +33,18 @@ from .rules import (
 from .schedule import Schedule
 from .shape import Sawtooth, Shape
 
-__all__ = [
-    "FEWEST_SAMPLES",
-    "Decision",
-    "Shapes",
-    "decide",
-    "late_growth",
-    "rehearse",
-    "runaway_from",
-]
-
-# A coarse signal takes this many steps to show a leak of the default budget's size.
+# Resident memory and the GPU driver's count move in large pieces. They take this many steps to show
+# a leak of the default budget's size.
 _COARSE_STEPS = 1024
 # The driver hands out 2 MiB at a time, so a leak shows only in a window that gains more.
 _DRIVER_GRAIN = 1.1 * 2 * 2**20
-# From this many bytes a step on, something is kept that could pin holes in the heap.
+# If the step keeps this many bytes, its small blocks could stop malloc from reusing free space.
 _PINNING_RATE = 4
-# Lower teeth would not matter even in an epoch that is a thousand times as long.
+# A sawtooth that is lower than this would not matter even if the epoch were 1,000 times as long.
 _LEAST_TOOTH_BYTES = 1_000_000
-# Short teeth show only in this first share of a run, where samples lie closest.
+# A sawtooth with a short cycle shows only in this first share of a run, where samples lie closest.
 _DENSE_SHARE = 0.25
-# Late growth must be more than a job's last actions take, or the first steps of one that died.
+# Late growth must exceed what a job allocates as it starts or shuts down.
 _LATE_BYTES = 50_000_000
 # One growth that is under this share of another does not account for it.
 _ACCOUNTS_FOR_SHARE = 0.25
@@ -96,7 +89,7 @@ class Shapes(dict[SignalSpec, Shape]):
         return {spec: shape.drift.rate for spec, shape in self.gross.items()}
 
     @property
-    def lives(self) -> list[SignalSpec]:
+    def live_signals(self) -> list[SignalSpec]:
         """The signals of live bytes: the host's, and then each device's."""
         return [s.LIVE.on(device) for device in (None, *s.devices(self))]
 
@@ -135,7 +128,7 @@ class Shapes(dict[SignalSpec, Shape]):
         return Room(int(limit - self.gross[spec].y[-1]), limit)
 
     def sawtooth(self, spec: SignalSpec) -> Sawtooth | None:
-        """Looks for teeth that climb faster than the budget, in the whole run and at its start."""
+        """Looks for memory that climbs faster than the budget and is freed again, in cycles."""
         period, last = self.schedule.period or 0, self.x[-1]
         ends = {last, last * _DENSE_SHARE, min(PERIODS_IN_WINDOW * period + 1, last)}
         for until in sorted(ends, reverse=True):
@@ -173,7 +166,7 @@ def decide(recording: Recording, settings: Settings) -> Decision:
 
 def late_growth(shapes: Shapes) -> Decision | None:
     """Finds a leak that began too late to tilt the fit, and that still went on at the end."""
-    for spec in shapes.lives:
+    for spec in shapes.live_signals:
         shape, budget = shapes[spec], shapes.budget(spec)
         calm = np.flatnonzero(np.diff(shape.y) <= budget * np.diff(shape.x))
         # The growth began somewhere in the move after the last calm one, so that is left out too.
@@ -208,7 +201,7 @@ def runaway_from(
 
 
 @functools.cache
-def rehearse() -> None:
+def warm_up_numpy() -> None:
     """Judges made-up recordings, so that numpy's imports and caches do not fall inside a run."""
     x, specs = np.arange(0.0, 512, 8), (s.HEAP, s.RESIDENT, s.THREADS)
     setup = Setup(fresh=False, misses_live_bytes=True)
@@ -302,7 +295,7 @@ def _worst(shapes: Shapes, ending: Ending) -> Decision:
 
 def _judgements(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Judgement]]:
     """Judges each signal that has a budget. Of equals the first decides, so exact ones lead."""
-    host, *devices = shapes.lives
+    host, *devices = shapes.live_signals
     ceilings = [kind.on(live.device) for live in devices for kind in s.CEILINGS]
     for spec in (*devices, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *ceilings):
         if spec in shapes and shapes.budget(spec) < math.inf:
@@ -331,7 +324,7 @@ def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Judgement:
     resident = shapes[s.RESIDENT]
     judgement = judge_noisy(resident, budget, ending)
     if not shapes.recording.setup.misses_live_bytes:
-        if judgement is not Judgement.UNDER and _old_memory(shapes, budget, ending):
+        if judgement is not Judgement.UNDER and _resident_growth_must_end(shapes, budget, ending):
             return Judgement.UNDER
     elif judgement is Judgement.UNDER and ending in _UNFINISHED:
         # It stands in for the exact signal, so it has to be shown to be under.
@@ -339,12 +332,14 @@ def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Judgement:
     return judgement
 
 
-def _old_memory(shapes: Shapes, budget: float, ending: Ending) -> bool:
+def _resident_growth_must_end(shapes: Shapes, budget: float, ending: Ending) -> bool:
     """Whether growing resident memory is only old memory being touched, which has to end."""
-    return _touches_what_it_has(shapes, ending) or _malloc_finds_its_size(shapes, budget, ending)
+    return _touches_existing_pages(shapes, ending) or _heap_grows_without_live_bytes(
+        shapes, budget, ending
+    )
 
 
-def _touches_what_it_has(shapes: Shapes, ending: Ending) -> bool:
+def _touches_existing_pages(shapes: Shapes, ending: Ending) -> bool:
     """Whether it is heap that earlier tests freed, or the first pass over a fixed buffer."""
     resident = shapes[s.RESIDENT]
     if shapes[s.ADDRESS].growth >= _ACCOUNTS_FOR_SHARE * resident.growth:
@@ -358,11 +353,11 @@ def _touches_what_it_has(shapes: Shapes, ending: Ending) -> bool:
     return bool(resident.y[-1] < shapes[s.HEAP].y[-1] + shapes[s.OBJECTS].y[-1])
 
 
-def _malloc_finds_its_size(shapes: Shapes, budget: float, ending: Ending) -> bool:
-    """Whether the heap grows only to fit varying requests, since nothing is kept to pin a hole."""
+def _heap_grows_without_live_bytes(shapes: Shapes, budget: float, ending: Ending) -> bool:
+    """Whether the heap grows only to fit requests of varying size, while the step keeps nothing."""
     if s.MAPPED not in shapes or reaches_new_high(shapes[s.MAPPED], budget):
         return False
-    # Doubt about what is kept prolongs a run, and fails none.
+    # A small rate that may be noise keeps a run going, but only a certain one can fail it.
     live = shapes[s.LIVE].drift
     kept = live.rate if ending is Ending.NONE else live.low
     return kept < _PINNING_RATE and bool(shapes[s.RESIDENT].growth <= shapes[s.FREE_HEAP].y.max())

@@ -8,32 +8,20 @@ import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from .. import signals
-from ..recording import Recording, Totals
-from ..result import Check, Finding, RankResult
+from ..recording import Recording
+from ..result import Check, Finding
 from ..settings import MB, PERIODS_COVERED
 from ..support import text
 from . import coverage
 from .decide import Shapes
 from .messages import subject
+from .rank_report import RankReport
 
 # A rank is out of balance if its peak lies above the others' by this much, and by this share.
 _IMBALANCE_MB = 100
 _IMBALANCE_SHARE = 0.5
-
-
-@dataclass(frozen=True)
-class RankReport:
-    """What one rank hands in, to be merged with the others' into one result."""
-
-    result: RankResult
-    findings: tuple[Finding, ...] = ()
-    checks: tuple[Check, ...] = ()
-    totals: Totals = field(default_factory=Totals)
-    diagnosis: tuple[str, ...] = ()  # what was ruled out or went wrong
-    fault: int | None = None  # if it raised of its own accord: its place among those that did
 
 
 # The ranks whose steps work on each GPU, by the GPU's host and UUID.
@@ -50,7 +38,7 @@ def of_rank(shapes: Shapes) -> Iterator[Check]:
 
 def within_epoch(shapes: Shapes, step_is: str, findings: Sequence[Finding]) -> Iterator[Check]:
     """Warns of a sawtooth in a run that passed. `findings` say what its teeth hold."""
-    for spec in shapes.lives:
+    for spec in shapes.live_signals:
         if sawtooth := shapes.sawtooth(spec):
             sharing = shapes.recording.setup.local_ranks if spec == signals.LIVE else 1
             free = shapes.room(spec).free / sharing

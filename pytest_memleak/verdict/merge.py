@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..result import Check, Finding, RankResult, Result, severity
 from ..support import text
 from . import health
-from .health import RankReport
+from .rank_report import RankReport
 
 # In a large job only the worst ranks, and rank 0, keep their samples.
 RANKS_WITH_SAMPLES = 8
@@ -110,9 +110,9 @@ def _details(
     if worst.verdict == "leak" and (patterns := _allow_patterns(findings)):
         value = patterns[0] if len(patterns) == 1 else patterns
         yield from ("", f"  To accept this growth and no other: allow={value!r}")
-    if report.diagnosis:
+    if report.remarks:
         yield ""
-        yield from (f"  {remark}" for remark in report.diagnosis)
+        yield from (f"  {remark}" for remark in report.remarks)
 
 
 def _allow_patterns(findings: Sequence[Finding]) -> list[str]:

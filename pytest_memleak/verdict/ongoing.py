@@ -7,7 +7,7 @@ from . import summary
 from .baseline import worse_rates
 from .decide import Decision
 from .rules import Judgement
-from .schedule import FEWEST_WATCHED_STEPS
+from .schedule import FEWEST_STEPS_OF_A_USERS_LOOP
 
 LARGE_GROWTH_BYTES = 10**9  # A gain of this much is a leak without any further wait.
 # Growth is more than a start-up's once it has reached either of these.
@@ -28,7 +28,7 @@ def suspect(decision: Decision, baseline: RankResult | None) -> Decision | None:
     shapes, sides = decision.shapes, worse_rates(baseline, summary.rank_result(decision))
     if not sides:
         return None
-    signal = s.LIVE if "host" in sides else max(shapes.lives[1:], key=shapes.rate)
+    signal = s.LIVE if "host" in sides else max(shapes.live_signals[1:], key=shapes.rate)
     return Decision(Judgement.LIKELY, signal, shapes)
 
 
@@ -61,7 +61,7 @@ class GrowthSoFar:
     def __init__(self, settings: Settings, now: float) -> None:
         self.is_established = False
         self._settings = settings
-        self._due_at_step = (settings.warmup or 0) + FEWEST_WATCHED_STEPS
+        self._due_at_step = (settings.warmup or 0) + FEWEST_STEPS_OF_A_USERS_LOOP
         self._due_at_time = now + _JUDGE_EVERY_SECONDS
         self._growing_since: tuple[int, float] | None = None  # a step, and a time
 

@@ -8,7 +8,8 @@ from ..result import RankResult
 from ..settings import MB
 from ..support import text
 from . import messages
-from .decide import FEWEST_SAMPLES, Decision, Shapes
+from .decide import Decision, Shapes
+from .fit import FEWEST_SAMPLES
 
 _CONTEXT_BYTES = 10**9  # Without NVML, a process's CUDA context is taken to hold up to this much.
 _NEIGHBOURS_SHARE = 1 / 10  # of a GPU, which other processes must hold to be blamed

@@ -1,4 +1,8 @@
-"""Says how long a run is, and at which steps it samples."""
+"""Says how long a run is, and at which steps it samples.
+
+With the default settings a test samples after the steps 1, 2, 3, 4, 6 and 8, then after every 16th
+up to step 96, and then after every 8th. From step 1,024 on the samples lie ever further apart.
+"""
 
 from __future__ import annotations
 
@@ -9,33 +13,36 @@ from ..settings import DEFAULT_MAX_STEPS, DEFAULT_MIN_STEPS, MOST_STEPS, PERIODS
 from .fit import PERIODS_IN_WINDOW, WINDOW_OPENS
 
 # A loop that the user ends may be shorter than an adaptive run, but no shorter than this.
-FEWEST_WATCHED_STEPS = 32
+FEWEST_STEPS_OF_A_USERS_LOOP = 32
 
 # These first steps are sampled closely, to catch growth that would soon fill the machine.
 DENSE_STEPS = 8
-# A run of over this least length has samples enough without these of the first steps.
+# If `min_steps` is above this, the steps 5 and 7 are not sampled. A shorter run needs them.
 _SHORT_RUN_STEPS = 64
 _UNSAMPLED_FIRST_STEPS = (5, 7)
 
-# The stride, which is the steps between two samples, gives a run of the least length this many
-# samples, or a few to a bin. It is no wider than the usual one, or twice that in a long run.
+# The stride is the number of steps between two samples. It is chosen to give `min_steps` this many
+# samples, which leaves a few for each bin of the fit.
 _SAMPLES = 32
+# The stride is at most this, or twice this if `min_steps` is large, until the next rule widens it.
 _USUAL_STRIDE = 8
 # Each time that a run doubles in length it takes this many samples, so 10^8 steps take under 2,000.
 _SAMPLES_PER_DOUBLING = 64
-# A loop of unknown length may end at any time, so it starts with this many for each doubling.
+# A loop of unknown length may end at any time. Its stride starts at 1, and doubles with its length.
 _FIRST_SAMPLES_PER_DOUBLING = 8
 # A sparse run doubles its widest stride at each of these steps.
 _SPARSE_DOUBLINGS = (256, 512, 1024)
-# The stride is doubled for this share of the least length, which ends before the window opens.
+# This first share of `min_steps` is never fitted, and so is sampled half as often.
 _UNFITTED_SHARE = 3 / 8
 
-# A period of up to this many strides is too short for its teeth to show. So the first periods get
-# about this many samples each, provided that they lie within this share of the least length.
+# Memory may rise and fall within a period. In one of up to this many strides, the usual samples
+# would miss that.
 _SHORT_PERIOD_STRIDES = 3
+# So the first such periods get about this many samples each, if they fit into this share of
+# `min_steps`.
 _SAMPLES_PER_SHORT_PERIOD = 12
 _SHORT_PERIODS_SHARE = 1 / 5
-# A period of up to this many strides is sampled at one phase only.
+# A period of up to this many strides is sampled only at its end.
 _ONE_PHASE_STRIDES = 1.5
 
 _NOT_EXTENDED = RunExtension()
@@ -48,12 +55,12 @@ class Schedule:
     warmup: int
     min_steps: int
     max_steps: int
-    min_steps_for_verdict: int  # a loop that ends sooner has measured nothing
+    min_steps_for_verdict: int  # A loop that ends sooner has measured nothing.
     period: int | None
-    fit_all: bool  # the user chose the warm-up and the length, so every measured step is fitted
-    adaptive: bool  # the verdict decides when the run ends
-    open_ended: bool  # the user's loop decides
-    sparse: bool  # it takes fewer samples, as a real job pays for each
+    fit_all: bool  # The user chose the warm-up and the length, so every measured step is fitted.
+    adaptive: bool  # The judgement of the samples decides when the run ends.
+    open_ended: bool  # The user's code decides when the run ends.
+    sparse: bool  # It takes fewer samples, as a real job pays for each.
 
     @classmethod
     def of(
@@ -63,22 +70,22 @@ class Schedule:
         period = _period(settings, setup, extension, most)
         chosen = settings.steps or settings.min_steps
         least = max(chosen or min(DEFAULT_MIN_STEPS, most), PERIODS_COVERED * period)
-        watched = setup.loop is Loop.USERS
-        open_ended = watched and settings.steps is None
+        user_ends_it = setup.loop is Loop.THEIRS
+        open_ended = user_ends_it and settings.steps is None
         most = MOST_STEPS if open_ended else max(most, least)
-        for_verdict = (chosen or FEWEST_WATCHED_STEPS) if watched else least
+        for_verdict = (chosen or FEWEST_STEPS_OF_A_USERS_LOOP) if user_ends_it else least
         warmup = settings.warmup or 0
         delay = max(extension.start - warmup, 0)
-        if not extension.beyond and delay + least > most:
-            delay = 0  # the ranks together want more steps than there are
+        if not extension.restarts and delay + least > most:
+            delay = 0  # The ranks together want more steps than there are.
         return cls(
             warmup=warmup + delay,
             min_steps=least,
-            max_steps=most if extension.beyond else most - delay,
+            max_steps=most if extension.restarts else most - delay,
             min_steps_for_verdict=max(for_verdict, PERIODS_COVERED * period),
             period=period if period > 1 else None,
             fit_all=settings.steps is not None and settings.warmup is not None,
-            adaptive=settings.steps is None and not watched,
+            adaptive=settings.steps is None and not user_ends_it,
             open_ended=open_ended,
             sparse=setup.sparse and open_ended,
         )

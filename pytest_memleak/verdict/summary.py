@@ -52,7 +52,7 @@ def figures(shapes: Shapes) -> RankResult:
     recording = shapes.recording
     setup, totals, (x, series) = recording.setup, recording.totals, recording.series()
     signals = _signals(shapes, x, series)
-    judged = (_reported_as(shapes, live) for live in shapes.lives)
+    judged = (_reported_as(shapes, live) for live in shapes.live_signals)
     host, *devices = (signals.get(spec) or Signal(spec.name) for spec in judged)
     device = max(devices, key=lambda signal: signal.rate or 0, default=None)
     peak_host = _peak_host(recording, series)
@@ -102,7 +102,7 @@ def _signals(shapes: Shapes, x: Array, series: dict[SignalSpec, Array]) -> dict[
     others = sorted(series.keys() - {s.LIVE, *_NOT_STORED}, key=lambda spec: spec.name)
     stored = [s.LIVE, *(spec for spec in others if series[spec].any())]
     signals = {spec: _signal(spec, x, series[spec], shapes.gross.get(spec)) for spec in stored}
-    for live in filter(shapes.has_exemption, shapes.lives):
+    for live in filter(shapes.has_exemption, shapes.live_signals):
         remainder = _reported_as(shapes, live)
         signals[remainder] = _signal(remainder, shapes.x, shapes[live].y, shapes[live])
     return signals
@@ -110,7 +110,7 @@ def _signals(shapes: Shapes, x: Array, series: dict[SignalSpec, Array]) -> dict[
 
 def _reported_as(shapes: Shapes, spec: SignalSpec) -> SignalSpec:
     """Live bytes from which growth was subtracted are reported as the remainder."""
-    if spec in shapes.lives and shapes.has_exemption(spec):
+    if spec in shapes.live_signals and shapes.has_exemption(spec):
         return s.REMAINDER.on(spec.device)
     return spec
 
@@ -171,7 +171,7 @@ def _ended_growth(shapes: Shapes) -> Iterator[tuple[SignalSpec, float, int]]:
     """Yields each signal that grew and then stopped, with its bytes and the step."""
     if shapes.recording.exemptions:  # they have notes of their own
         return
-    for spec in shapes.lives:
+    for spec in shapes.live_signals:
         budget = shapes.budget(spec)
         bounded = bounded_growth(shapes[spec], budget) if budget < math.inf else None
         if bounded and not shapes.sawtooth(spec):

@@ -5,7 +5,7 @@ from types import FrameType
 
 from ...tracing import tracer
 from ...tracing.ownership import Place
-from ..diagnosis import Budget
+from ..diagnosis import SearchBudget
 
 # Reads the counter. It is given the line that has just run, the frame, and what that returns.
 Reader = Callable[[Place | None, FrameType, object], float]
@@ -14,7 +14,7 @@ Rates = dict[Place, float]  # per step
 _SAME_AMOUNT = 0.1  # A line frees what another has taken if their amounts agree this closely.
 
 
-def rates_by_line(budget: Budget, steps: int, read: Reader) -> Generator[None, None, Rates]:
+def rates_by_line(budget: SearchBudget, steps: int, read: Reader) -> Generator[None, None, Rates]:
     """Traces so many steps, and returns how far each line moves the counter in one."""
     rates: Rates = {}
     last: float | None = None

@@ -12,7 +12,7 @@ from ...compat import torch_private
 from ...support import debug
 from ...tracing.ownership import Place, is_user_file
 from ..causes import Cause
-from ..diagnosis import MIN_SHARE, SHORT_GAP, Diagnosis, Steps, matches
+from ..diagnosis import MIN_SHARE, SHORT_GAP, Diagnosis, FurtherSteps, matches
 from .counters import rates_by_line
 
 _MIN_DRIVER_BYTES = 16 * 2**20  # to be traced, as the driver's count moves 2 MiB at a time
@@ -48,7 +48,7 @@ class DriverAllocation(Cause):
         return "Free it in the extension that is called here, or make it once outside the step."
 
 
-def find_in_the_driver(diagnosis: Diagnosis) -> Steps:
+def find_in_the_driver(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the line after which the driver has less free memory, and torch's allocator no more."""
     leak, budget, cuda = diagnosis.leak, diagnosis.budget, torch_private.loaded().cuda
     expected = leak.rate_of(s.OUTSIDE.on(leak.signal.device))

@@ -18,7 +18,14 @@ from ...support import text
 from ...support.unpatched import os
 from ...tracing.ownership import Place
 from ..causes import Cause
-from ..diagnosis import MIN_COUNTED_SHARE, MIN_SHARE, SHORT_GAP, Budget, Diagnosis, Steps
+from ..diagnosis import (
+    MIN_COUNTED_SHARE,
+    MIN_SHARE,
+    SHORT_GAP,
+    Diagnosis,
+    FurtherSteps,
+    SearchBudget,
+)
 from .counters import Rates, lasting, rates_by_line
 
 _HANDLE_BYTES = 20_000  # about the most that a thread or an open file keeps by itself
@@ -79,7 +86,7 @@ class RamFile(Cause):
         return "Unlink each segment or file once it has been read, as closing it frees nothing."
 
 
-def find_ram_files(diagnosis: Diagnosis) -> Steps:
+def find_ram_files(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines after which the job's files in RAM are larger."""
     budget, process = diagnosis.budget, Process(os.getpid())
     steps = budget.fitting(max(diagnosis.short_gap, SHORT_GAP), 2)
@@ -92,7 +99,7 @@ def find_ram_files(diagnosis: Diagnosis) -> Steps:
         diagnosis.add(RamFile(place=place, rate=rate))
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines that open handles which are still open some steps later."""
     leak, budget = diagnosis.leak, diagnosis.budget
     growing = {spec: rate for spec in s.HANDLES if (rate := leak.rate_of(spec)) > 0}
@@ -120,7 +127,7 @@ def find(diagnosis: Diagnosis) -> Steps:
 class _OpenHandles:
     """Knows for each handle that is open the line and the step at which it was opened."""
 
-    def __init__(self, budget: Budget, specs: list[s.SignalSpec]) -> None:
+    def __init__(self, budget: SearchBudget, specs: list[s.SignalSpec]) -> None:
         self._budget, self._process, self._children = budget, Process(os.getpid()), Children()
         self._open: dict[s.SignalSpec, dict[int, tuple[Place | None, int]]] = {
             spec: dict.fromkeys(self._identities(spec), (None, 0)) for spec in specs

@@ -19,7 +19,7 @@ from ...tracing import ownership, threads
 from ...tracing.ownership import Place
 from .. import syntax_search
 from ..causes import Cause
-from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis, Leak, Steps, matches
+from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis, FurtherSteps, Leak, matches
 from ..survivors.storages import Storages, tensors_in
 from . import python_heap, submodules
 from .counters import Rates, Reader, lasting, rates_by_line
@@ -118,7 +118,7 @@ class _Site(NamedTuple):
     rate: float
 
 
-def find_profiler(diagnosis: Diagnosis) -> Steps:
+def find_profiler(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds torch's profiler as the cause, unless a schedule turns it off within a few steps."""
     for _ in range(diagnosis.budget.fitting(_PROFILED_STEPS, 4)):
         if not profiler_records():
@@ -127,7 +127,7 @@ def find_profiler(diagnosis: Diagnosis) -> Steps:
     diagnosis.add(Profiler(place=syntax_search.line_that_starts_a_profiler(), explains_all=True))
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines at which malloc grows, with the submodule and the C function if they show."""
     rates, is_native = yield from _native_bytes_by_line(diagnosis)
     lines = _lines_that_match(rates, diagnosis.leak)

@@ -19,7 +19,7 @@ from ...tracing import ownership
 from ...tracing.ownership import Place
 from ...tracing.threads import other_threads_run_python
 from ..causes import Cause
-from ..diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, Steps
+from ..diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, FurtherSteps
 
 _FRAMES = 32  # of each allocation's stack, which is enough to get from a library to the user's line
 _SETTLING_STEPS = 4  # In these, objects that each step replaces become known to tracemalloc.
@@ -57,7 +57,7 @@ class PythonAllocation(Cause):
         return "Look at what they are passed to: an extension may be missing a Py_DECREF."
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines at which Python's and numpy's allocators hand out what they never get back."""
     budget, gap = diagnosis.budget, diagnosis.gap
     with traced(_FRAMES) as is_traced:

@@ -12,7 +12,7 @@ from ...compat.torch_private import node_number
 from ...tracing import source, threads, tracer
 from ...tracing.ownership import Place
 from .. import objects, syntax_search
-from ..diagnosis import Budget, Diagnosis, OutOfBudget, Steps
+from ..diagnosis import Diagnosis, FurtherSteps, OutOfBudget, SearchBudget
 from ..tensors import storage_of
 from . import tables
 from .holder import Growth, Holder, Owner
@@ -53,7 +53,7 @@ class _Votes:
 class _Observer:
     """Collects the votes for each holder while the steps are traced."""
 
-    def __init__(self, holders: Sequence[Holder], budget: Budget) -> None:
+    def __init__(self, holders: Sequence[Holder], budget: SearchBudget) -> None:
         self.votes = [_Votes() for _ in holders]
         self.lines_run: set[Place] = set()
         self._holders, self._budget = holders, budget
@@ -78,7 +78,7 @@ class _Observer:
                 votes.add(place, before, after, is_sure)
 
 
-def find_lines(diagnosis: Diagnosis, holders: Sequence[Holder], gap: int) -> Steps:
+def find_lines(diagnosis: Diagnosis, holders: Sequence[Holder], gap: int) -> FurtherSteps:
     """Gives each holder the line after which it has changed most often, within `gap` steps."""
     budget = diagnosis.budget
     observer = _Observer(holders, budget)

@@ -20,7 +20,7 @@ from ...probes import collector, heap
 from ...support import debug
 from .. import objects, sandbox, syntax_search
 from ..causes import Bound
-from ..diagnosis import Diagnosis, Steps, Terms
+from ..diagnosis import Diagnosis, FurtherSteps, Terms
 from . import tables
 from .holder import Growth, Holder
 from .routes import Finder
@@ -52,7 +52,7 @@ def may_evict(terms: Terms, value: Any) -> bool:
     return can_shrink and any(limit.length and id(value) in limit.touched for limit in terms.limits)
 
 
-def find(diagnosis: Diagnosis, holders: Sequence[Holder], steps: int) -> Steps:
+def find(diagnosis: Diagnosis, holders: Sequence[Holder], steps: int) -> FurtherSteps:
     """Sets the `bound` of each holder that has one, from the items that it gains in `steps`."""
     holders = [holder for holder in holders if _may_have_one(diagnosis.terms, holder)]
     if not holders:

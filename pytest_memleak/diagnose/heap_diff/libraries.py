@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...probes.collector import objects_but_tuples
 from ...tracing import ownership
 from .. import objects
-from ..diagnosis import Budget
+from ..diagnosis import SearchBudget
 from ..objects import UNNAMED, Edge, Link, Part
 from .routes import Route
 from .snapshot import LONG
@@ -31,7 +31,7 @@ _CODE = {
 }
 
 
-def tracked_objects(budget: Budget) -> Iterator[list[Any]]:
+def tracked_objects(budget: SearchBudget) -> Iterator[list[Any]]:
     """Yields the objects that the collector knows, in parts between which time may run out."""
     budget.check_time()
     found = objects_but_tuples()
@@ -48,7 +48,7 @@ class ContainerLengths:
     longer, and after more steps `find_again` returns those once more.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: SearchBudget) -> None:
         self.lengths: dict[int, int] = {}  # by id
         self.grown: set[int] = set()
         self._budget = budget
@@ -125,7 +125,7 @@ class Addresses:
     the same address on every run, so `allow` can name it.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: SearchBudget) -> None:
         self._budget = budget
         self._modules = {
             id(module): name

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from ...probes import heap
-from .. import naming, objects, pace
-from ..diagnosis import SHORT_GAP, Diagnosis, Steps
+from .. import evenness, naming, objects
+from ..diagnosis import SHORT_GAP, Diagnosis, FurtherSteps
 from ..objects import Edge, Part, undisturbed
 from ..tensors import KnownNodes, Weigher
 from . import blame, bounds, comparison, snapshot
@@ -39,20 +39,22 @@ class Reach(enum.Flag):
 _LONG_GAPS = {128: Reach.LIBRARIES | Reach.OLD_ITEMS, 512: Reach.LIBRARIES}
 
 
-def over_a_short_gap(diagnosis: Diagnosis) -> Steps:
+def over_a_short_gap(diagnosis: Diagnosis) -> FurtherSteps:
     """Finds most holders, in the fewest steps."""
     budget = diagnosis.budget
     live_before, steps_before = heap.live_bytes(), budget.steps_taken
     yield from _find(diagnosis, budget.fitting(diagnosis.short_gap, _GAPS))
-    pace.check_stairs(diagnosis, heap.live_bytes() - live_before, budget.steps_taken - steps_before)
+    evenness.check_stairs(
+        diagnosis, heap.live_bytes() - live_before, budget.steps_taken - steps_before
+    )
 
 
-def of_batches(diagnosis: Diagnosis) -> Steps:
+def of_batches(diagnosis: Diagnosis) -> FurtherSteps:
     """Finds a holder of batches, and leaves steps for the search for their descriptors."""
     yield from _find(diagnosis, diagnosis.budget.fitting(SHORT_GAP, _GAPS + 2))
 
 
-def within_an_epoch(diagnosis: Diagnosis) -> Steps:
+def within_an_epoch(diagnosis: Diagnosis) -> FurtherSteps:
     """Finds a holder that is emptied once an epoch. No other search can, so it is the last."""
     gap = min(max(int(diagnosis.leak.cycle / _GAPS_IN_AN_EPOCH), 1), SHORT_GAP)
     for _ in range(_TRIES_WITHIN_AN_EPOCH):
@@ -61,14 +63,14 @@ def within_an_epoch(diagnosis: Diagnosis) -> Steps:
     diagnosis.stop("the memory is freed at the end of each epoch")
 
 
-def over_a_cycle(diagnosis: Diagnosis) -> Steps:
+def over_a_cycle(diagnosis: Diagnosis) -> FurtherSteps:
     """Finds the holder that a buffer is emptied into."""
     gap = math.ceil(diagnosis.leak.cycle)
     if diagnosis.budget.affords(2 * gap):
         yield from _find(diagnosis, gap)
 
 
-def over_long_gaps(diagnosis: Diagnosis) -> Steps:
+def over_long_gaps(diagnosis: Diagnosis) -> FurtherSteps:
     """Finds a holder that grows only now and then, if that leaves time for other searches."""
     for gap, reach in _LONG_GAPS.items():
         if not diagnosis.explained and diagnosis.budget.affords(2 * gap):
@@ -76,7 +78,7 @@ def over_long_gaps(diagnosis: Diagnosis) -> Steps:
             yield from _find(diagnosis, gap, reach)
 
 
-def over_untried_gaps(diagnosis: Diagnosis) -> Steps:
+def over_untried_gaps(diagnosis: Diagnosis) -> FurtherSteps:
     """Spends what is left of the budget on the long gaps that have not been tried."""
     for gap, reach in _LONG_GAPS.items():
         has_room = diagnosis.budget.steps_left >= (_GAPS - 1) * gap
@@ -84,12 +86,12 @@ def over_untried_gaps(diagnosis: Diagnosis) -> Steps:
             yield from _find(diagnosis, gap, reach)
 
 
-def in_old_items(diagnosis: Diagnosis) -> Steps:
+def in_old_items(diagnosis: Diagnosis) -> FurtherSteps:
     """Finds a holder inside an old item of a long container."""
     yield from _find(diagnosis, diagnosis.budget.fitting(diagnosis.gap, _GAPS), Reach.OLD_ITEMS)
 
 
-def _find(diagnosis: Diagnosis, gap: int, reach: Reach = Reach.LIBRARIES) -> Steps:
+def _find(diagnosis: Diagnosis, gap: int, reach: Reach = Reach.LIBRARIES) -> FurtherSteps:
     """Compares three snapshots, `gap` steps apart, and adds a cause for each holder that grew."""
     budget, leak = diagnosis.budget, diagnosis.leak
     with undisturbed():

@@ -14,7 +14,7 @@ from ...tracing import tracer
 from ...tracing.ownership import Place
 from .. import objects
 from ..causes import Cause
-from ..diagnosis import MIN_SHARE, Diagnosis, Steps
+from ..diagnosis import MIN_SHARE, Diagnosis, FurtherSteps
 from ..tensors import Weigher
 
 _STEPS = 4  # Each line of them takes a search for cycles.
@@ -40,7 +40,7 @@ class Garbage(Cause):
         return "Break the cycle or use weakref, or call gc.collect() every so many steps."
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Notes the line after which each new object is in a cycle, and weighs those that have died."""
     steps = diagnosis.budget.fitting(_STEPS, 3)
     closed_at: dict[int, Place] = {}  # by id

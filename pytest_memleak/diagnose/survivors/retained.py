@@ -19,7 +19,7 @@ from ...tracing import ownership, tracer
 from ...tracing.ownership import Place
 from .. import objects
 from ..causes import Cause
-from ..diagnosis import Budget, Diagnosis, Steps
+from ..diagnosis import Diagnosis, FurtherSteps, SearchBudget
 from ..heap_diff import snapshot
 from ..heap_diff.libraries import tracked_objects
 from ..heap_diff.snapshot import LONG, MAX_NODES, SAMPLE, Pick, Rules
@@ -68,7 +68,7 @@ class OpaqueObject(RetainedObject):
         return "Close or unregister each one when you are done with it."
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Counts the objects of each class, and follows and weighs new ones of those that grow."""
     budget, stairs = diagnosis.budget, diagnosis.leak.stairs
     kinds = yield from _growing_kinds(diagnosis, budget.fitting(diagnosis.gap, 8))
@@ -101,7 +101,7 @@ class _Followed(NamedTuple):
 class _Follower:
     """Follows new objects by their ids, for as long as the collector counts them as young."""
 
-    def __init__(self, kinds: set[int], budget: Budget) -> None:
+    def __init__(self, kinds: set[int], budget: SearchBudget) -> None:
         """`kinds` are the ids of the classes to follow."""
         self._kinds, self._budget = kinds, budget
         self._followed: dict[int, _Followed] = {}  # by id

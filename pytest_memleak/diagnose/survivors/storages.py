@@ -18,7 +18,7 @@ from ...tracing import tracer
 from ...tracing.ownership import Place
 from .. import objects, tensors
 from ..causes import Cause, Specimen
-from ..diagnosis import MIN_SHARE, RATE_TOLERANCE, Diagnosis, Leak, Steps
+from ..diagnosis import MIN_SHARE, RATE_TOLERANCE, Diagnosis, FurtherSteps, Leak
 
 _MAX_ITEMS = 8  # A longer tuple or list is data, and is not looked into after each line.
 
@@ -156,7 +156,7 @@ def tensors_in(frame: FrameType, returned: object = None) -> Iterator[Any]:
     return _tensors_among([*frames.variables(frame).values(), returned])
 
 
-def find(diagnosis: Diagnosis) -> Steps:
+def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines whose tensors survive. Those with weak evidence become only suspects."""
     budget, storages = diagnosis.budget, Storages(diagnosis.leak.device)
     steps = budget.fitting(diagnosis.gap // 2, 6)

@@ -15,19 +15,19 @@ from ..verdict.gate import gated
 
 A_CALL = "a call of the given function"
 
-# Is called after each step with the steps so far, the rate so far, and whether the verdict is in.
+# Is called after each step with the steps so far, the rate so far, and whether sampling is over.
 AfterStep = Callable[[int, float, bool], None]
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What a measurement may do. The ways in differ in nothing else."""
+    """What a measurement may do. It knows nothing else of the way in that has made it."""
 
     loop: Loop
     may_stop: bool  # It may end the loop before growth endangers the process.
     may_collect: bool  # It may run and freeze the garbage collector.
     may_experiment: bool  # It may call modules on its own, and fork a sealed copy of the process.
-    diagnoses_early: bool  # It diagnoses growth before the verdict, as the loop may end any time.
+    diagnoses_early: bool  # It diagnoses while it samples, as the loop may end at any time.
     ranks_vote: bool  # The ranks agree at each sample, and so take the same number of steps.
     looks_ahead: bool  # It reads from the running code what later steps will do.
     is_a_real_job: bool = False  # Its time counts, so it gets fewer samples and a forecast in time.
@@ -35,14 +35,14 @@ class Policy:
     @classmethod
     def for_a_test(cls, loop: Loop, settings: Settings) -> "Policy":
         """Returns the policy for steps in this process, which exist in order to be measured."""
-        is_open_ended = loop is Loop.USERS and settings.steps is None
+        is_open_ended = loop is Loop.THEIRS and settings.steps is None
         return cls(
             loop,
             may_stop=True,
             may_collect=True,
             may_experiment=not is_open_ended,
             diagnoses_early=is_open_ended,
-            ranks_vote=loop is not Loop.USERS,
+            ranks_vote=loop is not Loop.THEIRS,
             looks_ahead=settings.look_ahead,
         )
 
@@ -50,7 +50,7 @@ class Policy:
     def for_a_command(cls, may_stop: bool, settings: Settings) -> "Policy":
         """Returns the policy for a real job, which must behave just as it does alone."""
         return cls(
-            Loop.SHARED if may_stop else Loop.USERS,
+            Loop.EITHER if may_stop else Loop.THEIRS,
             may_stop=may_stop,
             may_collect=False,
             may_experiment=False,

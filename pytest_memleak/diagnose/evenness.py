@@ -10,13 +10,13 @@ import itertools
 from ..probes import heap
 from ..probes.collector import collector_on
 from ..support import debug
-from .diagnosis import MIN_COUNTED_SHARE, RATE_TOLERANCE, Diagnosis, Steps, matches
+from .diagnosis import MIN_COUNTED_SHARE, RATE_TOLERANCE, Diagnosis, FurtherSteps, matches
 
 _READINGS = 4
 _STEPS_BETWEEN = 8
 
 
-def check(diagnosis: Diagnosis) -> Steps:
+def check(diagnosis: Diagnosis) -> FurtherSteps:
     """Reads the live bytes that nothing exempts, over a few short stretches of steps."""
     leak, terms = diagnosis.leak, diagnosis.terms
     steps, readings = diagnosis.budget.fitting(_STEPS_BETWEEN, 3 * _READINGS), []
