@@ -100,8 +100,8 @@ class Explainer:
         if suspect and is_wanted and has_a_turn and ongoing.is_worth_a_diagnosis(suspect):
             self._early_diagnoses += 1
             return self._find_cause(suspect, sampler.steps + 1, sampler)
-        if self._is_open_ended and not self._step_peak and self._peak_has_failed(decision):
-            reader = self._peak_reader(decision.shapes, has_failed=True)
+        if not self._step_peak and self._peak_has_failed(decision):
+            reader = self._peak_reader(decision.shapes, has_failed=True, job_goes_on=True)
             return self._find_peak(reader, decision.shapes, has_failed=True) if reader else None
         return None
 
@@ -135,7 +135,8 @@ class Explainer:
         is_wanted = has_failed or (is_compared and decision.judgement is Judgement.UNDER)
         if not is_wanted or self.extension.start:
             return
-        if reader := self._peak_reader(decision.shapes, has_failed):
+        job_goes_on = self._is_open_ended or not self._policy.may_stop
+        if reader := self._peak_reader(decision.shapes, has_failed, job_goes_on):
             yield from self._find_peak(reader, decision.shapes, has_failed)
 
     def explain_without_steps(self, decision: Decision) -> None:
@@ -194,7 +195,9 @@ class Explainer:
     def _peak_has_failed(self, decision: Decision) -> bool:
         return self._may_diagnose and ongoing.is_over_peak(decision)
 
-    def _peak_reader(self, shapes: Shapes, has_failed: bool) -> PeakReader | None:
+    def _peak_reader(
+        self, shapes: Shapes, has_failed: bool, job_goes_on: bool
+    ) -> PeakReader | None:
         """Returns a reader of the memory that has failed, or else of the GPU's if one is used."""
         recording = shapes.recording
         if recording.ending is Ending.CAP:
@@ -203,7 +206,7 @@ class Explainer:
         if gpu and not (has_failed and self._settings.max_peak_cuda_mb is None):
             is_counted = gpu.family == "cuda" and s.ALLOCATED.on(gpu.number) in shapes
             return CudaPeakReader(gpu.number) if is_counted else None
-        if self._is_open_ended or not self._policy.may_stop:  # The job goes on afterwards.
+        if job_goes_on:
             return PassiveHostPeakReader() if PassiveHostPeakReader.works() else None
         return HostPeakReader() if recording.setup.fresh and HostPeakReader.works() else None
 
