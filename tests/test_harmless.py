@@ -119,5 +119,6 @@ def test_a_model_compiles_the_same_graphs(tmp_path, step):
 
 
 def test_a_temporary_folder_can_still_be_chosen_after_torch_is_imported(tmp_path):
-    job = "import os, tempfile, torch; os.environ['TMPDIR'] = '.'; print(tempfile.gettempdir())"
+    choose = "os.environ['TMPDIR'] = os.getcwd()"
+    job = f"import os, tempfile, torch; {choose}; print(tempfile.gettempdir())"
     assert Watched(tmp_path, "python", "-c", job).wait().stdout == f"{tmp_path}\n"

@@ -114,13 +114,14 @@ def test_a_write_that_runs_out_of_room_leaves_the_whole_old_report(tmp_path):
     files.write_json(report(result()), tmp_path / "new.json")
     folder = tmp_path / "memleak-report"
     folder.mkdir()
-    for name in files.FOLDER:
+    names = ("report.json", "summary.md", "samples.csv", "index.html")
+    for name in names:
         (folder / name).write_text("old")
     # All but the page, which is written last, fit under this limit.
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5)); "
     said = merge(tmp_path, "new.json", first=limit)
     assert said.endswith("File too large; the earlier report is unchanged\nexit 2\n")
-    assert {p.name: p.read_text() for p in folder.iterdir()} == dict.fromkeys(files.FOLDER, "old")
+    assert {p.name: p.read_text() for p in folder.iterdir()} == dict.fromkeys(names, "old")
 
 
 @pytest.mark.parametrize("head", ['{"rows": [', '{"schema": 1, "nodeid": 1, "tests": ['])

@@ -66,7 +66,7 @@ def test_teeth():
 def test_each_rule_is_needed(monkeypatch, name, ending, right, owner, rule, without):
     if rule == "_taking_off":  # as under an allocator that does not tell what else is mapped
         monkeypatch.setattr(deciding, "reaches_new_high", lambda *_: False)
-        monkeypatch.setattr(deciding, "_old_memory", lambda *_: False)
+        monkeypatch.setattr(deciding, "_touches_existing_pages", lambda *_: False)
     assert decide(name, ending).judgement is right
     monkeypatch.setattr(owner, rule, lambda *_, **__: without)
     assert decide(name, ending).judgement is not right

@@ -12,11 +12,6 @@ def handle(size):
         kept.append(bytes(size))  # culprit: handle
 
 
-@pytest.fixture(autouse=True)
-def _nothing_is_left_of_the_last_test():
-    kept.clear()
-
-
 @clean_and_leaking
 def test_function(memleak, size):
     memleak(lambda: handle(size))
