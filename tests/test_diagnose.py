@@ -26,6 +26,7 @@ def suite(run_suite):
         ("small_objects", "container", "log"),
         ("library", "container", "logging.Logger.manager.loggerDict"),
         ("stairs", "container", "saved"),
+        ("in_an_old_item", "container", "outputs[1234]"),
         ("garbage", "garbage", None),
         ("cycle_in_cpp", "unreachable", None),
         ("descriptors", "handles", None),

@@ -12,8 +12,11 @@ from pathlib import Path
 import pytest
 from harness import ONLY_OURS, SUITES, Watched, marked_line, run_pytest, slow
 
-# Any use of this torch, other than a look at its version, fails.
-OLD_TORCH = "__version__ = '1.13.1'"
+# This torch has only what a forked rank resets, in every version. Any other use of it fails.
+OLD_TORCH = """
+import random
+__version__, default_generator, set_num_threads = "1.13.1", random.Random(), int
+"""
 WHAT_IS_NEEDED = {
     "missing": "needs torch, which is not installed; install it, or pytest-memleak[torch]",
     "old": "needs torch 2.4 or newer, but torch 1.13.1 is installed",

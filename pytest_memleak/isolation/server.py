@@ -172,19 +172,15 @@ class Server:
 def _obstacle_to_a_fork() -> str | None:
     if threading.active_count() > 1:
         return "an import has started a thread"
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return (
-            "the import of torch failed part of the way" if torch_private.is_installed() else None
-        )
-    return "an import has used CUDA" if _has_used_cuda(torch) else None
+    if torch_private.is_installed() and sys.modules.get("torch") is None:
+        return "the import of torch failed part of the way"
+    return "an import has used CUDA" if _has_used_cuda() else None
 
 
-def _has_used_cuda(torch: Any) -> bool:
-    """Returns True if an import has woken the driver, as `torch.cuda.is_available()` does."""
-    if not (torch.version.cuda or torch.version.hip):
-        return False
-    return torch.cuda.is_initialized() or any(
+def _has_used_cuda() -> bool:
+    """Returns True if an import has started the driver, as `torch.cuda.is_available()` does."""
+    torch = torch_private.loaded()
+    return bool(torch and torch.cuda.is_initialized()) or any(
         os.path.realpath(f"/proc/self/fd/{name}") in ("/dev/nvidia-uvm", "/dev/kfd")
         for name in os.listdir("/proc/self/fd")
     )

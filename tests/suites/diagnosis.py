@@ -105,6 +105,13 @@ def test_stairs(memleak):
             saved.append(copy.deepcopy(model.state_dict()))  # culprit: stairs
 
 
+def test_in_an_old_item(memleak):
+    outputs = [[] for _ in range(5000)]
+    for _ in memleak.steps():
+        output = torch.ones(5000)
+        outputs[1234].append(output)  # culprit: in_an_old_item
+
+
 def test_garbage(memleak):
     gc.disable()
     for _ in memleak.steps():
