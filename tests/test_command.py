@@ -269,6 +269,7 @@ def test_a_server_in_the_background_is_not_waited_for(start, tmp_path):
 def test_a_death_behind_a_pipe(start, end, code, verdict, said):
     done = start(STEP, "sh", "-c", f"python serve.py 500 0 '{end}' | tee log").wait()
     done.assert_ended(code, verdict, said)
+    assert ("This pass saw" in str(done.entry["ranks"][0]["notes"])) == (verdict == "pass")
 
 
 def test_a_cleaner_of_temporary_files_takes_the_idle_ones(start):

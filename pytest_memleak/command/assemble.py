@@ -9,7 +9,7 @@ from ..result import Result
 from ..settings import Settings
 from ..signals import HANDLES
 from ..support import text
-from ..verdict import baseline
+from ..verdict import baseline, coverage
 from ..verdict.conclude import conclude, final_decision
 from ..verdict.merge import merge
 from ..verdict.rank_report import RankReport
@@ -229,7 +229,12 @@ def _annotated(
     if result.verdict == "leak" and not outcome.fault:
         return replace(report, result=replace(result, notes=(trouble, *result.notes)))
     until_then = result.message or f"In its {result.steps:,} steps, memory was within the budget."
-    message = f"{trouble}\n  {until_then}"
-    return replace(
-        report, result=replace(result, verdict="error", confirmed=False, message=message)
+    of_a_pass = coverage.plain_pass_notes(result.steps)
+    result = replace(
+        result,
+        verdict="error",
+        confirmed=False,
+        message=f"{trouble}\n  {until_then}",
+        notes=tuple(note for note in result.notes if note not in of_a_pass),
     )
+    return replace(report, result=result)

@@ -112,6 +112,22 @@ def test_in_an_old_item(memleak):
         outputs[1234].append(output)  # culprit: in_an_old_item
 
 
+class Numbers(Dataset):
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return torch.full((50_000,), index)
+
+
+def test_batches(memleak):
+    batches, previews = iter(DataLoader(Numbers(), num_workers=1)), []
+    for index in memleak.steps():
+        batch = next(batches)
+        if index % 8 == 0:
+            previews.append(batch)  # culprit: batches
+
+
 def test_garbage(memleak):
     gc.disable()
     for _ in memleak.steps():
@@ -171,6 +187,20 @@ class Leaky(nn.Module):
 
 def test_module(memleak):
     memleak.forward(nn.Sequential(net(), nn.Sequential(nn.ReLU(), Leaky())), batch=X)
+
+
+class LeakyLogger(nn.Module):
+    """A sealed copy cannot open the file, and so cannot replay this."""
+
+    def forward(self, x):
+        libc.malloc(20_000)  # culprit: module_without_a_replay
+        with open(os.devnull, "w") as log:
+            log.write("called")
+        return x
+
+
+def test_module_without_a_replay(memleak):
+    memleak.forward(nn.Sequential(net(), nn.Sequential(nn.ReLU(), LeakyLogger())), batch=X)
 
 
 @pytest.mark.memleak(max_steps=1000)

@@ -61,7 +61,9 @@ class NativeAllocation(Cause):
     function: str = ""  # the compiled one that allocates, if it is known
 
     def description(self) -> str:
-        return f"Native memory allocated here{_in(self.function)} is never freed: {self.per_step}"
+        module = f" by `{self.holder}`" if self.holder else ""
+        where = f"here{module}{_in(self.function)}"
+        return f"Native memory allocated {where} is never freed: {self.per_step}"
 
     def advice(self) -> str:
         return _ADVICE
@@ -150,7 +152,10 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
         diagnosis.add(module)
     for place, rate in lines:
         if is_native or function:
-            diagnosis.add(NativeAllocation(place=place, rate=rate, function=function))
+            holder = yield from submodules.running(diagnosis, place)
+            diagnosis.add(
+                NativeAllocation(place=place, rate=rate, function=function, holder=holder)
+            )
         else:
             diagnosis.add(Allocation(place=place, rate=rate))
     if loaded() and loaded().cuda.is_initialized() and loaded().backends.cudnn.enabled:

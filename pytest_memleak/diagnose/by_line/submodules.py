@@ -16,13 +16,14 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...compat import frames
-from ...compat.torch_private import MODULE_CALL, loaded
+from ...compat.torch_private import MODULE_CALL, is_torch, loaded
 from ...probes import heap
 from ...probes.collector import collector_on
+from ...support.debug import suppressed
 from ...tracing import ownership, tracer
 from ...tracing.ownership import Place
 from .. import sandbox
-from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis
+from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis, OutOfBudget
 from ..naming import Names
 
 if TYPE_CHECKING:
@@ -77,6 +78,34 @@ def find(diagnosis: Diagnosis) -> Generator[None, None, list[Leaker]]:
         with tracer.lines(observe, also=MODULE_CALL, overrides=True):
             yield from diagnosis.budget.advance(1)
     return [leaker for leakers in tried.values() for leaker in leakers]
+
+
+def running(diagnosis: Diagnosis, line: Place) -> Generator[None, None, str | None]:
+    """Returns the name of the submodule in which a line runs, if one step shows only one.
+
+    It replays nothing, and so also works where no copy can, as in a process that uses CUDA.
+    """
+    if not (loaded() and diagnosis.may_experiment):
+        return None
+    names: set[str | None] = set()
+
+    def note(place: Place | None, frame: FrameType, returned: object) -> None:
+        if (frame.f_code.co_filename, frame.f_lineno) == line:
+            names.add(_innermost_submodule(frame))
+
+    with suppressed(OutOfBudget), tracer.lines(note):  # The line is reported without it.
+        yield from diagnosis.budget.advance(1)
+    return names.pop() if len(names) == 1 else None
+
+
+def _innermost_submodule(frame: FrameType) -> str | None:
+    calls = (outer for outer in frames.stack(frame) if outer.f_code.co_name == MODULE_CALL)
+    modules = [frames.variables(call).get("self") for call in calls]
+    if not modules or not is_torch(type(modules[-1]), "nn.Module"):
+        return None
+    model: Any = modules[-1]
+    path = next((path for path, part in model.named_modules() if part is modules[0]), "")
+    return _shown(model, path) if path else None
 
 
 def _model_entered(frame: FrameType) -> nn.Module | None:
