@@ -16,6 +16,7 @@ import numpy as np
 from .common import SUITES, show
 
 ROUNDS, STEPS = 1, 2000
+LONG_STEPS = 20_000  # Samples grow rarer as a job goes on.
 # Scalene runs torch's profiler, and takes minutes for 150 steps. It is ended after its loop.
 SCALENE_STEPS = 8
 SCRIPT = str(SUITES / "script.py")
@@ -64,11 +65,19 @@ def loop(stamps):
     return (stamps[-1, 2] - stamps[1, 0]) / (len(stamps) - 1)
 
 
-def share_of_ours(stamps):
-    """Our work happens inside `optimizer.step()`, so it is what the slow ones of those take beyond
-    the usual one. Unlike a comparison of two runs, this does not follow the machine's speed."""
-    calls = (stamps[:, 2] - stamps[:, 1])[1:]
-    return np.maximum(calls - np.median(calls), 0).mean() / loop(stamps)
+def time_in_hooks(stamps):
+    """Each step's time in `optimizer.step()`, less the update itself, as a share of a step.
+
+    All our work happens there. Unlike a comparison of two runs, a share of one run does not follow
+    the machine's speed.
+    """
+    _, called, returned, update_began, update_ended = stamps[1:].T
+    return ((returned - called) - (update_ended - update_began)) / loop(stamps)
+
+
+def above_the_usual(shares):
+    """What the steps that take a sample or judge add, on average over all steps."""
+    return np.maximum(shares - np.median(shares), 0).mean()
 
 
 def main():
@@ -78,8 +87,14 @@ def main():
     tools = {name: command for name, command in TOOLS.items() if installed(name, command)}
     own = take_turns(tools, size)
     own = {name: own[name] for name in ("bare", "pytest-memleak")}
-    bare, ours = (median(share_of_ours(run[1]) for run in turns) for turns in own.values())
-    show("a watched step against the bare one, by the time in our hook", 1 + ours - bare, 1.01)
+    bare, ours = (np.hstack([time_in_hooks(run[1]) for run in turns]) for turns in own.values())
+    sampling = above_the_usual(ours) - above_the_usual(bare)
+    show("a watched step against the bare one, by our samples", 1 + sampling, 1.01)
+    show(
+        "  by all the time in our hook, which also counts each step", 1 + ours.mean() - bare.mean()
+    )
+    ours = time_in_hooks(train(TOOLS["pytest-memleak"], size, LONG_STEPS)[1])
+    show(f"  the same in a job of {LONG_STEPS:,} steps", 1 + ours.mean() - bare.mean(), 1.01)
     *_, weights, said = train([*TOOLS["pytest-memleak"], "leak"], size, STEPS)
     show("diagnoses that named the line", "kept.append" in said, least=1)
     different = {weights, *(run[2] for turns in own.values() for run in turns)}

@@ -9,6 +9,7 @@ import pytest
 from pytest_memleak import MemleakError
 from pytest_memleak import signals as s
 from pytest_memleak.probes import probe_set
+from pytest_memleak.probes.objects import ObjectsProbe
 from pytest_memleak.probes.probe import Probe
 from pytest_memleak.probes.probe_set import DiagnosisOverhead, ProbeSet
 
@@ -26,6 +27,17 @@ def with_probe(monkeypatch):
     yield make
     for probes in made:
         probes.close()
+
+
+@pytest.mark.parametrize("size", [1, 400])
+def test_an_estimate_of_small_objects_stays_close_to_their_size(size):
+    estimating, exact, kept = ObjectsProbe(may_estimate=True), ObjectsProbe(), []
+    for step in range(100):
+        kept += (bytearray(size) for _ in range(5))
+        estimate, truth = {}, {}
+        estimating.add_to_sample(step, estimate)
+        exact.add_to_sample(step, truth)
+        assert estimate[s.OBJECTS] == pytest.approx(truth[s.OBJECTS], abs=30_000)
 
 
 def test_a_probe_needs_only_one_method(with_probe):

@@ -15,7 +15,16 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 model = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
 optimizer, kept = torch.optim.AdamW(model.parameters()), []
-stamps = np.ones((steps, 3))
+stamps = np.ones((steps, 5))
+
+
+def stamp(column):
+    return lambda *_: stamps.__setitem__((index, column), time.perf_counter())
+
+
+# An optimizer's own hooks run inside the global ones, which are those that a tool can use.
+optimizer.register_step_pre_hook(stamp(3))
+optimizer.register_step_post_hook(stamp(4))
 for index in range(steps):
     stamps[index, 0] = time.perf_counter()
     optimizer.zero_grad()

@@ -81,8 +81,8 @@ class Context:
     is_rank: Callable[[int], bool] = lambda pid: False  # Such a child is measured by itself.
     review: Callable[[Result], Result] = gated  # Rank 0 applies it to the merged result.
     # This is entered for as long as the measurement wants steps.
-    harness: Callable[[], contextlib.AbstractContextManager[AfterStep]] = lambda: (
-        contextlib.nullcontext(_ignore)
+    harness: Callable[[], contextlib.AbstractContextManager[AfterStep | None]] = (
+        contextlib.nullcontext
     )
     on_sample: Callable[[int, Sample], None] = _ignore
     on_change: Callable[[], None] = _ignore  # The stage has changed, or growth was judged anew.

@@ -36,6 +36,9 @@ class Stage(enum.Enum):
     CUT_SHORT = enum.auto()  # The loop ended first, so the verdict rests on the steps taken.
 
 
+_WANTS_STEPS = (Stage.SAMPLING, Stage.SAMPLING_AND_DIAGNOSING, Stage.DIAGNOSING)
+
+
 class Measurement:
     """One rank's measurement. Call `start`, then `tick` after each step, `end`, and `close`.
 
@@ -71,6 +74,7 @@ class Measurement:
             may_collect=policy.may_collect,
             local_ranks=link.local_size,
             exact_peak=settings.max_peak_host_mb is not None,
+            may_estimate=policy.is_a_real_job,
             votes=lambda: link.votes_cast,
             is_rank=context.is_rank,
         )
@@ -109,7 +113,7 @@ class Measurement:
 
     @property
     def wants_steps(self) -> bool:
-        return self.stage in (Stage.SAMPLING, Stage.SAMPLING_AND_DIAGNOSING, Stage.DIAGNOSING)
+        return self.stage in _WANTS_STEPS
 
     @property
     def sampling_has_ended(self) -> bool:
@@ -145,10 +149,10 @@ class Measurement:
         A step is tentative if it is a call of a module in a job whose optimizer has yet to step.
         This measurement will then likely be discarded, so growth is not diagnosed early.
         """
-        if not self.wants_steps:
+        if self.stage not in _WANTS_STEPS:
             return
         self.steps += 1
-        if not is_a_copy():
+        if self._after_step and not is_a_copy():
             self._after_step(self.steps, self._sampler.mb_per_1k, self.sampling_has_ended)
         if self.stage is Stage.SAMPLING:
             self._sample(is_tentative)
@@ -293,7 +297,7 @@ class Measurement:
         self.stage = stage
         if not self.wants_steps:
             self._harness.close()
-        elif stage is Stage.DIAGNOSING:
+        elif stage is Stage.DIAGNOSING and self._after_step:
             self._after_step(self.steps, self._sampler.mb_per_1k, True)
         self.context.on_change()
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from .probe import Probe
 
 # Where the allocator's table cannot be read, each block is taken to have this typical size.
 GUESSED_BLOCK_BYTES = 64
+_MOST_ESTIMATED_BLOCKS = 64  # The guess at their size is off by less than 30 KB.
 _TABLE_BYTES = 16384  # several times the table's length
 _PYMALLOC = re.compile(
     rb"bytes/arena += +(?P<reserved>[\d,]+)\s+# bytes in allocated blocks += +(?P<used>[\d,]+)"
@@ -78,16 +80,26 @@ def python_objects() -> PythonObjects:
 
 
 class ObjectsProbe(Probe):
-    """Reads `objects`."""
+    """Reads `objects`.
 
-    def __init__(self) -> None:
+    The allocator's table takes most of a sample's time, and a count of its blocks a quarter of
+    that. So with `may_estimate`, the table is read only once the count has changed by some blocks.
+    Only bounded growth can hide behind a constant count, since a block has at most 512 bytes.
+    """
+
+    def __init__(self, may_estimate: bool = False) -> None:
         self._objects = python_objects()
+        self._may_estimate = may_estimate and not self._objects.mimalloc
+        self._used, self._blocks = 0, -math.inf  # when the table was last read
         self.sees_one_thread_only = self._objects.mimalloc
         self.knows_reserved = not (self._objects.guessed or self._objects.mimalloc)
         self.reserved = 0  # bytes, at the last reading
 
     def add_to_sample(self, step: int, sample: s.Sample) -> None:
-        sample[s.OBJECTS], self.reserved = self._objects.read()
+        blocks = sys.getallocatedblocks() if self._may_estimate else 0
+        if not self._may_estimate or abs(blocks - self._blocks) > _MOST_ESTIMATED_BLOCKS:
+            (self._used, self.reserved), self._blocks = self._objects.read(), blocks
+        sample[s.OBJECTS] = self._used + (blocks - self._blocks) * GUESSED_BLOCK_BYTES
 
     def notes(self) -> Iterator[str]:
         if self._objects.mimalloc:

@@ -51,6 +51,7 @@ class ProbeSet:
         may_collect: bool,
         local_ranks: int,
         exact_peak: bool,
+        may_estimate: bool = False,
         votes: Callable[[], int] = lambda: 0,
         is_rank: Callable[[int], bool] = lambda pid: False,
     ) -> None:
@@ -60,12 +61,14 @@ class ProbeSet:
         `may_collect`: we may collect garbage, freeze the collector and trim the heap.
         `local_ranks`: how many ranks share this machine's memory.
         `exact_peak`: a peak budget makes it worth resetting the process's own record of its peak.
+        `may_estimate`: the job's time counts for more than a few kilobytes in a sample.
         `votes`: counts the collectives that we make ourselves.
         `is_rank`: tells a child process that measures itself, and so is not counted here.
         """
         self.heap = heap.find_heap()
         self.cuda = CudaProbe()
-        self._process, objects, children = ProcessProbe(), ObjectsProbe(), ChildrenProbe(is_rank)
+        self._process, children = ProcessProbe(), ChildrenProbe(is_rank)
+        objects = ObjectsProbe(may_estimate)
         # They are read in this order, since a later one may use or correct an earlier one.
         self._probes: list[Probe] = [
             objects,

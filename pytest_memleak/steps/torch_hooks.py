@@ -51,6 +51,7 @@ class TorchHooks:
         with contextlib.ExitStack() as hooks:
             count = hooks.enter_context(cuda_graphs.counting_replays(self._on_step))
             self._count = without_compiler(count)
+            self._is_compiling = loaded().compiler.is_compiling
             self._optimizer_has_stepped = without_compiler(self._count_an_optimizer_step)
             never_compile(self._optimizer_hook)
             hooks.enter_context(register_optimizer_step_post_hook(self._optimizer_hook))
@@ -74,7 +75,7 @@ class TorchHooks:
 
     def _counted(self, call: Any) -> Any:
         """Wraps `Module.__call__`. A hook would leave the fast paths, and be saved with a model."""
-        is_compiling, inside = loaded().compiler.is_compiling, self._threads_in_a_module
+        is_compiling, inside = self._is_compiling, self._threads_in_a_module
         begins_a_step = without_compiler(self._begins_a_step)
         step_is = BY_WATCHED_MODULE if self._module else BY_MODULE
 
@@ -114,7 +115,7 @@ class TorchHooks:
 
     def _optimizer_hook(self, optimizer: Any, *_: object) -> None:
         __tracebackhide__ = True
-        if not loaded().compiler.is_compiling():
+        if not self._is_compiling():
             self._optimizer_has_stepped(optimizer, sys._getframe(1))
 
     def _count_an_optimizer_step(self, optimizer: Any, caller: FrameType) -> None:
@@ -143,14 +144,14 @@ class _OptimizerSteps:
         )
         self._steps_of_others: collections.Counter[int] = collections.Counter()
         self._updated_groups: set[int] = set()  # in this step, each by its first parameter
-        self._graph_nodes = -1
+        self._graph_nodes_made, self._graph_nodes = torch_private.graph_node_counter(), -1
 
     def begins_a_step(self, optimizer: Any) -> bool:
         if not self._is_counted(optimizer):
             return False
         # DeepSpeed's ZeRO calls `step` for each group in turn, with no forward pass in between.
         groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        nodes = torch_private.graph_nodes_made()
+        nodes = self._graph_nodes_made()
         has_other_groups = bool(groups) and groups.isdisjoint(self._updated_groups)
         is_the_same_step = nodes == self._graph_nodes and has_other_groups
         if not is_the_same_step:
@@ -178,8 +179,12 @@ def _is_nested(optimizer: object, hook_caller: FrameType) -> bool:
 
     The stack is read, since a count of entries and exits goes wrong at the first exception.
     """
-    outer_steps = (f for f in frames.stack(hook_caller.f_back) if f.f_code is hook_caller.f_code)
-    return any(frames.variables(frame).get("self") is optimizer for frame in outer_steps)
+    frame, step = hook_caller.f_back, hook_caller.f_code
+    while frame:  # This runs at each step, where generators would take several times as long.
+        if frame.f_code is step and frames.variables(frame).get("self") is optimizer:
+            return True
+        frame = frame.f_back
+    return False
 
 
 @contextlib.contextmanager
