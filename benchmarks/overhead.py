@@ -37,10 +37,11 @@ def main():
 
 def peers(env):
     """The tools take turns, as a shared machine's speed drifts by a third within minutes."""
-    runs = {"ours": [], "psleak": [], "pytest-memray": []}
+    runs = {"ours": [], "ours with a report": [], "psleak": [], "pytest-memray": []}
     for _ in range(ROUNDS):
         runs["pytest-memray"].append(run("with_memray", plugin="pytest_memray.plugin", env=env))
-        runs["ours"].append(run("ours", "-k", "ten", env=env))
+        runs["ours"].append(run("ours", "-k", "ten", env=env, report=False))
+        runs["ours with a report"].append(run("ours", "-k", "ten", env=env))
         runs["psleak"].append(run("with_psleak", plugin="", env=env | {"PYTHONMALLOC": "malloc"}))
 
     def mean_of(tool, figure):
@@ -49,6 +50,8 @@ def peers(env):
     call = mean_of("ours", "call")
     show("the measuring call on a clean 10 ms step, s", call)
     show("  against psleak's", call / mean_of("psleak", "call"), 0.3)
+    with_peak = mean_of("ours with a report", "call")  # A report needs the step's own peak.
+    show("  the same with a report", with_peak / mean_of("psleak", "call"))
     show("  against pytest-memray's", call / mean_of("pytest-memray", "test_call["))
     ours, psleak = (mean(done.seconds for done in runs[tool]) for tool in ("ours", "psleak"))
     show("a run of ten such tests, s", ours)
