@@ -34,6 +34,7 @@ def suite(run_suite):
         ("threads", "handles", None),
         ("groups", "process-group", None),
         ("native", "native", None),
+        ("native_beside_a_cache", "native", None),
         ("extension_keeps_an_object", "python-allocation", None),
         ("module", "module", "1.1"),
         ("module_without_a_replay", "native", "1.1"),

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from harness import ONLY_OURS, SUITES, Watched, marked_line, run_pytest, slow
 
+# The harness would put the folder of our package on the path, and torch may lie beside it.
+ENV = ONLY_OURS | {"PYTHONPATH": ""}
 # This torch has only what a forked rank resets, in every version. Any other use of it fails.
 OLD_TORCH = """
 import random
@@ -44,7 +46,7 @@ def run(tmp_path_factory, *arguments):
     folder = tmp_path_factory.mktemp("suite")
     shutil.copy(SUITES / "without_torch.py", folder / "test_it.py")
     (folder / "pytest.ini").write_text("[pytest]\n")
-    return run_pytest(folder, *arguments)
+    return run_pytest(folder, *arguments, env=ENV)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +81,7 @@ def test_memleak_all(torch_is, tmp_path_factory):
 def test_a_watched_command(torch_is, tmp_path):
     shutil.copy(SUITES / "serve.py", tmp_path)
     command = (sys.executable, "serve.py", "1000", "20000")
-    job = Watched(tmp_path, "--step=serve:handle", "--", *command, env=ONLY_OURS).wait()
+    job = Watched(tmp_path, "--step=serve:handle", "--", *command, env=ENV).wait()
     assert job.code == 1, job.stderr
     assert_leak_found(job.entry, "serve.py", "serve")
 
@@ -87,7 +89,7 @@ def test_a_watched_command(torch_is, tmp_path):
 def test_reports(suite):
     assert (suite.folder / "memleak-report/index.html").stat().st_size
     script = "import pytest_memleak; print(len(pytest_memleak.load_report('memleak-report')))"
-    env = os.environ | ONLY_OURS
+    env = os.environ | ENV
     rows = subprocess.check_output([sys.executable, "-c", script], cwd=suite.folder, env=env)
     assert int(rows) == len(json.loads((suite.folder / "out.json").read_text())["tests"])
 

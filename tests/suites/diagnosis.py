@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -126,6 +127,13 @@ def test_batches(memleak):
         batch = next(batches)
         if index % 8 == 0:
             previews.append(batch)  # culprit: batches
+
+
+def test_native_beside_a_cache(memleak):
+    for index in memleak.steps():
+        libc.malloc(20_000)  # culprit: native_beside_a_cache
+        if index % 8 == 0 and not sys.gettrace():  # like what we compile between traced steps
+            re.compile(f"pattern {index}")
 
 
 def test_garbage(memleak):

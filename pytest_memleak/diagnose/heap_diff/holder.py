@@ -157,6 +157,15 @@ class Holder:
         """Whether what it gains is of a compiled type, so that its rate is not known."""
         return isinstance(self.recognised, causes.OpaqueItems)
 
+    @property
+    def lacks_evidence(self) -> bool:
+        """Whether it is a library's, and neither a weight nor a line ties it to the leak.
+
+        Any library's cache may gain a few items, even through our own work, as that of `re` does.
+        """
+        is_fed = self.place or self.fed_by_another_thread
+        return self.is_unweighed and self.location.owner is not Owner.USER and not is_fed
+
     def cause(self) -> HeldGrowth:
         return replace(
             self.recognised or self._kind_of_cause(),

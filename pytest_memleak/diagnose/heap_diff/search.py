@@ -116,7 +116,8 @@ def _find(diagnosis: Diagnosis, gap: int, reach: Reach = Reach.LIBRARIES) -> Fur
             yield from bounds.find(diagnosis, holders, budget.fitting(gap, 2))
     finally:
         for holder in holders:
-            diagnosis.add(holder.cause())
+            if not holder.lacks_evidence:
+                diagnosis.add(holder.cause())
 
 
 def _gap_to_weigh_again(diagnosis: Diagnosis, holders: list[Holder], gap: int) -> int | None:
