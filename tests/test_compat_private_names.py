@@ -110,10 +110,10 @@ def test_tensors():
 
 
 def test_graphs():
-    before = torch_private.graph_node_counter()()
+    before = torch_private.graph_nodes_made()
     tensor = torch.ones(4, requires_grad=True)
     node = tensor.sin().grad_fn
-    assert torch_private.node_number(node) == before == torch_private.graph_node_counter()() - 1
+    assert torch_private.node_number(node) == before == torch_private.graph_nodes_made() - 1
     assert [saved.data_ptr() for saved in torch_private.saved_for_backward(node)] == [
         tensor.data_ptr()
     ]

@@ -140,10 +140,9 @@ def keep_operators_at_exit() -> None:
             finalizer.atexit = False
 
 
-def graph_node_counter() -> Callable[[], int]:
-    """Returns a function that counts the nodes that autograd has made in the calling thread."""
-    counter: Callable[[], int] = loaded().autograd._get_sequence_nr
-    return counter
+def graph_nodes_made() -> int:
+    """Returns how many nodes autograd has made in this thread, which is the next one's number."""
+    return int(loaded().autograd._get_sequence_nr())
 
 
 @contextlib.contextmanager

@@ -144,14 +144,14 @@ class _OptimizerSteps:
         )
         self._steps_of_others: collections.Counter[int] = collections.Counter()
         self._updated_groups: set[int] = set()  # in this step, each by its first parameter
-        self._graph_nodes_made, self._graph_nodes = torch_private.graph_node_counter(), -1
+        self._graph_nodes = -1
 
     def begins_a_step(self, optimizer: Any) -> bool:
         if not self._is_counted(optimizer):
             return False
         # DeepSpeed's ZeRO calls `step` for each group in turn, with no forward pass in between.
         groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        nodes = self._graph_nodes_made()
+        nodes = torch_private.graph_nodes_made()
         has_other_groups = bool(groups) and groups.isdisjoint(self._updated_groups)
         is_the_same_step = nodes == self._graph_nodes and has_other_groups
         if not is_the_same_step:
