@@ -99,6 +99,8 @@ class Investigation:
 
     def close(self) -> None:
         """Lets go of the user's objects."""
+        if self._diagnosis:  # On Python 3.10, one that was broken off lies in a reference cycle.
+            self._diagnosis.roots, self._diagnosis.terms = {}, Terms()
         self._diagnosis, self._roots = None, {}
 
     def start_over(self) -> None:

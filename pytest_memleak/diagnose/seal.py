@@ -92,8 +92,9 @@ _HARMLESS = {
     "getrandom": (318, 278),
     "sched_getaffinity": (204, 123),
 }
-# The C library tries some files and can do without them, so opening one fails and is not fatal.
-_OPENS = {"open": (2, None), "openat": (257, 56), "openat2": (437, 437)}
+# These fail, and are not fatal. The C library tries some files and can do without them, and from
+# 3.14 on Python tries to name each thread that it starts.
+_REFUSED = {"open": (2, None), "openat": (257, 56), "openat2": (437, 437), "prctl": (157, 167)}
 _CLONE, _CLONE3 = (56, 220), (435, 435)  # a filter cannot read the flags of the second
 _CLONE_THREAD = 0x10000
 
@@ -142,7 +143,7 @@ def _filter(machine: str) -> list[tuple[int, int, int, int]]:
     """
     column = list(_MACHINES).index(machine)
     outcomes = {numbers[column]: _ALLOW for numbers in _HARMLESS.values()}
-    outcomes |= {numbers[column]: _FAIL | EMFILE for numbers in _OPENS.values()}
+    outcomes |= {numbers[column]: _FAIL | EMFILE for numbers in _REFUSED.values()}
     outcomes[_CLONE3[column]] = _FAIL | ENOSYS  # so that the C library uses the older call
     program = [(_LOAD, 0, 0, _MACHINE_AT), (_IF_EQUAL, 1, 0, _MACHINES[machine])]
     program += [(_RETURN, 0, 0, _KILL), (_LOAD, 0, 0, _NUMBER_AT)]
