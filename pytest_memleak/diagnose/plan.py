@@ -72,6 +72,11 @@ def is_live_memory(diagnosis: Diagnosis) -> bool:
     return not diagnosis.leak.fragmented
 
 
+def has_no_garbage_in_the_way(diagnosis: Diagnosis) -> bool:
+    """Returns False if nothing collects garbage, which would then look like retained objects."""
+    return is_live_memory(diagnosis) and (collector_on() or diagnosis.may_experiment)
+
+
 def is_live_host_memory(diagnosis: Diagnosis) -> bool:
     return diagnosis.leak.device == "cpu" and is_live_memory(diagnosis)
 
@@ -130,7 +135,7 @@ SEARCHES = (
     # Compiled code keeps Python's objects.
     Search("surviving tensors", storages.find, is_live_memory, _A_SURVIVOR),
     Search("holders in old items", holders.in_old_items, has_suspects),
-    Search("retained objects", retained.find, is_live_memory, _A_SURVIVOR),
+    Search("retained objects", retained.find, has_no_garbage_in_the_way, _A_SURVIVOR),
     Search("suspected tensors", Diagnosis.accept_suspects, has_suspects),
     # No owner shows, so only the line that allocates can be named.
     Search(

@@ -290,9 +290,14 @@ def main(folder, way, company, steps, *names):
 
     how = {"drive": drive} if way == "function" else {"steps": range(int(steps))}
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # imports for all of them
+
+    def in_a_fork(leak):
+        # torch remakes its pool after a fork, and aborts if autograd's threads do so together.
+        torch.set_num_threads(1)
+        train(Path(folder, leak), leak, company, **how)
+
     for leak in names:
-        job = Path(folder, leak), leak, company
-        process = multiprocessing.get_context("fork").Process(target=train, args=job, kwargs=how)
+        process = multiprocessing.get_context("fork").Process(target=in_a_fork, args=[leak])
         process.start()
         process.join()
         print(leak, "ended with", process.exitcode, flush=True)
