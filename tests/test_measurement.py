@@ -100,6 +100,22 @@ def test_a_loop_of_the_users_is_diagnosed_while_it_is_measured(begin, is_a_comma
         assert [finding.holder for finding in report.findings] == ["job.kept"]
 
 
+@pytest.mark.parametrize(("size", "holders"), [(20_000, ["job.kept"]), (200_000, [])])
+def test_an_unfinished_diagnosis_keeps_the_findings_on_the_same_growth(begin, size, holders):
+    measurement = begin(job := Job(20_000), Loop.THEIRS, is_a_command=True)
+    drive(measurement, job, most=200)
+    job.size = 0
+    while report_of(measurement).result.verdict == "leak" or measurement.steps < 400:
+        drive(measurement, job, most=50)
+    job.size = size
+    drive(measurement, job, until=Stage.SAMPLING_AND_DIAGNOSING)
+    drive(measurement, job, most=3)
+    assert measurement.stage is Stage.SAMPLING_AND_DIAGNOSING
+    measurement.end()
+    report = report_of(measurement)
+    assert (report.result.verdict, [one.holder for one in report.findings]) == ("leak", holders)
+
+
 def test_tentative_steps_are_not_diagnosed(begin):
     measurement = begin(job := Job(20_000), Loop.THEIRS, is_a_command=True)
     for _ in range(300):

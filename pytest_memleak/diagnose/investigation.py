@@ -79,6 +79,11 @@ class Investigation:
     def exemptions(self) -> list[Exemption]:
         return [exempted.exemption for exempted in self._exempted]
 
+    @property
+    def leak(self) -> Leak | None:
+        """The growth that the last diagnosis was about."""
+        return self._diagnosis.leak if self._diagnosis else None
+
     def amended(self, recording: Recording) -> Recording:
         """Returns the recording with what has been exempted."""
         return replace(recording, exemptions=tuple(self.exemptions), unused=self.unused)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import signals as s
 from ..diagnose import peak
-from ..diagnose.diagnosis import FurtherSteps
+from ..diagnose.diagnosis import FurtherSteps, Leak, matches
 from ..diagnose.investigation import Investigation
 from ..diagnose.sandbox import in_a_copy
 from ..probes import heap
@@ -63,6 +63,7 @@ class Explainer:
         )
         self.extension = RunExtension()  # a longer run that would settle what is left open
         self._explanation = Explanation()
+        self._explained: Leak | None = None  # the growth that its findings are about
         self._step_peak: StepPeak | None = None
         self._early_diagnoses = 0
         self._retry_at_step = 0  # after a diagnosis that has found nothing
@@ -148,6 +149,12 @@ class Explainer:
     def keep_findings(self) -> None:
         """Keeps what the last diagnosis has found, whether it was finished or not."""
         explanation = self._investigation.explanation(self._context.root)
+        leak = self._investigation.leak
+        if explanation.findings:
+            self._explained = leak
+        elif self._explanation.findings and _is_the_same_growth(leak, self._explained):
+            # The loop may have ended this diagnosis early, so what an earlier one found stands.
+            explanation = replace(self._explanation, is_current=True)
         if explanation != Explanation() or self._explanation.is_current:
             self._explanation = explanation
 
@@ -241,6 +248,12 @@ class Explainer:
             kept_mb=round((live - self._context.start_live) / MB, 2),
             idle_mb=round(idle / MB, 2),
         )
+
+
+def _is_the_same_growth(one: Leak | None, other: Leak | None) -> bool:
+    if not (one and other) or one.within_epoch or other.within_epoch:
+        return False
+    return one.signal == other.signal and matches(one.rate, other.rate)
 
 
 def _period_of_peaks(shapes: Shapes) -> int:
