@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import signals as s
 from ..lookahead.predictor import Limit
+from ..probes.collector import collector_on
 from ..support import debug
 from ..support.unpatched import time
 from ..verdict.shape import STRAIGHT, Bend
@@ -208,6 +209,11 @@ class Diagnosis:
         if not self.clues.is_even and gap < _LONG_GAP and self.budget.affords(4 * _LONG_GAP):
             return gap * math.ceil(_LONG_GAP / gap)
         return gap
+
+    @property
+    def garbage_piles_up(self) -> bool:
+        """Whether the job has turned the collector off, and we may not run it either."""
+        return not (collector_on() or self.may_experiment)
 
     def add(self, cause: Cause) -> None:
         """Adds a cause, unless it has been found before."""

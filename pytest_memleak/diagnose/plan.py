@@ -74,7 +74,7 @@ def is_live_memory(diagnosis: Diagnosis) -> bool:
 
 def has_no_garbage_in_the_way(diagnosis: Diagnosis) -> bool:
     """Returns False if nothing collects garbage, which would then look like retained objects."""
-    return is_live_memory(diagnosis) and (collector_on() or diagnosis.may_experiment)
+    return is_live_memory(diagnosis) and not diagnosis.garbage_piles_up
 
 
 def is_live_host_memory(diagnosis: Diagnosis) -> bool:

@@ -61,7 +61,7 @@ class ProbeSet:
         `may_collect`: we may collect garbage, freeze the collector and trim the heap.
         `local_ranks`: how many ranks share this machine's memory.
         `exact_peak`: a peak budget makes it worth resetting the process's own record of its peak.
-        `may_estimate`: the job's time counts for more than a few kilobytes in a sample.
+        `may_estimate`: to save the job's time, the size of small objects may be estimated.
         `votes`: counts the collectives that we make ourselves.
         `is_rank`: tells a child process that measures itself, and so is not counted here.
         """

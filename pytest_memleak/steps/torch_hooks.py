@@ -180,7 +180,7 @@ def _is_nested(optimizer: object, hook_caller: FrameType) -> bool:
     The stack is read, since a count of entries and exits goes wrong at the first exception.
     """
     frame, step = hook_caller.f_back, hook_caller.f_code
-    while frame:  # This runs at each step, where generators would take several times as long.
+    while frame:  # This runs at each step, so it does without the generator `frames.stack`.
         if frame.f_code is step and frames.variables(frame).get("self") is optimizer:
             return True
         frame = frame.f_back

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...probes.collector import collector_on
 from ...tracing import ownership
 from ...tracing.ownership import Place
 from ...tracing.threads import other_threads_run_python
@@ -67,7 +66,7 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
         steps = budget.fitting(max(gap, _MIN_STEPS), 3)
         yield from budget.advance(steps)
         grown = _bytes_by_line(is_traced) - before
-    may_be_garbage = not (collector_on() or diagnosis.may_experiment)
+    may_be_garbage = diagnosis.garbage_piles_up
     for place, size in grown.most_common(_MAX_CAUSES):
         if diagnosis.leak.may_include(size / steps, MIN_COUNTED_SHARE):
             diagnosis.add(

@@ -161,7 +161,7 @@ class Holder:
     def lacks_evidence(self) -> bool:
         """Whether it is a library's, and neither a weight nor a line ties it to the leak.
 
-        Any library's cache may gain a few items, even through our own work, as that of `re` does.
+        Any library's cache may gain a few items. Our own patterns make `re._cache` grow.
         """
         is_fed = self.place or self.fed_by_another_thread
         return self.is_unweighed and self.location.owner is not Owner.USER and not is_fed
