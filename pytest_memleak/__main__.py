@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .command import cli, nodes
+from .command import cli, nodes, unfinished
 from .command.names import script_name
 from .command.watcher import Command, refuse_launch_keywords
 from .report import console, files, github
@@ -16,7 +16,7 @@ from .result import Result
 from .settings import merge, parse
 from .support import text
 from .support.errors import MemleakError
-from .support.keywords import REPORT_FOLDER, pairs
+from .support.keywords import REPORT_FOLDER, pairs, spell_for_the_command_line
 from .verdict import baseline
 
 _RISES_PRINTED = 3  # for each test of a history
@@ -24,6 +24,7 @@ _RISES_PRINTED = 3  # for each test of a history
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    spell_for_the_command_line()
     try:
         return int(options.action(options))
     except MemleakError as error:
@@ -101,7 +102,7 @@ def _report(options: argparse.Namespace) -> int:
     before = earlier.by_name() if earlier else {}
     runs: dict[str, list[Result]] = collections.defaultdict(list)
     for test in (test for shard in shards for test in shard.tests):
-        runs[test.nodeid].append(test)
+        runs[test.nodeid].append(unfinished.reviewed(test))
     merged = (_one_of(tests, before.get(nodeid)) for nodeid, tests in runs.items())
     report = Report.of(merged, shards[0].commit)
     files.write_folder(report, earlier, folder)

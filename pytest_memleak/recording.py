@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .phase_log import PhaseLog, SourceLine
 from .result import Finding, StepPeak
 from .signals import SignalSpec, with_derived
 
@@ -18,6 +19,8 @@ UNLIMITED = 2**60  # stands for a limit that the system does not have
 # The two kinds of step that are found without the user's help. Each completes "A step is ...".
 BY_OPTIMIZER = "an optimizer step, with all the batches accumulated for it"
 BY_MODULE = "an outermost call of a module"
+BY_TRANSFORM = "a call of a module by a dataset"  # only until any other module is called
+GUESSED_STEPS = (BY_MODULE, BY_TRANSFORM)
 
 
 class Loop(enum.Enum):
@@ -113,6 +116,7 @@ class Setup:
     local_ranks: int = 1  # ranks on this machine
     sparse: bool = False  # A real job pays for each sample, so it takes fewer.
     world_size: int = 1
+    began: float = 0.0  # when the job or the measurement did, in seconds since 1970
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,11 @@ class Totals:
     parts: dict[str, int] = field(default_factory=dict)  # known pieces of the peak
     step_seconds: float | None = None  # of a watched job
     pace: float | None = None  # seconds a step, with the sampling
-    others_rate: float = 0.0  # bytes a step that the other ranks on this machine leak
+    others_rate: float = 0.0  # resident bytes a step that the job's other processes gain
+    job_resident: int | None = None  # of all the job's processes on this machine, if they were read
+    job_peak: int | None = None  # the most that they have had together
+    family_peak: int = 0  # of the rank with its children, as read from outside
+    libraries: int = 0  # the resident bytes of its code
     unseen_ranks: int = 0  # on this machine, but watched by another watcher
     host: str = ""
     used_group: bool = True  # The steps communicated with the other ranks, or did not have to.
@@ -170,6 +178,7 @@ class OutOfMemory:
     on_cuda: bool
     request: float | None = None  # bytes, if the error states them
     gpu: FullGpu | None = None
+    line: SourceLine | None = None  # of the user's, which was running
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,8 +200,10 @@ class Recording:
     unused: tuple[str, ...] = ()  # patterns of `allow` that matched none of its holders
     step_is: str = ""  # completes "A step is ..."
     explanation: Explanation = field(default_factory=Explanation)
+    was_diagnosed: bool = False  # A diagnosis has run during the steps, with memory of its own.
     step_peak: StepPeak | None = None
     out_of_memory: OutOfMemory | None = None
+    phases: PhaseLog = field(default_factory=PhaseLog)  # of a loop that is watched
 
     def series(self, since: int = 0) -> tuple[Array, dict[SignalSpec, Array]]:
         """Returns the steps from `since` on, and each signal's values, derived ones included."""
@@ -204,6 +215,13 @@ class Recording:
             if not missing.all() and not lost:
                 series[spec] = np.nan_to_num(values) if missing.any() else values
         return x, with_derived(series) if series else {}
+
+    def between(self, first: int, last: int) -> "Recording":
+        """Returns the steps from `first` to `last`, as if they were a whole loop of the user's."""
+        table = self.table[:, (self.table[0] >= first) & (self.table[0] <= last)].copy()
+        table[0] -= first
+        setup = replace(self.setup, loop=Loop.THEIRS)
+        return Recording(setup, self.specs, table, last - first, Ending.LENGTH, totals=self.totals)
 
     def as_if_over(self) -> "Recording":
         """Returns the recording as it would be if its user had just ended the loop."""

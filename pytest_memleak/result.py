@@ -91,6 +91,73 @@ class StepPeak:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """One loop of a watched job, such as its training, its validation or one of its folds."""
+
+    kind: str = "other"  # or "train" or "eval"
+    file: str | None = None  # where it steps its optimizer or calls its model
+    line: Count | None = None
+    steps: Count = 0  # of all its runs
+    runs: Count = 0
+    host_mb_per_1k: Figure | None = None  # what it kept, divided by its steps
+    cuda_mb_per_1k: Figure | None = None
+    kept_host_mb: Figure = 0.0  # from each of its entries to that of the next phase
+    kept_cuda_mb: Figure | None = None
+    peak_host_mb: Figure | None = None
+    peak_cuda_mb: Figure | None = None
+    spans: tuple[tuple[Figure, Figure], ...] = ()  # when it ran, in seconds since the job began
+    rank: Count = 0
+
+
+@dataclass(frozen=True)
+class ProcessTimeline:
+    """The memory of one process of a job by the clock."""
+
+    name: str = ""
+    pid: Count = 0
+    seconds: tuple[Figure, ...] = ()  # since the job began
+    resident_mb: tuple[Figure, ...] = ()  # Pages that processes share count for only one.
+    gpu_mb: tuple[Figure, ...] = ()  # empty if it had none
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """When growing memory will reach its limit, counted from the end of the measurement."""
+
+    side: str = "host"  # or "cuda"
+    limit_mb: Figure = 0.0
+    steps_left: Count | None = None
+    seconds_left: Figure | None = None
+
+
+@dataclass(frozen=True)
+class MemoryFailure:
+    """Why and where memory ran out."""
+
+    side: str = "host"  # or "cuda"
+    cause: str = "does-not-fit"  # or "growth", "neighbour" or "fragmentation"
+    requested_mb: Figure | None = None
+    allocated_mb: Figure | None = None
+    rank: Count | None = None
+    step: Count | None = None
+    phase: str | None = None  # its kind
+    file: str | None = None
+    line: Count | None = None
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """Identifies the watcher that is still writing a report, so that its death can be told."""
+
+    machine: str = ""  # a digest, which changes when the machine starts anew
+    pid: Count = 0
+    began: Figure = 0.0  # the watcher's start, in seconds since 1970
+    kills_file: str | None = None  # where the kernel counts its kills for memory
+    kills: Count | None = None  # that count
+    last_seen: str = ""  # what the job was doing, and how its memory had moved
+
+
+@dataclass(frozen=True)
 class RankResult:
     """What one process measured."""
 
@@ -114,6 +181,7 @@ class RankResult:
     signals: tuple[Signal, ...] = ()
     placement: dict[str, Any] = field(default_factory=dict)  # for checks across a job's nodes
     step_peak: StepPeak | None = None
+    forecast: Forecast | None = None
 
     def signal(self, name: str | None) -> Signal | None:
         return next((signal for signal in self.signals if signal.name == name), None)
@@ -158,6 +226,11 @@ class Result:
     commit: str | None = None
     # This is set only if `ranks` are some of a job's, and the others are in other reports.
     world_size: Annotated[int, msgspec.Meta(ge=1, le=10**6)] | None = None
+    phases: tuple[Phase, ...] = ()
+    timeline: tuple[ProcessTimeline, ...] = ()
+    forecast: Forecast | None = None  # None if nothing grows
+    out_of_memory: MemoryFailure | None = None
+    unfinished: Unfinished | None = None  # The job was still running.
 
     @property
     def passed(self) -> bool:

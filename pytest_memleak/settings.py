@@ -17,6 +17,7 @@ from .support.keywords import KEYWORDS
 MB = 10**6
 MAX_LOCAL_RANKS = 256
 MOST_STEPS = 10**8
+_MOST_TOTAL_STEPS = 10**15
 FEWEST_STEPS = 4
 DEFAULT_MIN_STEPS = 256
 DEFAULT_MAX_STEPS = 10_000
@@ -160,6 +161,8 @@ class Settings:
     allow: Annotated[tuple[str, ...], _patterns] = ()
     fail_on: Annotated[tuple[str, ...], _checks_or_all] = ()
     compare: Annotated[bool, _flag] = True
+    host_limit_mb: Annotated[float | None, partial(_number, zero=False)] = None
+    total_steps: Annotated[int | None, partial(_count, least=1, most=_MOST_TOTAL_STEPS)] = None
 
     def fails_on(self, check: str) -> bool:
         return check not in self.ignore and not {check, "all"}.isdisjoint(self.fail_on)
@@ -171,6 +174,10 @@ class Settings:
     @property
     def cuda_budget(self) -> float:
         return self.max_mb_per_1k if self.max_cuda_mb_per_1k is None else self.max_cuda_mb_per_1k
+
+    def budget_on(self, side: str) -> float:
+        """Returns the budget of "host" or "cuda" in bytes a step."""
+        return (self.host_budget if side == "host" else self.cuda_budget) * MB / 1000
 
     @property
     def has_a_peak_budget(self) -> bool:

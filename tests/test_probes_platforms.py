@@ -72,12 +72,12 @@ def test_kills_for_memory_are_counted_in_the_nearest_cgroup(tmp_path):
     group = tmp_path / "sys/fs/cgroup/job"
     for folder in (group, tmp_path / "proc/self"):
         folder.mkdir(parents=True)
-    assert limits.oom_kills(tmp_path) is None
+    assert limits.kills(limits.kills_file(root=tmp_path)) is None
     (tmp_path / "proc/vmstat").write_text("nr_free_pages 1\noom_kill 9\n")
-    assert limits.oom_kills(tmp_path) == 9
+    assert limits.kills(limits.kills_file(root=tmp_path)) == 9
     (tmp_path / "proc/self/cgroup").write_text("0::/job\n")
     (group / "memory.events").write_text("oom 5\noom_kill 2\noom_group_kill 0\n")
-    assert limits.oom_kills(tmp_path) == 2
+    assert limits.kills(limits.kills_file(root=tmp_path)) == 2
 
 
 def test_the_flight_recorder_of_torchcomms_is_not_taken_for_torchs(monkeypatch):

@@ -1,23 +1,26 @@
 """Makes one result of a watched job's journals. Like `verdict`, it reads no process."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..recording import BY_MODULE, BY_OPTIMIZER
-from ..result import Result
+from ..phase_log import HolderGain
+from ..recording import BY_OPTIMIZER, GUESSED_STEPS, Recording
+from ..result import RankResult, Result
 from ..settings import Settings
-from ..signals import HANDLES
 from ..support import text
-from ..verdict import baseline, coverage
+from ..timeline import Timeline
+from ..verdict import baseline, coverage, phase_rules
 from ..verdict.conclude import conclude, final_decision
 from ..verdict.merge import merge
+from ..verdict.post_mortem import Death
 from ..verdict.rank_report import RankReport
 from ..verdict.rules import Judgement
-from . import nodes
+from . import nodes, whole_job
 from .journal import RankState, Status
 
 STILL_RUNNING = "The job had not ended when this was written."
+_MOST_PHASES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Outcome:
     running: bool = False
     stopped: bool = False  # We ended it, or it ended after its verdict was in.
     failure: str | None = None  # how the command failed
-    memory_ran_out: bool = False  # The kernel has killed some process for that.
+    death: Death | None = None  # of the process that was killed first, if any
+    holders: Mapping[int, Sequence[HolderGain]] = field(default_factory=dict)  # of drivers, by pid
     left_running: tuple[str, ...] = ()  # scripts in the background that have taken no step
     fault: str | None = None  # what went wrong in measuring
     no_steps: str = ""  # what to say if no process took a step
@@ -46,9 +50,11 @@ def assemble(
     states: Sequence[RankState],
     settings: Settings,
     outcome: Outcome,
+    timeline: Timeline,
     earlier: Result | None = None,
 ) -> Result:
-    """Returns `base` with the ranks' verdicts. `earlier` is the baseline's result, if any."""
+    """Returns `base` with the job's verdict. `earlier` is the baseline's result, if any."""
+    every_state = states
     states, notes = _without_restarts(states, settings)
     trouble = " ".join(filter(None, (_failure(states, outcome), outcome.fault)))
     states, more_notes = _without_bystanders(states, settings)
@@ -56,13 +62,37 @@ def assemble(
     if outcome.left_running:
         names = ", ".join(outcome.left_running)
         notes.append(f"Still running in the background, unjudged: {names}.")
-    if not states:
+    growing = {}
+    if not outcome.fault:
+        attempts = [state for state in every_state if state.launch]
+        growing = whole_job.growing_processes(timeline, [*states, *attempts], settings)
+    states = whole_job.with_the_machine(states, timeline, settings, [*growing.values()])
+    result = replace(base, timeline=timeline.shown())
+    if states:
+        result = _of_the_ranks(result, states, settings, outcome, earlier, notes, trouble)
+    else:
         message = f"{trouble} No step was counted." if trouble else outcome.no_steps
-        return replace(base, message=" ".join([message, *notes]))
+        result = replace(result, message=" ".join([message, *notes]))
+    result = whole_job.with_growing_processes(result, growing, outcome.holders, timeline, settings)
+    if (death := outcome.death) and trouble and not result.out_of_memory:
+        pids = (death.track.pid, death.track.parent) if death.track else ()
+        state = next((state for pid in pids for state in states if state.pid == pid), None)
+        result = whole_job.with_a_death(result, death, state, timeline)
+    return result
 
+
+def _of_the_ranks(
+    base: Result,
+    states: Sequence[RankState],
+    settings: Settings,
+    outcome: Outcome,
+    earlier: Result | None,
+    notes: list[str],
+    trouble: str,
+) -> Result:
     reports_by_group, size = _reports_by_group(_groups(states), settings, outcome, earlier)
     reports = [report for group in reports_by_group for report in group]
-    notes += nodes.notes_on_other_nodes([report.result for report in reports], size)
+    notes = notes + nodes.notes_on_other_nodes([report.result for report in reports], size)
     is_whole = len(states) >= size
     base = replace(
         base,
@@ -80,7 +110,7 @@ def _reports_by_group(
     """Returns the reports of the ranks that should be here, and how many ranks there are in all."""
     reports_by_group, size = [], 0
     for group in groups:
-        numbered = _numbered(group, first=size, settings=settings)
+        numbered = _numbered(group, first=size)
         reports = [_report(one, settings, outcome, earlier, len(groups) > 1) for one in numbered]
         absent = [size + rank for rank in range(group.size) if rank not in group.members]
         missing_here = (numbered[0].local_size or 0) - len(numbered)
@@ -99,8 +129,8 @@ def _failure(states: Sequence[RankState], outcome: Outcome) -> str | None:
         failure = f"{dead[0].script} (pid {dead[0].pid}) {dead[0].failure}."
         if not outcome.running:
             failure += " The command's exit status does not show that."
-    if failure and outcome.memory_ran_out:
-        failure += " The kernel's out-of-memory killer ended a process meanwhile."
+    if not failure and outcome.death and outcome.death.is_for_memory:
+        failure = "The command's exit status does not show that."
     return failure
 
 
@@ -142,7 +172,7 @@ def _without_bystanders(
     ranks, bystanders = list[RankState](), list[RankState]()
     for state in sorted(states, key=lambda state: state.began):
         recording = state.recording
-        is_distributed = state.world_size > 1 and recording.step_is != BY_MODULE
+        is_distributed = state.world_size > 1 and recording.step_is not in GUESSED_STEPS
         matters = recording.step_is == BY_OPTIMIZER or is_distributed or recording.out_of_memory
         if matters or final_decision(recording, settings).judgement is not Judgement.TOO_FEW:
             ranks.append(state)
@@ -166,29 +196,13 @@ def _groups(states: Sequence[RankState]) -> list[_Group]:
     return sorted(groups, key=lambda group: group.size == 1)
 
 
-def _numbered(group: _Group, first: int, settings: Settings) -> list[RankState]:
-    """Numbers a group's ranks from `first` on, and tells each what the others take of the host."""
-    members = group.members
-    rates = {
-        rank: _host_rate(state, settings) for rank, state in members.items() if len(members) > 1
-    }
+def _numbered(group: _Group, first: int) -> list[RankState]:
+    """Numbers a group's ranks from `first` on."""
     numbered = []
-    for rank, state in sorted(members.items()):
-        recording = state.recording
-        totals = replace(
-            recording.totals,
-            others_rate=sum(rate for other, rate in rates.items() if other != rank),
-            unseen_ranks=max(recording.setup.local_ranks - len(members), 0),
-        )
-        setup = replace(recording.setup, rank=first + rank)
-        numbered.append(replace(state, recording=replace(recording, setup=setup, totals=totals)))
+    for rank, state in sorted(group.members.items()):
+        setup = replace(state.recording.setup, rank=first + rank)
+        numbered.append(replace(state, recording=replace(state.recording, setup=setup)))
     return numbered
-
-
-def _host_rate(state: RankState, settings: Settings) -> float:
-    decision = final_decision(state.recording, settings)
-    is_host_memory = decision.signal.device is None and decision.signal not in HANDLES
-    return decision.shapes.rate(decision.signal) if decision.leaks and is_host_memory else 0.0
 
 
 def _report(
@@ -201,12 +215,13 @@ def _report(
     report = conclude(recording, settings, baseline.of_rank(earlier, rank, settings), died)
     result = report.result
     is_short = final_decision(recording, settings, died).judgement is Judgement.TOO_FEW
-    if is_short and not recording.out_of_memory:
+    if is_short and result.verdict == "error" and not recording.out_of_memory:
         result = replace(result, message=f"{result.message} With --step you choose what a step is.")
-    if outcome.running and state.status is Status.MEASURING:
-        result = replace(result, verdict="error", confirmed=False, message=STILL_RUNNING)
-        report = replace(report, findings=(), remarks=())
+    if outcome.running and state.status is Status.MEASURING and not state.exited:
+        result = _so_far(result, is_short)
     notes = list(result.notes)
+    if outcome.stopped and not state.exited:
+        notes.append(_what_was_seen(recording))
     if is_named:
         notes.append(f"Rank {rank} is {state.script} (pid {state.pid}).")
     notes += state.notes
@@ -219,6 +234,24 @@ def _report(
     return replace(report, result=result, fault=fault)
 
 
+def _so_far(result: RankResult, is_short: bool) -> RankResult:
+    """A job that may yet be killed has no pass, and its leak may still turn out to be a cache."""
+    if result.verdict in ("leak", "over_peak"):
+        return replace(result, confirmed=False, notes=(STILL_RUNNING, *result.notes))
+    so_far = (
+        result.message or f"In its {result.steps:,} steps so far, memory was within the budget."
+    )
+    message = STILL_RUNNING if is_short else f"{STILL_RUNNING}\n  {so_far}"
+    notes = tuple(n for n in result.notes if n not in coverage.plain_pass_notes(result.steps))
+    return replace(result, verdict="error", confirmed=False, message=message, notes=notes)
+
+
+def _what_was_seen(recording: Recording) -> str:
+    names = dict.fromkeys(map(phase_rules.name, recording.phases.phases))
+    seen = " and ".join([*names][:_MOST_PHASES_NAMED]) or "its steps so far"
+    return text.printable(f"It saw {seen}. Then it ended the job, so nothing later was measured.")
+
+
 def _annotated(
     report: RankReport, notes: Sequence[str], trouble: str, outcome: Outcome
 ) -> RankReport:
@@ -228,13 +261,15 @@ def _annotated(
         return replace(report, result=result)
     if result.verdict == "leak" and not outcome.fault:
         return replace(report, result=replace(result, notes=(trouble, *result.notes)))
-    until_then = result.message or f"In its {result.steps:,} steps, memory was within the budget."
+    until_then = result.message or f"In its {result.steps:,} steps, growth was within the budget."
+    # A failed allocation is the first thing to say, as the command's failure follows from it.
+    parts = (until_then, trouble) if report.out_of_memory else (trouble, until_then)
     of_a_pass = coverage.plain_pass_notes(result.steps)
     result = replace(
         result,
         verdict="error",
         confirmed=False,
-        message=f"{trouble}\n  {until_then}",
+        message="\n  ".join(parts),
         notes=tuple(note for note in result.notes if note not in of_a_pass),
     )
     return replace(report, result=result)

@@ -21,6 +21,7 @@ FAILED, BAD_INPUT = 1, 2  # exit statuses
 _JSON_SECONDS = 5.0
 _PAGE_SECONDS = 300.0  # Writing the page takes a second of a core.
 _MAX_TIME_SHARE = 0.01  # of a core, for keeping the JSON report current
+_CLIMB, _CLIMBING_HASTE = 1.2, 5  # Once memory is this many times as high, it is written sooner.
 
 
 def run(command: Command, json: Path | None, folder: Path | None, earlier: Path | None) -> int:
@@ -29,6 +30,11 @@ def run(command: Command, json: Path | None, folder: Path | None, earlier: Path 
     if reports.earlier:
         command = replace(command, baseline=reports.earlier.by_name().get(command.name))
     with Watcher.prepared(command) as watcher, signals.caught():
+        _say(
+            [
+                f"pytest-memleak: watching {text.printable(command.name)}; the verdict comes at its end."
+            ]
+        )
         updates = _Updates(watcher, reports, announces_a_leak=not command.stop)
 
         def meanwhile(job: JobProcesses) -> None:
@@ -67,15 +73,18 @@ class _Updates:
 
     def __init__(self, watcher: Watcher, reports: "_ReportFiles", announces_a_leak: bool) -> None:
         self._watcher, self._reports, self._may_announce = watcher, reports, announces_a_leak
-        self._json_due = self._page_due = 0.0
+        self._json_due = self._page_due = self._rested = 0.0
+        self._resident = 0  # of the job, when the report was last written
 
     def write_if_due(self) -> None:
         began = time.monotonic()
         is_leaking = any(state.status is Status.LEAKING for state in self._watcher.states)
         has_news = self._may_announce and is_leaking
-        if not has_news and began < self._json_due:
+        # A job whose memory climbs may be killed at any moment, and we with it.
+        has_climbed = self._watcher.resident > _CLIMB * self._resident and began > self._rested
+        if not (has_news or has_climbed) and began < self._json_due:
             return
-        self._json_due = began + _JSON_SECONDS
+        self._json_due, self._resident = began + _JSON_SECONDS, self._watcher.resident
         self._may_announce &= not has_news
         result = self._watcher.result()
         with_page = has_news or began >= self._page_due
@@ -88,6 +97,7 @@ class _Updates:
         if not with_page:
             pause = (time.monotonic() - began) / _MAX_TIME_SHARE
             self._json_due = max(self._json_due, began + pause)
+            self._rested = began + pause / _CLIMBING_HASTE
 
 
 class _ReportFiles:

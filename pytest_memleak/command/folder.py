@@ -18,6 +18,7 @@ class JobFolder:
         """`files` are those that the watcher writes, with their contents."""
         self.path, self._files = path, files
         self._ended: dict[str, RankState] = {}  # with their samples, by the journal's name
+        self._running: dict[str, tuple[object, RankState]] = {}  # with the version that was read
         self._touch_at = time.monotonic() + _TOUCH_SECONDS
         self._write_missing()
 
@@ -35,8 +36,12 @@ class JobFolder:
         running = []
         for journal in (one for one in journals(self.path) if one.name not in self._ended):
             with suppressed(OSError, ValueError):  # `read` says what is wrong with it.
-                if (state := journal.state()).exited:
+                version = journal.version()
+                if self._running.get(journal.name, (None,))[0] != version:
+                    self._running[journal.name] = version, journal.state()
+                if (state := self._running[journal.name][1]).exited:
                     self._ended[journal.name] = journal.read()
+                    del self._running[journal.name]
                 else:
                     running.append(state)
         return [*self._ended.values(), *running]

@@ -9,6 +9,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from ..compat.import_hook import after_import
@@ -19,11 +20,14 @@ from ..support.debug import suppressed
 from ..support.errors import from_a_signal_handler
 from ..support.unpatched import io, os, read_bytes
 from . import faults
+from .driver import Driver
 from .faults import FOLDER_VARIABLE
 from .names import script_name
 
 if TYPE_CHECKING:
     from ..distributed.link import Link
+    from ..phases.tracker import PhaseTracker
+    from ..tracing.loops import Position
     from .rank import WatchedRank
 
 _MOST_NAMES_BYTES = 10_000  # A job may start processes without end.
@@ -66,7 +70,10 @@ class WatchedProcess:
         self._link: Link | None = None
         self._start_bytes: int | None = None
         self._parts: Callable[[], dict[str, int]] = dict
-        self._marks = StepMarks(target.step_is, self.tick) if target else None
+        self._phases: PhaseTracker | None = None  # from the first step or call of a module on
+        self._driver = Driver(folder, is_a_rank=lambda: self._rank is not None)
+        atexit.register(self._driver.answer)
+        self._marks = StepMarks(target.step_is, self._mark) if target else None
         if target:
             instrument.add_marks(target, functools.partial(faults.post, folder))
         if hasattr(os, "register_at_fork"):
@@ -82,7 +89,7 @@ class WatchedProcess:
             from ..diagnose.plan import in_worker
             from ..distributed.link import Link
             from ..probes import process, workers
-            from ..recording import BY_MODULE
+            from ..recording import GUESSED_STEPS
             from ..steps import batches, cuda_graphs
             from ..steps.torch_hooks import TorchHooks
 
@@ -90,16 +97,17 @@ class WatchedProcess:
             self._hooks.enter_context(workers.hooked(in_worker, may_collect=False))
             self._hooks.enter_context(batches.digested(self._link))
             if self._marks:
-                tick = self._hooks.enter_context(cuda_graphs.counting_replays(self.tick))
+                tick = self._hooks.enter_context(cuda_graphs.counting_replays(self._mark))
                 self._marks.hook_torch(torch, tick)
-            else:
 
-                def on_step(step_is: str) -> None:
-                    self.tick(step_is, step_is == BY_MODULE and hooks.expects_an_optimizer)
+            def on_step(step_is: str) -> None:
+                if not self._marks:
+                    self.tick(step_is, step_is in GUESSED_STEPS and hooks.expects_an_optimizer)
 
-                hooks = TorchHooks(on_step, counts_any_module=True)
-                self._hooks.enter_context(hooks.installed())
-                self._parts = hooks.parts
+            hooks = TorchHooks(on_step, self, counts_any_module=True)
+            hooks.tells_of_steps = not self._marks
+            self._hooks.enter_context(hooks.installed())
+            self._parts = hooks.parts
             # The first step may run out of memory, in this process or in one that it starts.
             self._register_exit()
             multiprocessing.util.register_after_fork(self, WatchedProcess._register_exit)
@@ -107,10 +115,30 @@ class WatchedProcess:
     def tick(self, step_is: str, is_tentative: bool = False) -> None:
         """Counts a step. A module's call is tentative while an optimizer has yet to step."""
         self._waiting_steps += 1
+        self._guarded(self._tick, step_is, is_tentative)
+
+    def step(self, frame: FrameType, optimizer: object = None) -> None:
+        """Notes where the job has taken a step."""
+        if self._phases:
+            self._guarded(self._phases.step, frame, optimizer)
+
+    def call(self, frame: FrameType, position: "Position", learns: bool) -> None:
+        """Notes where the job calls a module."""
+        self._guarded(self._call, frame, position, learns)
+
+    def _mark(self, step_is: str) -> None:
+        self.tick(step_is)
+        self.step(sys._getframe(1))
+
+    def _call(self, frame: FrameType, position: "Position", learns: bool) -> None:
+        if phases := self._phases or self._new_phases():
+            phases.call(frame, position, learns)
+
+    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
         if self._is_off or not self._lock.acquire(blocking=False):
             return
         try:
-            self._tick(step_is, is_tentative)
+            action(*arguments)
         except Exception as error:
             if from_a_signal_handler(error):
                 raise
@@ -146,11 +174,30 @@ class WatchedProcess:
             self._waiting_steps -= 1
             self._rank.tick(is_tentative)
 
-    def _begin(self, step_is: str) -> None:
+    def _new_phases(self) -> "PhaseTracker | None":
         torch = loaded()
         # A loader's worker may call modules too, but it belongs to the rank that started it.
         if torch and torch.utils.data.get_worker_info():
             self._is_off = True
+            return None
+        from pathlib import Path
+
+        from ..phases.tracker import PhaseTracker
+        from ..tracing import ownership
+        from .journal import Instructions
+
+        instructions = Instructions.read(self._folder)
+        settings = instructions.adopted_settings()
+        ownership.adopt_the_trainer(sys._getframe())
+        self._phases = PhaseTracker(settings, Path(instructions.root), {}, self._after_a_reading)
+        return self._phases
+
+    def _after_a_reading(self) -> None:
+        if self._rank:
+            self._rank.save_the_phases()
+
+    def _begin(self, step_is: str) -> None:
+        if not (self._phases or self._new_phases()):
             return
         from ..distributed.link import Link
         from ..measurement.inputs import Workload
@@ -158,7 +205,7 @@ class WatchedProcess:
 
         if self._rank:
             self._rank.discard()
-        workload = Workload(step_is, parts=lambda: self._parts())
+        workload = Workload(step_is, parts=lambda: self._parts(), phases=self._phases)
         self._rank = WatchedRank(
             self._folder, self._script, workload, self._link or Link(), self._start_bytes
         )
@@ -196,6 +243,7 @@ class WatchedProcess:
     def _forget_the_parent(self) -> None:
         self._lock = threading.Lock()
         self._drop_the_rank()
+        self._phases = None
 
     def _drop_the_rank(self) -> None:
         rank, self._rank = self._rank, None

@@ -12,10 +12,13 @@ import numpy as np
 
 from ..recording import Recording, Setup
 from ..result import Result
+from ..settings import Settings, merge, parse
 from ..signals import Sample, SignalSpec
-from ..support import codec
+from ..support import codec, keywords
 from ..support.errors import MemleakError
 from ..support.unpatched import io, json, os, read_bytes
+
+_MOST_SAMPLES = 4096  # Memory that surges again and again is sampled each time.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ class Instructions:
     root: str  # Findings name files relative to this.
     stop: bool
     baseline: Result | None
+    is_a_command_line: bool  # Hints then name `--set`, and no marker.
+
+    def adopted_settings(self) -> Settings:
+        """Returns the settings, and makes this process word its hints as the watcher does."""
+        if self.is_a_command_line:
+            keywords.spell_for_the_command_line()
+        return merge(parse(self.settings))
 
     def text(self) -> str:
         return json.dumps(codec.encode(self))
@@ -75,6 +85,7 @@ class Journal:
     def __init__(self, folder: str, name: str) -> None:
         self.name, self._path = name, f"{folder}/{name}"
         self._specs: dict[SignalSpec, None] = {}
+        self._samples_written = 0
 
     def add(self, step: int, sample: Sample) -> None:
         lines: list[object] = []
@@ -85,6 +96,9 @@ class Journal:
         # The file is not held open, since a job may close descriptors that it does not know.
         with io.open(f"{self._path}.samples", "ab", buffering=0) as file:
             file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+        self._samples_written += 1
+        if self._samples_written == _MOST_SAMPLES:
+            self._drop_every_other_sample()
 
     def save(self, state: RankState) -> None:
         bare = replace(state, recording=replace(state.recording, specs=(), table=None))
@@ -95,6 +109,11 @@ class Journal:
     def discard(self) -> None:
         for suffix in ("state", "samples"):
             os.unlink(f"{self._path}.{suffix}")
+
+    def version(self) -> tuple[int, int]:
+        """Returns a value that changes whenever the state is saved."""
+        found = os.stat(f"{self._path}.state")
+        return found.st_ino, found.st_mtime_ns + found.st_size
 
     def state(self) -> RankState:
         """Returns the state without its samples."""
@@ -111,6 +130,15 @@ class Journal:
         steps = max(state.recording.steps, rows[-1][0])
         recording = replace(state.recording, specs=specs, table=table, steps=steps)
         return replace(state, recording=recording)
+
+    def _drop_every_other_sample(self) -> None:
+        lines = read_bytes(f"{self._path}.samples").splitlines(keepends=True)
+        *_, specs = (line for line in lines if line.startswith(b"{"))
+        first, *others = (line for line in lines if not line.startswith(b"{"))
+        with io.open(f"{self._path}.new", "wb") as file:
+            file.writelines([specs, first, *others[::2]])
+        os.replace(f"{self._path}.new", f"{self._path}.samples")
+        self._samples_written //= 2
 
     def _samples(self, is_final: bool) -> tuple[tuple[SignalSpec, ...], list[list[Any]]]:
         specs: tuple[SignalSpec, ...] = ()

@@ -41,7 +41,13 @@ def join(nodes: Sequence[Result]) -> Result:
     by_rank = {report.result.rank: report for report in reversed(measured)}
     size = max(node.world_size or 0 for node in nodes)
     reports = [by_rank.get(n) or absent(n, ": its node's file is missing") for n in range(size)]
-    base = replace(nodes[0], world_size=None)
+    base = replace(
+        nodes[0],
+        world_size=None,
+        phases=tuple(phase for node in nodes for phase in node.phases),
+        timeline=tuple(track for node in nodes for track in node.timeline),
+        out_of_memory=next((node.out_of_memory for node in nodes if node.out_of_memory), None),
+    )
     merged = merge(base, reports, base.settings.get("ignore") or ())
     return replace(merged, outcome="passed" if merged.passed else "failed")
 

@@ -45,10 +45,14 @@ class JobProcesses:
                 top = psutil.Process(self.process.pid)
                 found = [top, *top.children(recursive=True)]
         for process in psutil.process_iter():
-            with suppressed(psutil.Error, OSError):
-                if process not in found and process.environ().get(FOLDER_VARIABLE) == self._folder:
-                    found.append(process)
+            if process not in found and self.has_our_variable(process.pid):
+                found.append(process)
         return found
+
+    def has_our_variable(self, pid: int) -> bool:
+        with suppressed(psutil.Error, OSError):
+            return bool(psutil.Process(pid).environ().get(FOLDER_VARIABLE) == self._folder)
+        return False
 
     def stop(self) -> None:
         members, deadline = self.members(), time.monotonic() + _GRACE_SECONDS

@@ -1,7 +1,6 @@
 """One rank of a watched job, as seen from inside: a measurement that writes a journal."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..distributed import position
@@ -9,15 +8,16 @@ from ..distributed.link import Link
 from ..measurement import out_of_memory
 from ..measurement.inputs import Context, Policy, Workload
 from ..measurement.measurement import Measurement, Stage
+from ..phase_log import Levels
 from ..probes import process
-from ..settings import merge, parse
-from ..support import text
 from ..support.unpatched import io, os, time
-from ..tracing import ownership
 from ..verdict import baseline, ongoing
 from .journal import Instructions, Journal, RankState, Status
 
-_UNJUDGED_BYTES = 100_000_000  # The steps since the last sample cannot hide this much.
+# The phases are saved when another begins or memory has moved by this much, within a share of the
+# time, and in any case after this long.
+_MOVED_BYTES, _SAVING_SHARE, _FIRST_SAVING_SECONDS, _SAVE_SECONDS = 8_000_000, 0.001, 0.2, 5.0
+_WAIT_TIMES_AS_LONG = 4  # as the steps that the verdict took
 
 
 class WatchedRank:
@@ -38,7 +38,7 @@ class WatchedRank:
         """`start_bytes` were resident before the job built anything, if that is known."""
         self.step_is = workload.step_is
         instructions, place = Instructions.read(folder), position.of_a_watched_process()
-        settings = merge(parse(instructions.settings))
+        settings = instructions.adopted_settings()
         link.rank, link.world_size = place.rank or 0, place.world_size
         link.local_size = position.ranks_on_this_machine(place)
         io.open(f"{folder}/rank-{os.getpid()}", "wb").close()
@@ -58,6 +58,11 @@ class WatchedRank:
         self._measurement = Measurement(settings, policy, context, workload)
         self._patience = ongoing.patience(settings)
         self._ticks, self._is_tentative = 0, False
+        assert workload.phases
+        self._phases = workload.phases
+        self._saved_phase: tuple[object, Levels, float] = (None, Levels(), 0.0)
+        self._saving_seconds = 0.0
+        self._done_at: tuple[int, float] | None = None  # a tick, and a time
         self._state = RankState(
             pid=os.getpid(),
             script=script,
@@ -68,7 +73,6 @@ class WatchedRank:
             environment=self._measurement.environment(),
         )
         self._state.launch, self._state.attempt = position.torchrun_attempt()
-        ownership.adopt_the_trainer(sys._getframe())
         self._measurement.start()
 
     def tick(self, is_tentative: bool) -> None:
@@ -77,8 +81,23 @@ class WatchedRank:
         was_tentative = self._is_tentative
         self._is_tentative = is_tentative and self._ticks < self._patience
         self._measurement.tick(self._is_tentative)
-        if was_tentative and not self._is_tentative:
+        is_waiting = self._done_at is not None and self._state.status is not Status.DECIDED
+        if (was_tentative and not self._is_tentative) or (is_waiting and not self._waits()):
             self._save()
+
+    def save_the_phases(self) -> None:
+        """Call it after each of their readings."""
+        began, log = time.monotonic(), self._phases.log
+        assert log.last_phase
+        place, levels = (log.current, log.last_phase.runs), log.last_phase.recent[-1].latest
+        saved_place, saved_levels, saved_at = self._saved_phase
+        moved = max(abs(now - then) for now, then in zip(levels, saved_levels, strict=True))
+        allowed = _FIRST_SAVING_SECONDS + _SAVING_SHARE * (began - self._measurement.began)
+        has_news = (place != saved_place or moved > _MOVED_BYTES) and self._saving_seconds < allowed
+        if has_news or began > saved_at + _SAVE_SECONDS:
+            self._journal.save(self._state)  # Its recording has the log itself.
+            self._saved_phase = place, levels, time.monotonic()
+            self._saving_seconds += time.monotonic() - began
 
     def stop_tracing(self) -> None:
         self._measurement.stop_tracing()
@@ -90,27 +109,31 @@ class WatchedRank:
 
     def exit(self) -> None:
         error = uncaught_error()
-        self._state.notes = tuple(self._exit_notes(error))
         if error:
+            self._state.notes = (f"This process ended with an uncaught {type(error).__name__}.",)
             self._state.failure = f"ended with an uncaught {type(error).__name__}"
         self._measurement.end(error or out_of_memory_error())
         self._state.exited = True
         self._save()
 
-    def _exit_notes(self, error: Exception | None) -> Iterator[str]:
-        if error:
-            yield f"This process ended with an uncaught {type(error).__name__}."
-        if (rise := self._measurement.unsampled_rise_of_the_peak()) > _UNJUDGED_BYTES:
-            yield f"Its peak rose by {text.size(rise)} after its last sample, unjudged."
-
     def _save(self) -> None:
         self._state.recording, self._state.status = self._measurement.recording(), self._status()
         self._journal.save(self._state)
 
+    def _waits(self) -> bool:
+        """Whether the job should run on after its verdict, to show if a gain comes again."""
+        assert self._done_at
+        ticks, then = self._done_at
+        has_time = time.monotonic() < then + self._measurement.settings.max_seconds
+        is_near = self._ticks < _WAIT_TIMES_AS_LONG * ticks
+        return has_time and is_near and self._phases.awaits_another_gain
+
     def _status(self) -> Status:
         measurement = self._measurement
         if measurement.stage is Stage.DONE and not self._is_tentative:
-            return Status.DECIDED
+            self._done_at = self._done_at or (self._ticks, time.monotonic())
+            if not self._waits():
+                return Status.DECIDED
         # A leak is announced with its cause, so a diagnosis that has begun is waited for.
         is_searching = measurement.stage in (Stage.SAMPLING_AND_DIAGNOSING, Stage.DIAGNOSING)
         if measurement.leak_is_established and (

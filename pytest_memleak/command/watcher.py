@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..probes import limits
 from ..result import Result
 from ..settings import Settings
 from ..steps import instrument
-from ..support import debug, text
+from ..support import debug, keywords, text
 from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from ..support.unpatched import read_bytes, temporary_folder, time
@@ -23,6 +22,7 @@ from .deaths import Deaths
 from .folder import JobFolder
 from .journal import Instructions, RankState, Status
 from .leftovers import Leftovers
+from .outside import Outside
 from .processes import JobProcesses, is_alive
 
 _POLL_SECONDS = 0.1
@@ -61,7 +61,8 @@ class Watcher:
         self.exit_code = 0  # the command's own, or 0 if we ended it
         self.states: list[RankState] = []  # Those of running ranks are without their samples.
         self._command, self._folder = command, folder
-        self._began, self._oom_kills = time.monotonic(), limits.oom_kills()
+        self._began = time.monotonic()
+        self._outside: Outside | None = None  # once the job has been started
         self._decided_at: float | None = None
         self._deaths, self._leftovers = Deaths(), Leftovers(command.settings.max_seconds)
         self._failures: dict[tuple[int, float], str] = {}  # by a rank's pid and start
@@ -72,7 +73,11 @@ class Watcher:
     def prepared(cls, command: Command) -> Iterator["Watcher"]:
         debug.check_writable()
         instructions = Instructions(
-            command.settings.to_json(), str(command.root), command.stop, command.baseline
+            command.settings.to_json(),
+            str(command.root),
+            command.stop,
+            command.baseline,
+            keywords.are_spelled_for_the_command_line(),
         )
         files = {
             Instructions.FILE: instructions.text(),
@@ -89,7 +94,7 @@ class Watcher:
             except OSError as error:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
             watcher = cls(command, folder)
-            stack.callback(watcher._deaths.close)
+            stack.callback(watcher._close)
             yield watcher
 
     @property
@@ -106,6 +111,7 @@ class Watcher:
         command = self._command
         job = JobProcesses(command.words, self._folder.path, command.cwd, command.env)
         try:
+            self._outside = Outside(job, self._folder.path, command.root)
             while self._goes_on(job) and not (command.stop and self._may_stop()):
                 time.sleep(_POLL_SECONDS)
                 self._poll()
@@ -124,16 +130,24 @@ class Watcher:
             time.sleep(_POLL_SECONDS)
             meanwhile(job)
         self.exit_code = 0 if is_stopped else job.process.returncode
-        self._note_the_outcome(is_stopped)
+        self._note_the_outcome(is_stopped, job.process.pid)
 
-    def _note_the_outcome(self, is_stopped: bool) -> None:
-        self._poll()
-        memory_ran_out = (limits.oom_kills() or 0) > (self._oom_kills or 0)
-        self._failures = {} if is_stopped else self._silent_deaths(memory_ran_out)
+    def _close(self) -> None:
+        self._deaths.close()
+        if self._outside:
+            self._outside.close()
+
+    def _note_the_outcome(self, is_stopped: bool, pid: int) -> None:
+        assert self._outside
+        self._poll(is_the_last=True)
+        self._failures = {} if is_stopped else self._silent_deaths(self._outside.memory_ran_out)
+        deaths = {dead: how for (dead, _), how in self._failures.items()}
+        if self.exit_code < 0 and (pid in deaths or not deaths):
+            deaths[pid] = text.ending(self.exit_code)
         self._outcome = Outcome(
             stopped=is_stopped,
             failure=f"The command {text.ending(self.exit_code)}." if self.exit_code else None,
-            memory_ran_out=memory_ran_out,
+            death=None if is_stopped else self._outside.first_death(deaths),
             left_running=() if is_stopped else (*dict.fromkeys(self._leftovers.names),),
             no_steps=self._no_steps(),
         )
@@ -153,8 +167,10 @@ class Watcher:
         states = [
             replace(s, failure=self._failures.get((s.pid, s.began), s.failure)) for s in states
         ]
+        assert self._outside
         outcome = replace(
             self._outcome,
+            holders=self._outside.holders_of_drivers(),
             fault=fault and f"The job could not be measured, and ran on: {fault}.",
             launched_here=not {"RANK", "LOCAL_RANK"} & os.environ.keys(),
         )
@@ -166,7 +182,15 @@ class Watcher:
             seconds=seconds,
             settings=command.settings.to_json(),
         )
-        return assemble(base, states, command.settings, outcome, command.baseline)
+        if outcome.running:
+            base = replace(base, unfinished=self._outside.unfinished(states))
+        timeline = self._outside.timeline
+        return assemble(base, states, command.settings, outcome, timeline, command.baseline)
+
+    @property
+    def resident(self) -> int:
+        """The bytes of all the job's processes, at the last reading."""
+        return self._outside.resident if self._outside else 0
 
     def _goes_on(self, job: JobProcesses) -> bool:
         """A script may end well and leave its trainer running in the background."""
@@ -177,11 +201,15 @@ class Watcher:
             return True
         return self._leftovers.are_worth_waiting_for(job)
 
-    def _poll(self) -> None:
+    def _poll(self, is_the_last: bool = False) -> None:
         self._folder.keep()
         self.states = self._folder.states()
         for state in self.states:
             self._deaths.follow(state)
+        if self._outside:
+            # The job must outlast any fault in reading it.
+            with suppressed(Exception):
+                self._outside.poll(self.states, is_the_last)
 
     def _may_stop(self) -> bool:
         """Returns True once each rank that still runs has its verdict."""

@@ -113,6 +113,12 @@ def local_part(tensor: Any) -> Any:
     return tensor._values() if tensor.is_sparse else getattr(tensor, "_local_tensor", tensor)
 
 
+def owners_of_storage(tensor: Any) -> int:
+    """Returns how many tensors share a tensor's storage."""
+    storage = local_part(tensor).untyped_storage()  # Its Python object is an owner too.
+    return int(loaded()._C._storage_Use_Count(storage_address(storage))) - 1
+
+
 def saved_for_backward(node: Any) -> Iterator[Any]:
     """Yields the tensors that a node of the autograd graph has saved.
 

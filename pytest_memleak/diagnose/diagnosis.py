@@ -182,6 +182,8 @@ class Diagnosis:
     remarks: list[str] = field(default_factory=list)  # sentences for the report
     ruled_out: list[str] = field(default_factory=list)  # what was looked for
     stopped: bool = False
+    # For each container that was found, by its name: a function that counts its items anew.
+    counters: dict[str, Callable[[], int | None]] = field(default_factory=dict)
 
     @property
     def explained(self) -> bool:

@@ -84,6 +84,11 @@ class Investigation:
         """The growth that the last diagnosis was about."""
         return self._diagnosis.leak if self._diagnosis else None
 
+    @property
+    def counters(self) -> Mapping[str, Callable[[], int | None]]:
+        """Functions that count the items of the last diagnosis's holders, by their names."""
+        return self._diagnosis.counters if self._diagnosis else {}
+
     def amended(self, recording: Recording) -> Recording:
         """Returns the recording with what has been exempted."""
         return replace(recording, exemptions=tuple(self.exemptions), unused=self.unused)

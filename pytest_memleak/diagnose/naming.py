@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..tracing import source
-from ..tracing.ownership import is_user_module, is_user_module_name, running_user_frames
+from ..tracing.ownership import file_of, is_user_module, is_user_module_name, running_user_frames
 from . import objects
 from .objects import Edge, Link
 
@@ -45,7 +45,7 @@ class Names:
         self._shown: dict[tuple[object, tuple[str, ...]], object] = {}
         modules = filter(is_user_module, list(sys.modules.values()))
         running = (frame.f_code.co_filename for frame in running_user_frames())
-        self._user_files = [*dict.fromkeys([*running, *(str(m.__file__) for m in modules)])]
+        self._user_files = [*dict.fromkeys([*running, *(str(file_of(m)) for m in modules)])]
 
     def path(self, links: Iterator[Link], wildcard: bool = False) -> tuple[str, str]:
         """Returns a path, and the function or module that has its first name.

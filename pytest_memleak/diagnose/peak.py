@@ -18,7 +18,6 @@ from ..settings import MB
 from ..tracing import ownership, source, tracer
 from ..tracing.ownership import Place
 from .naming import HIDDEN, Names
-from .wording import file_name
 
 
 class _Origin(NamedTuple):
@@ -95,7 +94,7 @@ def with_sources(peak: StepPeak, root: Path) -> StepPeak:
         if not (part.file and part.line):
             return part
         line = source.line(part.file, part.line)
-        return replace(part, file=file_name(part.file, root), source=line)
+        return replace(part, file=source.shown_name(part.file, root), source=line)
 
     return replace(peak, parts=tuple(map(completed, peak.parts)))
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from ..tracing import source
-from ..tracing.ownership import Place, is_user_module, user_frames
+from ..tracing.ownership import Place, file_of, is_user_module, user_frames
 
 _METHODS_THAT_ADD = {
     *("append", "appendleft", "extend", "insert", "add", "update"),
@@ -85,6 +85,40 @@ def line_that_starts_a_profiler() -> Place | None:
     return _only_line(starts) or _only_line(makes)
 
 
+def length_limit(path: str, file: str) -> int | None:
+    """Returns the length to which a file's code cuts a holder, as `del kept[:-5]` does."""
+    name, nodes = last_name(path), list(source.nodes(file))
+    constants = {
+        _name_of(node.targets[0]): node.value.value
+        for node in nodes
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+    }
+    for node in nodes:
+        limit: ast.AST | None = None
+        match node:
+            case ast.Delete([ast.Subscript(target, ast.Slice(None, ast.UnaryOp(_, limit)))]):
+                pass
+            case ast.Assign([target], ast.Subscript(_, ast.Slice(ast.UnaryOp(_, limit), None))):
+                pass
+            case ast.If(test, body) | ast.While(test, body) if any(map(_removes, body)):
+                match test:
+                    case ast.Compare(ast.Call(ast.Name("len"), [target]), _, [limit]):
+                        pass
+        if limit and _name_of(target) == name:
+            value = getattr(limit, "value", None)
+            value = value if type(value) is int else constants.get(_name_of(limit))
+            if type(value) is int:
+                return value
+    return None
+
+
+def _removes(statement: ast.stmt) -> bool:
+    return any(
+        isinstance(node, ast.Delete) or "pop" in getattr(node, "attr", "")
+        for node in ast.walk(statement)
+    )
+
+
 def added_name(place: Place) -> str | None:
     """Returns the variable that a line adds to a sum, if it adds one."""
     file, line = place
@@ -114,8 +148,8 @@ def _only_line(
     """Returns the only match in `module`, or else in the running files, or else in any file."""
     running = {frame.f_code.co_filename for frame in user_frames(sys._getframe())}
     modules = [module for module in list(sys.modules.values()) if is_user_module(module)]
-    home = {str(m.__file__) for m in modules if m.__name__ == module}
-    for files in (home, running, {str(module.__file__) for module in modules}):
+    home = {str(file_of(m)) for m in modules if m.__name__ == module}
+    for files in (home, running, {str(file_of(module)) for module in modules}):
         lines = {(file, n.lineno) for file in files for n in source.nodes(file) if matches(n)}
         if found := [place for place in lines if wanted is None or wanted(place)]:
             return found[0] if len(found) == 1 else None

@@ -3,14 +3,20 @@
 Each cause words itself. What is added here depends on the leak, or on the other causes.
 """
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ..recording import Explanation
 from ..result import Finding
 from ..support import text
+from ..support.keywords import named
+from ..tracing import source
 from .causes import Cause, HeldGrowth
 from .diagnosis import MAX_SHARE, Diagnosis, Leak, Terms
+
+_COUNT = re.compile(r"` holds [\d,]+ (?:item|hook)s?")  # as a container's cause words it
 
 
 def explanation(diagnosis: Diagnosis, root: Path, rank: int) -> Explanation:
@@ -33,10 +39,16 @@ def explanation(diagnosis: Diagnosis, root: Path, rank: int) -> Explanation:
     )
 
 
-def file_name(file: str, root: Path) -> str:
-    """Returns a file's path as a report shows it, which is relative if it lies under `root`."""
-    path = Path(file)
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+def with_counts(explanation: Explanation, counts: Mapping[str, int]) -> Explanation:
+    """Returns the explanation with the present numbers of items of its holders."""
+    findings = []
+    for finding in explanation.findings:
+        if count := counts.get(finding.holder or ""):
+            noun = "hook" if finding.kind == "hooks" else "item"
+            holds = _COUNT.sub(f"` holds {text.plural(count, noun)}", finding.holds, 1)
+            finding = replace(finding, holds=holds)
+        findings.append(finding)
+    return replace(explanation, findings=tuple(findings))
 
 
 def _finding(cause: Cause, diagnosis: Diagnosis, root: Path, rank: int) -> Finding:
@@ -55,7 +67,7 @@ def _finding(cause: Cause, diagnosis: Diagnosis, root: Path, rank: int) -> Findi
             fix = "Write them into one tensor allocated beforehand, or keep plain Python numbers."
     return Finding(
         kind=kind,
-        file=file_name(cause.place[0], root) if cause.place else None,
+        file=source.shown_name(cause.place[0], root) if cause.place else None,
         line=cause.place[1] if cause.place else None,
         source=cause.source_line,
         holder=text.printable(cause.holder) if cause.holder else None,
@@ -84,6 +96,6 @@ def _advice_on_its_bound(cause: HeldGrowth, terms: Terms) -> str | None:
     if bound.size > terms.max_bytes:
         return (
             f"Its limit, {bound.limit}, lets it reach about {text.size(bound.size)}. Lower that, "
-            "or raise `max_bounded_mb` if you have the memory."
+            f"or raise {named('max_bounded_mb')} if you have the memory."
         )
     return None

@@ -64,7 +64,7 @@ class Supervisor:
             for rank, folder in enumerate(folders)
             for stream in STREAMS
         ]
-        self._oom_kills_before = limits.oom_kills()
+        self._oom_kills_before = limits.kills(limits.kills_file())
 
     def close(self) -> None:
         for file in self._progress_files:
@@ -159,7 +159,7 @@ class Supervisor:
         return "\n".join(filter(None, lines))
 
     def _explain_sigkill(self) -> str:
-        before, now = self._oom_kills_before, limits.oom_kills()
+        before, now = self._oom_kills_before, limits.kills(limits.kills_file())
         if before is not None and now is not None and now > before:
             return "The kernel's out-of-memory killer ended a process during this test."
         if self._settings.ranks:

@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from .. import signals as s
-from ..diagnose import peak
+from ..diagnose import peak, wording
 from ..diagnose.diagnosis import FurtherSteps, Leak, matches
 from ..diagnose.investigation import Investigation
 from ..diagnose.sandbox import in_a_copy
@@ -64,6 +65,9 @@ class Explainer:
         self.extension = RunExtension()  # a longer run that would settle what is left open
         self._explanation = Explanation()
         self._explained: Leak | None = None  # the growth that its findings are about
+        self._counters: Mapping[str, Callable[[], int | None]] = {}
+        self._counts: dict[str, int] = {}  # of the items of its holders, when last counted
+        self._was_diagnosed = False
         self._step_peak: StepPeak | None = None
         self._early_diagnoses = 0
         self._retry_at_step = 0  # after a diagnosis that has found nothing
@@ -151,16 +155,26 @@ class Explainer:
         explanation = self._investigation.explanation(self._context.root)
         leak = self._investigation.leak
         if explanation.findings:
-            self._explained = leak
+            self._explained, self._counters, self._counts = leak, self._investigation.counters, {}
         elif self._explanation.findings and _is_the_same_growth(leak, self._explained):
             # The loop may have ended this diagnosis early, so what an earlier one found stands.
             explanation = replace(self._explanation, is_current=True)
         if explanation != Explanation() or self._explanation.is_current:
             self._explanation = explanation
 
+    def recount(self) -> None:
+        """Counts the holders' items anew, since a loop goes on after its diagnosis."""
+        for name, count in self._counters.items():
+            if (items := count()) is not None:
+                self._counts[name] = items
+
     def add_findings(self, recording: Recording) -> Recording:
-        amended = self._investigation.amended(recording)
-        return replace(amended, explanation=self._explanation, step_peak=self._step_peak)
+        return replace(
+            self._investigation.amended(recording),
+            explanation=wording.with_counts(self._explanation, self._counts),
+            was_diagnosed=self._was_diagnosed,
+            step_peak=self._step_peak,
+        )
 
     def start_over(self) -> None:
         """Forgets all but the exemptions, since the run is measured anew."""
@@ -172,12 +186,12 @@ class Explainer:
     def close(self) -> None:
         """Lets go of the user's objects, so that a failed test's leak does not live on in us."""
         self._investigation.close()
-        self._workload = Workload()
+        self._workload, self._counters = Workload(), {}
         self._copies.close()
 
     def _find_cause(self, suspect: Decision, steps: int, sampler: Sampler) -> FurtherSteps:
         debug.log(f"step {steps}: looking for the cause of growth in {suspect.signal.name}")
-        limits, step = sampler.limits, None
+        limits, step, self._was_diagnosed = sampler.limits, None, True
         if self._is_open_ended:
             limits = []  # The loop cannot be made to reach them.
             if self._policy.may_collect:

@@ -61,7 +61,10 @@ def _report(measurement: Measurement) -> RankReport:
     if measurement.stage is Stage.NEW:
         report = RankReport(RankResult(context.link.rank))
     else:
-        report = conclude(measurement.recording(), measurement.settings, context.baseline)
+        recording, track = measurement.recording(), measurement.workload.track
+        report = conclude(recording, measurement.settings, context.baseline)
+        if track and len(track.times):
+            report = replace(report, timeline=(track.shown(recording.setup.began),))
     if measurement.steps:
         return report
     nothing = (

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..distributed.link import Link
+from ..phases.tracker import PhaseTracker
 from ..probes import process
 from ..recording import Loop
 from ..result import RankResult, Result
 from ..settings import Settings
 from ..signals import Sample
+from ..timeline import Track
 from ..verdict.gate import gated
 
 A_CALL = "a call of the given function"
@@ -98,4 +100,6 @@ class Workload:
     parts: Callable[[], dict[str, int]] = dict  # returns the bytes of known parts of the peak
     communicates: bool = True  # Ranks are expected to use their process group.
     step: Callable[[], object] | None = None  # takes a step, if that can be done by a call
+    phases: PhaseTracker | None = None  # of a loop that we do not run
+    track: Track | None = None  # its memory by the clock, if no watcher records that from outside
     why_no_steps: str = "the loop never finished a step."

@@ -9,6 +9,7 @@ from ..diagnose.sandbox import is_a_copy
 from ..distributed import collectives
 from ..distributed.link import Ballot, Link, PeerLeft
 from ..lookahead.predictor import EventPredictor
+from ..phase_log import PhaseLog
 from ..probes.probe_set import ProbeSet
 from ..recording import Ending, OutOfMemory, Recording, RunExtension, Setup
 from ..settings import Settings
@@ -37,6 +38,7 @@ class Stage(enum.Enum):
 
 
 _WANTS_STEPS = (Stage.SAMPLING, Stage.SAMPLING_AND_DIAGNOSING, Stage.DIAGNOSING)
+_RECOUNTS = 2000  # The items of a holder that was found are counted at least this often in a run.
 
 
 class Measurement:
@@ -88,6 +90,7 @@ class Measurement:
             local_ranks=link.local_size,
             sparse=policy.is_a_real_job,
             world_size=link.world_size,
+            began=time.time(),
         )
         schedule = Schedule.of(settings, setup)
         has_voters = policy.ranks_vote and link.world_size > 1
@@ -102,6 +105,7 @@ class Measurement:
             if policy.looks_ahead
             else None,
             on_sample=context.on_sample,
+            phases=workload.phases.log if workload.phases else PhaseLog(),
         )
         self._explainer = Explainer(settings, setup, self._probes, policy, context, workload)
         self._growth = GrowthSoFar(settings, self.began)
@@ -141,6 +145,8 @@ class Measurement:
         self._collectives_before = collectives.started()
         self._explainer.note_other_threads()
         self._sampler.start()
+        if phases := self.workload.phases:
+            phases.restart(lambda: self.steps, lambda: self._probes.unmeasured(self.steps))
         self._enter(Stage.SAMPLING)
 
     def tick(self, is_tentative: bool = False) -> None:
@@ -165,6 +171,9 @@ class Measurement:
         """Notes that the loop takes no more steps, because of `error` if one is given."""
         self._probes.release_reserve()
         self.stop_tracing()
+        self._explainer.recount()
+        if self.workload.phases:
+            self.workload.phases.end()
         if self.stage is Stage.DIAGNOSING:
             self._explainer.keep_findings()
             self._enter(Stage.DONE)
@@ -184,6 +193,8 @@ class Measurement:
     def stop_tracing(self) -> None:
         """Removes our tracer, and reads nothing. A forked child may therefore call it."""
         self._sampler.stop_looking_ahead()
+        if self.workload.phases:
+            self.workload.phases.auditor.stop_tracing()
         if self._further_steps:
             self._further_steps.close()
             self._further_steps = None
@@ -199,18 +210,19 @@ class Measurement:
     def recording(self) -> Recording:
         """Returns all that is known so far."""
         recording = self._explainer.add_findings(self._final or self._read_recording())
-        return replace(recording, step_is=self.workload.step_is, out_of_memory=self._out_of_memory)
+        return replace(
+            recording,
+            step_is=self.workload.step_is,
+            out_of_memory=self._out_of_memory,
+        )
 
     def environment(self) -> dict[str, object]:
         """Returns the versions and variables that a report states."""
         return environment.describe(self._probes)
 
-    def unsampled_rise_of_the_peak(self) -> int:
-        """Returns the bytes by which the resident peak has risen since the last sample."""
-        sampled = self._probes.peak_at_last_sample
-        return self._probes.keep_peak() - sampled if sampled else 0
-
     def _sample(self, is_tentative: bool) -> None:
+        if self.steps % (1 + self.steps // _RECOUNTS) == 0:
+            self._explainer.recount()
         if self._sampler.tick():
             self._end_sampling()
         elif self.policy.diagnoses_early and self._growth.is_due(self.steps, self._sampler.now):
@@ -219,6 +231,7 @@ class Measurement:
     def _judge_growth_so_far(self, is_tentative: bool) -> None:
         decision = decide(self.recording().as_if_over(), self.settings)
         self._growth.update(decision, self._sampler.now, is_tentative)
+        self._sampler.is_growing = decision.leaks
         debug.log(f"step {self.steps}: so far {decision.judgement.name} on {decision.signal.name}")
         if not is_tentative:
             self._further_steps = self._explainer.explain_early(
@@ -318,5 +331,6 @@ class Measurement:
             notes=(*totals.notes, *sampler.notes),
             pace=sampler.pace,
             step_seconds=sampler.pace if self.policy.is_a_real_job else None,
+            unseen_ranks=self.context.link.local_size - 1 if self.workload.phases else 0,
         )
         return replace(sampler.recording(), totals=totals)

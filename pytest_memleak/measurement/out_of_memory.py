@@ -1,11 +1,14 @@
 """Recognises an out-of-memory error, and reads who held the memory when it was raised."""
 
 import re
+import traceback
 
 from ..compat.torch_private import is_torch
+from ..phase_log import SourceLine
 from ..probes.cuda import CudaProbe
 from ..recording import FullGpu, OutOfMemory
 from ..support.unpatched import os
+from ..tracing import ownership, source
 from .inputs import Context
 
 # torch raises a plain RuntimeError for most of these, so only its text tells.
@@ -26,10 +29,17 @@ def read(error: BaseException, step: int, cuda: CudaProbe, context: Context) -> 
     """Returns the facts of an out-of-memory error, or None for any other error."""
     if not is_one(error):
         return None
-    request = _size_in(error, _REQUEST)
+    request, line = _size_in(error, _REQUEST), _users_line(error, context)
     if _is_of_the_host(error):
-        return OutOfMemory(step, False, request)
-    return OutOfMemory(step, True, request, _full_gpu(error, cuda, context))
+        return OutOfMemory(step, False, request, line=line)
+    return OutOfMemory(step, True, request, _full_gpu(error, cuda, context), line)
+
+
+def _users_line(error: BaseException, context: Context) -> SourceLine | None:
+    stack = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, line) for frame, line in stack]
+    users = [place for place in places if ownership.is_user_file(place[0])]
+    return source.shown_line(users[-1], context.root) if users else None
 
 
 def _is_of_the_host(error: BaseException) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..distributed.link import Ballot, PeerLeft
 from ..lookahead.predictor import FIRST_LOOK, EventPredictor, Limit
+from ..phase_log import PhaseLog
 from ..probes.probe_set import ProbeSet
 from ..recording import Ending, Event, Exemption, Loop, Recording, RunExtension, Setup
 from ..settings import MB, Settings
@@ -45,11 +46,14 @@ class Sampler:
         may_stop: bool = True,
         predictor: EventPredictor | None = None,
         on_sample: Callable[[int, Sample], None] = lambda step, sample: None,
+        phases: PhaseLog | None = None,
     ) -> None:
         """`vote` is for a rank that has peers. With `may_stop`, runaway growth ends the run."""
         self.steps = 0
         self.mb_per_1k = math.nan  # of live host bytes, when the samples were last judged
         self.ranks_are_in_step = True  # All ended at the same step, so they can take further ones.
+        self.is_growing = False  # Then the end of the growth should show soon after it has come.
+        self._phases = phases or PhaseLog()
         self.exemptions: tuple[Exemption, ...] = ()
         self._settings, self._setup, self._probes = settings, setup, probes
         self._vote, self._on_sample = vote, on_sample
@@ -113,6 +117,7 @@ class Sampler:
             events=self._lookahead.events,
             extension=self._extension,
             exemptions=self.exemptions,
+            phases=self._phases,
         )
 
     def start(self) -> None:
@@ -204,7 +209,8 @@ class Sampler:
         return self._guard.check(self.steps, sample, self._schedule) if self._guard else Pressure()
 
     def _sample_and_judge(self) -> bool:
-        self._sample_at_step = self._schedule.sample_after(self.steps)
+        schedule = replace(self._schedule, sparse=False) if self.is_growing else self._schedule
+        self._sample_at_step = schedule.sample_after(self.steps)
         if self.steps == DENSE_STEPS:  # The first steps are slower than the rest.
             self._pace.restart()
         begins_anew = self._extension.restarts and 0 <= self._measured <= 1

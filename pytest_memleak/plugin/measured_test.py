@@ -140,7 +140,9 @@ class MeasuredTest:
 
     def _begin_watching(self, target: object, stop: bool) -> LoopWatcher:
         loop = Loop.EITHER if stop else Loop.THEIRS
-        watcher = LoopWatcher(target, stop, lambda workload: self._begin(workload, loop))
+        watcher = LoopWatcher(
+            target, stop, lambda workload: self._begin(workload, loop), self.settings, self.context
+        )
         self._claim()
         watcher.start()
         self._watcher = watcher

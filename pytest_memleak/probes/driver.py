@@ -45,6 +45,20 @@ class Driver:
             raise Unavailable(f"NVML does not know the device ({error})") from None
         return str(uuid).removeprefix("GPU-")
 
+    def uuids(self) -> list[str]:
+        try:
+            return [self.uuid_of(number) for number in range(self._nvml.nvmlDeviceGetCount())]
+        except self._errors as error:
+            raise Unavailable(f"NVML cannot count the devices ({error})") from None
+
+    def room(self, uuid: str) -> tuple[int, int]:
+        """Returns a device's free bytes, and all that it has."""
+        try:
+            memory = self._nvml.nvmlDeviceGetMemoryInfo(self._handle(uuid))
+        except self._errors as error:
+            raise Unavailable(f"NVML cannot read the device's memory ({error})") from None
+        return int(memory.free), int(memory.total)
+
     def own_bytes(self, uuid: str, reserved: int = 0) -> int:
         """Returns this process's bytes, of which torch's allocator says that it has `reserved`.
 

@@ -15,25 +15,36 @@ from .process import PROC, kilobytes
 # but the kernel can take it back.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", rb"total_(?:in)?active_file")
 _CGROUP_V2 = ("memory.max", "memory.current", rb"(?:in)?active_file")
+MOST_LIBRARY_BYTES = 256_000_000  # More resident files than this are data, which can be let go.
 
 
 def host_room() -> Room:
     """Returns the tightest of the machine's memory, the cgroups' limits and the resource limits."""
+    return min([machine_room(), *_rlimit_rooms()]) if PROC else machine_room()
+
+
+def machine_room(pid: int | str = "self") -> Room:
+    """Returns the tighter of the machine's memory and the limits of a process's cgroups."""
     if not PROC:
         machine = psutil.virtual_memory()
         return Room(machine.available, machine.total)
     whole = Room(*(kilobytes("/proc/meminfo", name) for name in (b"MemAvailable", b"MemTotal")))
-    return min([whole, *cgroup_rooms(), *_rlimit_rooms()])
+    return min([whole, *cgroup_rooms(pid=pid)])
 
 
-def oom_kills(root: str = "/") -> int | None:
-    """Counts the processes that the kernel has killed for memory, in our cgroup or else in all."""
-    nearest = _cgroups(root, "memory")[::-1]
+def kills_file(pid: int | str = "self", root: str = "/") -> str | None:
+    """Returns the file that counts kills for memory in a process's cgroup, or else in all."""
+    nearest = _cgroups(root, "memory", pid)[::-1]
     files = [f"{f}/{name}" for f in nearest for name in ("memory.events", "memory.oom_control")]
-    for file in (*files, f"{root}/proc/vmstat"):
-        with suppressed(OSError):
-            if counts := _figures(file, b"oom_kill"):
-                return counts[0]
+    if not os.path.exists(f"{root}/proc/{pid}"):
+        return None
+    return next((f for f in (*files, f"{root}/proc/vmstat") if kills(f) is not None), None)
+
+
+def kills(file: str | None) -> int | None:
+    """Returns how many processes the kernel has killed for memory, by a `kills_file`."""
+    with suppressed(OSError):
+        return next(iter(_figures(file, b"oom_kill")), None) if file else None
     return None
 
 
@@ -63,9 +74,9 @@ def task_room(root: str = "/") -> int:
     return room
 
 
-def cgroup_rooms(root: str = "/") -> Iterator[Room]:
-    """Yields the room in each cgroup around this process that limits memory."""
-    for folder in _cgroups(root, "memory"):
+def cgroup_rooms(root: str = "/", pid: int | str = "self") -> Iterator[Room]:
+    """Yields the room in each cgroup around a process that limits memory."""
+    for folder in _cgroups(root, "memory", pid):
         for limit_file, usage_file, cache_key in (_CGROUP_V2, _CGROUP_V1):
             with suppressed(OSError, ValueError):  # absent, or "max"
                 limit = _integer(f"{folder}/{limit_file}")
@@ -83,11 +94,11 @@ def _figures(path: str, key: bytes) -> list[int]:
     return list(map(int, re.findall(rb"^%b (\d+)" % key, read_bytes(path), re.MULTILINE)))
 
 
-def _cgroups(root: str, controller: str) -> list[str]:
+def _cgroups(root: str, controller: str, pid: int | str = "self") -> list[str]:
     """Returns the folders of the cgroups from the top one, or a container's own, down to ours."""
     lines = []
     with suppressed(OSError):
-        lines = os.fsdecode(read_bytes(f"{root}/proc/self/cgroup")).splitlines()
+        lines = os.fsdecode(read_bytes(f"{root}/proc/{pid}/cgroup")).splitlines()
     folders = []
     for line in lines:
         _, controllers, path = line.split(":", 2)

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ _RAISED_BY_DIAGNOSIS = (
     *(s.HEAP, s.OBJECTS, s.CHILDREN, s.RESIDENT, s.CHILDREN_RESIDENT),
     *(s.ADDRESS, s.MAPPED, s.FREE_HEAP),
 )
+_RAISED_IN_THIS_PROCESS = {*_RAISED_BY_DIAGNOSIS} - {s.CHILDREN, s.CHILDREN_RESIDENT}
 _PEAK_NOT_RESET = (
     "This system cannot reset its record of the peak, so one inside a step is not seen."
 )
@@ -131,11 +132,14 @@ class ProbeSet:
     def totals(self, step: int) -> Totals:
         """Reads what is too slow for each sample, and is needed only for a verdict."""
         peak = self._peak.highest if self._overhead.at_work else self.keep_peak()
+        status = self._process.status
+        files = max(status.resident_with_files - status.resident - status.shared, 0)
         totals = Totals(
             peak_resident=peak if self._peak.is_this_runs else None,
             host_room=limits.host_room(),
             descriptor_limit=limits.descriptor_limit(),
             host=socket.gethostname(),
+            libraries=min(files, limits.MOST_LIBRARY_BYTES),
         )
         notes: list[str] = []
         for probe in self._probes:
@@ -144,10 +148,6 @@ class ProbeSet:
         if self._exact_peak and not self._peak.is_this_runs:
             notes.append(_PEAK_NOT_RESET)
         return replace(totals, notes=tuple(notes))
-
-    @property
-    def peak_at_last_sample(self) -> int:
-        return self._process.status.peak
 
     def keep_peak(self) -> int:
         """Returns the job's peak. Call it before we raise or reset the kernel's record."""
@@ -188,6 +188,18 @@ class ProbeSet:
         trend = self._overhead.end()
         self.collect(freeze=True)
         self._overhead.weigh_leftovers(trend, step, self._read_probes(step))
+        self._peak.disown_record()
+
+    @contextlib.contextmanager
+    def unmeasured(self, step: int) -> Iterator[None]:
+        """Keeps what a block of ours leaves behind, and its peak, out of all later samples."""
+        if self._overhead.at_work:
+            yield
+            return
+        self.keep_peak()
+        before = self._read_probes(step)
+        yield
+        self._overhead.add_leftovers(before, self._read_probes(step))
         self._peak.disown_record()
 
     def release_reserve(self) -> None:
@@ -288,6 +300,10 @@ class DiagnosisOverhead:
 
     def weigh_leftovers(self, trend: _Trend | None, step: int, sample: s.Sample) -> None:
         self._leftovers = self._excess(trend, step, sample)
+
+    def add_leftovers(self, before: s.Sample, after: s.Sample) -> None:
+        for spec in _RAISED_IN_THIS_PROCESS & before.keys() & after.keys():
+            self._leftovers[spec] = self._leftovers.get(spec, 0) + after[spec] - before[spec]
 
     def subtracted(self, step: int, sample: s.Sample) -> s.Sample:
         """Subtracts the overhead from `sample` itself, and returns it."""

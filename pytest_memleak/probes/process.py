@@ -3,17 +3,20 @@
 On Linux psutil is not asked, since it reads /proc through an `open` that tests may have mocked.
 """
 
+import ctypes
 import mmap
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from .. import signals as s
 from ..support.debug import suppressed
 from ..support.unpatched import io, os, read_bytes
+from .objects import libc
 from .probe import Probe
 
 PROC = os.path.exists("/proc/self/statm")
@@ -24,13 +27,15 @@ GONE = (OSError, psutil.Error)
 TELLS_ANONYMOUS = b"RssAnon" in read_bytes("/proc/self/status") if PROC else sys.platform == "win32"
 TELLS_PRIVATE = os.path.exists("/proc/self/smaps_rollup")
 
-_STATUS = re.compile(rb"\n(Vm(?:Size|HWM|RSS|Data|Swap)|RssAnon|Threads):\s+(\d+)")
+_STATUS = re.compile(rb"\n(Vm(?:Size|HWM|RSS|Data|Swap)|RssAnon|RssShmem|Threads):\s+(\d+)")
 _SHARED = re.compile(
     rb"^(\w+)-(\w+) ...s (\w+) \S+ (\d+) +(?:/dev/shm/|/memfd:|/dev/zero|/SYSV|\[anon_shmem)",
     re.MULTILINE,
 )
 # Places among the fields of /proc/PID/stat that follow the command's name.
-_PARENT, _SESSION, _MINOR_FAULTS = 1, 3, 7
+_PARENT, _SESSION, _FLAGS, _MINOR_FAULTS = 1, 3, 6, 7
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+_ROLLUP = re.compile(rb"\n(Private_Dirty|Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)")
 _RESET_PEAK = b"5"  # a command for /proc/PID/clear_refs
 
 # The size of each mapped segment of shared memory, by its inode and offset.
@@ -46,6 +51,7 @@ class Status(NamedTuple):
     threads: int
     resident_with_files: int
     peak: int = 0  # resident, with files, where the kernel tells it here
+    shared: int = 0  # resident shared memory
 
 
 class ProcessProbe(Probe):
@@ -106,6 +112,7 @@ class Process:
             int(fields[b"Threads"]),
             1024 * int(fields[b"VmRSS"]),
             1024 * int(fields.get(b"VmHWM", 0)),
+            1024 * int(fields.get(b"RssShmem", 0)),
         )
 
     def shared_segments(self, status: Status) -> Segments:
@@ -150,6 +157,14 @@ class Process:
         """Returns the written pages that no other process shares. Counting them is slow."""
         return kilobytes(f"/proc/{self.pid}/smaps_rollup", b"Private_Dirty")
 
+    def own_pages(self) -> tuple[int, int]:
+        """Returns its unshared anonymous bytes, and its share of shared memory. That is slow too."""
+        found = _ROLLUP.findall(read_bytes(f"/proc/{self.pid}/smaps_rollup"))
+        sizes = {name: 1024 * int(value) for name, value in found}
+        private = sizes.get(b"Private_Dirty", 0)
+        private = min(private, sizes.get(b"Pss_Anon", private))
+        return private + sizes.get(b"SwapPss", 0), sizes.get(b"Pss_Shmem", 0)
+
 
 def _stat(pid: int) -> list[bytes]:
     return read_bytes(f"/proc/{pid}/stat").rpartition(b")")[2].split()
@@ -165,6 +180,11 @@ def lineage(pid: int) -> tuple[int, int]:
         return psutil.Process(pid).ppid(), 0
     fields = _stat(pid)
     return int(fields[_PARENT]), int(fields[_SESSION])
+
+
+def is_a_fork(pid: int) -> bool:
+    """Whether a process still runs its parent's program, and so shares its pages."""
+    return PROC and bool(int(_stat(pid)[_FLAGS]) & _FORKED_WITHOUT_EXEC)
 
 
 def command(pid: int) -> list[str]:
@@ -190,6 +210,19 @@ def reset_peak_resident() -> bool:
     with suppressed(OSError), io.FileIO("/proc/self/clear_refs", "w") as file:
         return bool(file.write(_RESET_PEAK))
     return False
+
+
+def resident_bytes_of(address: int, size: int) -> int | None:
+    """Returns how much of a stretch of our own memory is resident, or None if Linux cannot tell."""
+    if not PROC:
+        return None
+    start = address - address % mmap.PAGESIZE
+    length = address + size - start
+    pages = np.empty(-(-length // mmap.PAGESIZE), np.uint8)
+    arguments = ctypes.c_void_p(start), ctypes.c_size_t(length), ctypes.c_void_p(pages.ctypes.data)
+    if libc().mincore(*arguments):
+        return None
+    return min(int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE, size)
 
 
 def quick_sample() -> tuple[int, int]:

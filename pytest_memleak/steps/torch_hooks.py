@@ -8,17 +8,27 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from ..compat import frames, torch_private
 from ..compat.torch_private import is_torch, loaded, never_compile, without_compiler
-from ..recording import BY_MODULE, BY_OPTIMIZER
+from ..recording import BY_MODULE, BY_OPTIMIZER, BY_TRANSFORM
+from ..tracing.loops import Position, Positions
 from . import cuda_graphs, model_state
 
 BY_WATCHED_MODULE = "a call of the watched module"
 # The count passes to another optimizer once that has taken this many steps while the counted one
 # took none. A GAN's critic takes about 5.
 _STEPS_TO_TAKE_OVER = 32
+_MOST_LAYERS = 2000  # If a model's first layer stays out for this many calls, another is the first.
+
+
+class PhaseEvents(Protocol):
+    """Is told where the job takes its steps and calls its models, as a `PhaseTracker` is."""
+
+    def step(self, frame: FrameType, optimizer: object = None) -> None: ...
+
+    def call(self, frame: FrameType, position: Position, learns: bool) -> None: ...
 
 
 class TorchHooks:
@@ -26,46 +36,53 @@ class TorchHooks:
 
     A step is a step of an optimizer or an outermost call of a module. Without a target, the first
     optimizer to step is counted. With `counts_any_module`, calls of modules are counted until then.
-    The hooks keep none of the user's objects alive, and add nothing to a compiled graph.
+    `phases` is told of both, whichever is counted. The hooks keep none of the user's objects alive,
+    and add nothing to a compiled graph.
     """
 
     def __init__(
-        self, on_step: Callable[[str], None], target: object = None, counts_any_module: bool = False
+        self,
+        on_step: Callable[[str], None],
+        phases: PhaseEvents,
+        target: object = None,
+        counts_any_module: bool = False,
     ) -> None:
-        self._on_step = on_step
+        self._on_step, self._phases = on_step, phases
         self._module = weakref.ref(target) if is_torch(type(target), "nn.Module") else None
         self._counts_modules = counts_any_module or self._module is not None
         self._optimizer_steps = _OptimizerSteps(None if self._module else target)
+        self._module_calls, self._positions = _ModuleCalls(), Positions()
+        self._is_installed = False
         self._threads_in_a_module: set[int] = set()
-        self._module_patch = contextlib.ExitStack()
         # These are the models and optimizers that were seen, by their ids.
         self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._parts: dict[str, int] = {}
         self.expects_an_optimizer = False  # One has been made, though it may not have stepped yet.
+        self.tells_of_steps = True  # If not, another source says where the job's steps are.
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         with contextlib.ExitStack() as hooks:
-            count = hooks.enter_context(cuda_graphs.counting_replays(self._on_step))
+            torch = loaded()
+            count = hooks.enter_context(cuda_graphs.counting_replays(self._has_stepped))
             self._count = without_compiler(count)
-            self._is_compiling = loaded().compiler.is_compiling
+            self._is_compiling, self._has_gradients = (
+                torch.compiler.is_compiling,
+                torch.is_grad_enabled,
+            )
             self._optimizer_has_stepped = without_compiler(self._count_an_optimizer_step)
             never_compile(self._optimizer_hook)
             hooks.enter_context(register_optimizer_step_post_hook(self._optimizer_hook))
-            if self._counts_modules:
-                hooks.enter_context(self._module_patch)
-                torch = loaded()
-                self._module_patch.enter_context(
-                    _patched(torch.nn.Module, "__call__", self._counted)
-                )
-                hooks.enter_context(_patched(torch.optim.Optimizer, "__init__", self._noted))
+            hooks.enter_context(_patched(torch.nn.Module, "__call__", self._counted))
+            hooks.enter_context(_patched(torch.optim.Optimizer, "__init__", self._noted))
+            self._is_installed = True
             try:
                 yield
-            finally:
-                self._counts_modules = False
+            finally:  # Another patch may lie over ours, which then cannot be removed.
+                self._is_installed = False
 
     def parts(self) -> dict[str, int]:
         """Returns the bytes of the model's state, as they last were while the model was alive."""
@@ -75,40 +92,59 @@ class TorchHooks:
 
     def _counted(self, call: Any) -> Any:
         """Wraps `Module.__call__`. A hook would leave the fast paths, and be saved with a model."""
-        is_compiling, inside = self._is_compiling, self._threads_in_a_module
-        begins_a_step = without_compiler(self._begins_a_step)
-        step_is = BY_WATCHED_MODULE if self._module else BY_MODULE
+        is_compiling, inside, thread = (
+            self._is_compiling,
+            self._threads_in_a_module,
+            threading.get_ident,
+        )
+        before_the_call = without_compiler(self._before_a_call)
 
         @functools.wraps(call)
         def counted_call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
             __tracebackhide__ = True
-            if is_compiling() or threading.get_ident() in inside or not begins_a_step(module):
+            if is_compiling() or thread() in inside:
                 return call(module, *arguments, **keywords)
-            inside.add(threading.get_ident())
+            is_outermost, step_is = before_the_call(module, sys._getframe(1))
+            if not is_outermost:
+                return call(module, *arguments, **keywords)
+            inside.add(thread())
             try:
                 output = call(module, *arguments, **keywords)
             finally:
-                inside.discard(threading.get_ident())
-            if self._counts_modules:
+                inside.discard(thread())
+            if step_is and self._counts_modules:
                 self._count(step_is)
             return output
 
         return counted_call
 
-    def _begins_a_step(self, module: Any) -> bool:
-        if not self._counts_modules:  # Another patch lies over ours, so ours could not be removed.
-            return False
+    def _before_a_call(self, module: Any, caller: FrameType) -> tuple[bool, str]:
+        """Returns whether the calls within this one are its parts, and what step it is, if any."""
+        __tracebackhide__ = True
+        if not self._is_installed:
+            return False, ""
         if self._module:
             target = self._module()
             if module is not target and not torch_private.is_compiled_wrapper(module, target):
-                return False
-        self._modules[id(module)] = module
-        return True
+                return False, ""
+        learns = self._has_gradients() and vars(module).get("training", False)
+        if learns and not self._counts_modules and caller.f_code.co_name == "forward":
+            return True, ""  # It is one of many layers in a training step, so this must be quick.
+        position = self._positions.of(caller)
+        step_is = (
+            BY_WATCHED_MODULE if self._module else self._module_calls.step_is(module, position)
+        )
+        if step_is and not position.is_in_a_loader:
+            self._phases.call(caller, position, learns)
+        if self._counts_modules:
+            self._modules[id(module)] = module
+        return True, step_is
 
     def _noted(self, init: Any) -> Any:
         @functools.wraps(init)
         def noted_init(optimizer: Any, /, *arguments: Any, **keywords: Any) -> None:
             self.expects_an_optimizer = True
+            self._optimizer_steps.note_a_new_one(optimizer)
             init(optimizer, *arguments, **keywords)
 
         return noted_init
@@ -122,13 +158,41 @@ class TorchHooks:
         __tracebackhide__ = True
         if id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
-        if self._module:
-            return
-        if self._counts_modules:
-            self._counts_modules = False
-            self._module_patch.close()
+        self._counts_modules = self._module is not None
         if not _is_nested(optimizer, caller) and self._optimizer_steps.begins_a_step(optimizer):
             self._count(BY_OPTIMIZER)
+
+    def _has_stepped(self, step_is: str) -> None:
+        __tracebackhide__ = True
+        if step_is != BY_OPTIMIZER or not self._module:
+            self._on_step(step_is)
+        if step_is == BY_OPTIMIZER and self.tells_of_steps:
+            self._phases.step(sys._getframe(1), self._optimizer_steps.turn)
+
+
+class _ModuleCalls:
+    """Tells which outermost calls of modules are steps. A sample's transform or a layer is none."""
+
+    def __init__(self) -> None:
+        self._has_seen_a_model = False
+        self._first_layer: tuple[Position, int] | None = None
+        self._layers_since = 0
+
+    def step_is(self, module: Any, position: Position) -> str:
+        """Returns what kind of step a call is, or no text."""
+        if position.is_in_a_loader:
+            return "" if self._has_seen_a_model else BY_TRANSFORM
+        self._has_seen_a_model = True
+        if not position.is_under_forward:
+            return BY_MODULE
+        # A model whose `forward` is called directly counts each time that its first layer does.
+        layer, first = (position, id(module)), self._first_layer
+        self._layers_since += 1
+        is_another_loop = first is None or first[0].place != position.place
+        if layer != first and not is_another_loop and self._layers_since < _MOST_LAYERS:
+            return ""
+        self._first_layer, self._layers_since = layer, 0
+        return BY_MODULE
 
 
 class _OptimizerSteps:
@@ -145,6 +209,12 @@ class _OptimizerSteps:
         self._steps_of_others: collections.Counter[int] = collections.Counter()
         self._updated_groups: set[int] = set()  # in this step, each by its first parameter
         self._graph_nodes = -1
+        self._made_since_the_step: set[int] = set()  # the ids of optimizers
+        self.turn = 0  # how often the count has passed to another one
+
+    def note_a_new_one(self, optimizer: object) -> None:
+        if len(self._made_since_the_step) < _STEPS_TO_TAKE_OVER:
+            self._made_since_the_step.add(id(optimizer))
 
     def begins_a_step(self, optimizer: Any) -> bool:
         if not self._is_counted(optimizer):
@@ -161,16 +231,21 @@ class _OptimizerSteps:
         return not is_the_same_step
 
     def _is_counted(self, optimizer: Any) -> bool:
-        """The first to step is counted, until it is dropped or another one takes over."""
+        """The first to step is counted, until it is dropped or another one takes over.
+
+        One that was made after the counted one's last step, as in the next trial, does so at once.
+        """
         counted = self._counted()
         if counted is not optimizer:
             if self._is_fixed:
                 return False
             self._steps_of_others[id(optimizer)] += 1
-            if counted is not None and self._steps_of_others[id(optimizer)] < _STEPS_TO_TAKE_OVER:
+            is_its_successor = counted is None or id(optimizer) in self._made_since_the_step
+            if not is_its_successor and self._steps_of_others[id(optimizer)] < _STEPS_TO_TAKE_OVER:
                 return False
-            self._counted = weakref.ref(optimizer)
+            self._counted, self.turn = weakref.ref(optimizer), self.turn + 1
         self._steps_of_others.clear()
+        self._made_since_the_step.clear()
         return True
 
 

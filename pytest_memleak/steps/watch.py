@@ -1,15 +1,23 @@
 """Counts the steps of a trainer's loop inside a test: `memleak.watch()` and `memleak.tick()`."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 
 from ..compat import torch_private
 from ..compat.torch_private import is_torch
-from ..measurement.inputs import Workload
+from ..measurement.inputs import Context, Workload
 from ..measurement.measurement import Measurement
+from ..phase_log import TRAIN
+from ..phases.tracker import PhaseTracker
 from ..recording import BY_OPTIMIZER, Ending
+from ..settings import MB, Settings
 from ..support.errors import MemleakError
+from ..support.unpatched import os, time
+from ..timeline import Track
+from ..verdict import phase_rules
+from ..verdict.ongoing import LARGE_GROWTH_BYTES
 from .torch_hooks import BY_WATCHED_MODULE, TorchHooks
 
 _BY_HAND = "a call of memleak.tick()"
@@ -31,13 +39,21 @@ class LoopWatcher:
     """
 
     def __init__(
-        self, target: object, stop: bool, begin: Callable[[Workload], Measurement]
+        self,
+        target: object,
+        stop: bool,
+        begin: Callable[[Workload], Measurement],
+        settings: Settings,
+        context: Context,
     ) -> None:
         """`begin` makes a measurement. With `stop`, the loop is ended once that is done."""
-        self._stop, self._begin = stop, begin
-        self._workload = _workload(target)
-        self._hooks = TorchHooks(self._count_from_a_hook, target)
-        self._workload.parts = self._hooks.parts
+        self._stop, self._begin, self._is_hooked = stop, begin, False
+        self._workload = workload = _workload(target)
+        self._most_collected = settings.max_bounded_mb * MB
+        self._track = workload.track = Track(f"rank {context.link.rank}", os.getpid())
+        self._phases = PhaseTracker(settings, context.root, workload.roots, self._after_a_reading)
+        self._hooks = TorchHooks(self._count_from_a_hook, self._phases, target)
+        workload.parts, workload.phases = self._hooks.parts, self._phases
 
     def start(self) -> None:
         self._measurement = self._begin(self._workload)
@@ -46,18 +62,37 @@ class LoopWatcher:
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
         with self._hooks.installed() if torch_private.loaded() else contextlib.nullcontext():
-            yield
+            self._is_hooked = True
+            try:
+                yield
+            finally:
+                self._is_hooked = False
 
     def tick(self) -> None:
         __tracebackhide__ = True
         if self._workload.step_is != _BY_HAND:
-            self._workload.step_is = _BY_HAND
+            self._workload.step_is, self._hooks.tells_of_steps = _BY_HAND, False
             if self._measurement.steps == 1:
                 return  # A hook has counted this same step already.
             if self._measurement.steps:  # Those were steps of another size.
                 self._measurement.close()
                 self.start()
         self._count()
+        self._phases.step(sys._getframe(1))
+
+    def _after_a_reading(self) -> None:
+        """Records the memory, and ends a loop beside the training that endangers the process."""
+        __tracebackhide__ = True
+        phase = self._phases.log.last_phase
+        assert phase
+        run = phase.recent[-1]
+        self._track.add(time.time(), run.latest.resident, run.latest.cuda)
+        collects_too_much = run.gain_in_the_loop("host") > max(
+            self._most_collected, LARGE_GROWTH_BYTES
+        )
+        if collects_too_much and phase.kind != TRAIN and phase.runs == 1 and self._is_hooked:
+            if phase_rules.grows_all_along(run, "host"):
+                raise StopWatching
 
     def _count_from_a_hook(self, step_is: str) -> None:
         __tracebackhide__ = True

@@ -1,5 +1,6 @@
 """The names that a start of pytest needs, kept apart from their validation, which it does not."""
 
+import shlex
 from collections.abc import Iterable
 
 from .errors import MemleakError
@@ -30,7 +31,34 @@ KEYWORDS = {
     "allow": "patterns of holders whose growth is known and accepted",
     "fail_on": "names of health checks that fail the test, or all",
     "compare": "compare with the baseline; false accepts a change",
+    "host_limit_mb": "memory of the machine that the job is meant for, in MB",
+    "total_steps": "length of the real job, which the forecast is set against",
 }
+
+_is_a_command_line = False
+
+
+def spell_for_the_command_line() -> None:
+    """Makes the hints of this process name `--set`, since its user has no marker."""
+    global _is_a_command_line
+    _is_a_command_line = True
+
+
+def are_spelled_for_the_command_line() -> bool:
+    return _is_a_command_line
+
+
+def setting(name: str, value: object) -> str:
+    """Writes a keyword with its value, as the user would give it."""
+    if not _is_a_command_line:
+        return f"{name}={value!r}"
+    single = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return f"--set {name}={shlex.quote(str(single))}"
+
+
+def named(name: str) -> str:
+    """Writes a keyword for a hint that leaves its value to the user."""
+    return f"`--set {name}=...`" if _is_a_command_line else f"`{name}`"
 
 
 def pairs(given: Iterable[str], option: str) -> dict[str, str]:

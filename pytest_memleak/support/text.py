@@ -61,6 +61,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def capitalized(words: str) -> str:
+    """Begins a sentence. Unlike `str.capitalize`, it leaves a file's name as it is."""
+    return words[:1].upper() + words[1:]
+
+
 def rank_list(ranks: Sequence[int]) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]}"

@@ -6,6 +6,7 @@ installed trainer decides when to evaluate just as a user's own loop does.
 """
 
 import functools
+import importlib.machinery
 import importlib.util
 import re
 import sys
@@ -40,6 +41,7 @@ _WITHOUT_A_TRAINING_LOOP = frozenset(
 )
 _LAUNCHERS = ("_pytest.", "multiprocessing.")  # They call a test, or a process's own function.
 _GENERATED_FILES = ("<frozen", "<eval_with_key", "<attrs")  # by Python, torch.fx and attrs
+_IPYTHON_CELL = "<ipython-input-"
 _COMPILER_CACHE = "torchinductor_"
 _IN_SITE_PACKAGES = re.compile(r"(.*(?:site|dist)-packages.)([^./\\]*)")
 _FIRST_NAME_OF_A_PATH = re.compile(rb"^\w+(?=[./])", re.MULTILINE)
@@ -94,7 +96,7 @@ def is_test_runner(module_name: str) -> bool:
 @functools.cache
 def is_user_file(path: str) -> bool:
     """Returns True for a source file of the user's."""
-    if path.startswith(tuple(_adopted)):
+    if path.startswith((*_adopted, _IPYTHON_CELL)):
         return True
     if path.startswith("<") or _COMPILER_CACHE in path or _installed_package(path):
         return False
@@ -105,8 +107,17 @@ def is_user_module(module: object) -> bool:
     """Returns True for a module that was loaded from a file of the user's."""
     if not issubclass(type(module), ModuleType):
         return False
-    path = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
-    return isinstance(path, str) and os.path.isabs(path) and is_user_file(path)
+    path = file_of(module)
+    return path is not None and os.path.isabs(path) and is_user_file(path)
+
+
+def file_of(module: object) -> str | None:
+    """Returns a module's file. Once the main script has run, only its loader still knows that."""
+    table = object.__getattribute__(module, "__dict__")  # wakes no lazy module
+    path, loader = table.get("__file__"), table.get("__loader__")
+    if path is None and type(loader) is importlib.machinery.SourceFileLoader:
+        path = loader.path
+    return path if isinstance(path, str) else None
 
 
 @functools.cache

@@ -7,10 +7,13 @@ is then empty, or it has no tree.
 import ast
 import contextlib
 import linecache
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from ..phase_log import SourceLine
 from ..support.debug import suppressed
 from ..support.unpatched import os
 
@@ -28,6 +31,27 @@ def text(file: str) -> str:
 def line(file: str, number: int) -> str:
     """Returns a line as a report shows it: stripped, and cut short if it is very long."""
     return linecache.getline(file, number).strip()[:_MAX_SHOWN_CHARACTERS]
+
+
+def shown_name(file: str, root: Path) -> str:
+    """Returns a notebook's cell, or a file's path, which is relative if it lies under `root`."""
+    if cell := notebook_cell(file):
+        return cell
+    path = Path(file)
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def shown_line(place: tuple[str, int], root: Path) -> SourceLine:
+    file, number = place
+    with not_cached(file):
+        return SourceLine(shown_name(file, root), number, line(file, number))
+
+
+def notebook_cell(file: str) -> str | None:
+    """Returns a name such as "Cell In[3]", if IPython has made up this file's name for a cell."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    words = shell and shell.compile.format_code_name(file)
+    return " ".join(words) if words else None
 
 
 def nodes(file: str) -> Iterator[Any]:

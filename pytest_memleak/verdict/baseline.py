@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..result import SIDES, Check, RankResult, Result, StepPeak
 from ..settings import Settings
 from ..support import text
+from ..support.keywords import setting
 from . import peak_findings
 from .gate import gated
 from .merge import finding_lines
@@ -31,7 +32,7 @@ _NO_LINE_ROSE = (
     "before its steps, and at what it does seldom."
 )
 _HOW_TO_ACCEPT = (
-    "  To accept this change, set compare=False until the baseline has it. The budgets still hold."
+    "  To accept this change, set {} until the baseline has it. The budgets still hold."
 )
 
 # Settings that change what is measured, or for how long.
@@ -196,7 +197,8 @@ def _as_regression(before: Result, now: Result, worse: list[Regression]) -> Resu
         lines.append(text.step_sentence(now.step_is))
     if worse[0].figure == "rate" and not now.findings:
         lines.append(_NO_DIAGNOSIS)
-    details = [*(f"  {line}" for line in lines), *finding_lines(findings), "", _HOW_TO_ACCEPT]
+    how_to_accept = _HOW_TO_ACCEPT.format(setting("compare", False))
+    details = [*(f"  {line}" for line in lines), *finding_lines(findings), "", how_to_accept]
     message = "\n".join(map(text.printable, [headline, *details]))
     return replace(now.failed_as("regression", message), findings=findings)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..recording import Event, Loop, RunExtension, Setup
 from ..settings import PERIODS_COVERED, Settings
 from ..support import text
+from ..support.keywords import named, setting
 from .decide import Shapes
 from .fit import PERIODS_IN_WINDOW, WINDOW_OPENS
 from .messages import seconds_for
@@ -128,12 +129,12 @@ def _how_to_cover(events: list[Event], shapes: Shapes) -> str:
     steps = _layout([*events[:_MOST_NAMED], *covered], base).steps - base.warmup
     keywords = []
     if steps > base.max_steps and not base.open_ended:
-        keywords.append(f"`{'steps' if settings.steps else 'max_steps'}={steps}`")
+        keywords.append(f"`{setting('steps' if settings.steps else 'max_steps', steps)}`")
     if base.adaptive and (seconds := seconds_for(steps, shapes)) > settings.max_seconds:
-        keywords.append(f"`max_seconds={seconds}`")
+        keywords.append(f"`{setting('max_seconds', seconds)}`")
     to_set = " and ".join(keywords)
     if recording.setup.loop is Loop.OURS:
-        return f"Set {to_set}" if to_set else "Raise `max_seconds`"
+        return f"Set {to_set}" if to_set else f"Raise {named('max_seconds')}"
     longer = f"Run the loop for {steps:,} steps"
     return f"{longer} and set {to_set}" if to_set else longer
 

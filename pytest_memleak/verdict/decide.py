@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import signals as s
-from ..recording import UNLIMITED, Ending, Recording, Room, Setup
+from ..recording import UNLIMITED, Ending, Loop, Recording, Room, Setup
 from ..settings import MB, Settings
 from ..signals import SignalSpec
 from ..support import debug
+from . import excuses
 from .exemptions import subtracted
 from .fit import FEWEST_SAMPLES, PERIODS_IN_WINDOW, WINDOW_OPENS, window_start
 from .rules import (
@@ -29,6 +30,7 @@ from .rules import (
     judge_handles,
     judge_noisy,
     reaches_new_high,
+    stopped_at,
 )
 from .schedule import Schedule
 from .shape import Sawtooth, Shape
@@ -123,9 +125,20 @@ class Shapes(dict[SignalSpec, Shape]):
             limit = totals.descriptor_limit if spec == s.DESCRIPTORS else UNLIMITED
         elif gpu := next((gpu for gpu in totals.gpus if gpu.number == spec.device), None):
             limit = gpu.total
-        else:
+        elif self.settings.host_limit_mb is None:
             return totals.host_room
+        else:
+            limit = int(min(self.settings.host_limit_mb * MB, UNLIMITED))
+            return Room(int(limit - self.job_resident), limit)
         return Room(int(limit - self.gross[spec].y[-1]), limit)
+
+    @property
+    def job_resident(self) -> float:
+        """The resident bytes of the job on this machine, at this rank's last sample."""
+        totals, parts = self.recording.totals, (s.RESIDENT, s.CHILDREN_RESIDENT, s.SHARED)
+        own = sum(max(float(self.gross[part].y[-1]), 0) for part in parts if part in self.gross)
+        ranks = 1 + totals.unseen_ranks if totals.job_resident else self.recording.setup.local_ranks
+        return max(totals.job_resident or 0, own) * ranks + totals.libraries
 
     def sawtooth(self, spec: SignalSpec) -> Sawtooth | None:
         """Looks for memory that climbs faster than the budget and is freed again, in cycles."""
@@ -299,7 +312,20 @@ def _judgements(shapes: Shapes, ending: Ending) -> Iterator[tuple[SignalSpec, Ju
     ceilings = [kind.on(live.device) for live in devices for kind in s.CEILINGS]
     for spec in (*devices, host, *s.HANDLES, s.RESIDENT, s.CHILDREN_RESIDENT, s.MAPPED, *ceilings):
         if spec in shapes and shapes.budget(spec) < math.inf:
-            yield spec, _judge(shapes, spec, ending)
+            judgement = _judge(shapes, spec, ending)
+            is_excused = judgement is not Judgement.UNDER and _is_excused(shapes, spec, judgement)
+            yield spec, Judgement.UNDER if is_excused else judgement
+
+
+def _is_excused(shapes: Shapes, spec: SignalSpec, judgement: Judgement) -> bool:
+    """Whether a watched loop, which we cannot make longer, shows that its growth is no leak."""
+    recording, budget = shapes.recording, shapes.budget(spec)
+    if recording.setup.loop is Loop.OURS or spec in s.HANDLES:
+        return False
+    if recording.ending is Ending.LENGTH and stopped_at(shapes[s.LIVE.on(spec.device)], budget):
+        return spec.exact or not shapes[spec].above_its_high(shapes.x[-2]) > NOISY_SUSPECT_BYTES
+    side, is_over = "host" if spec.device is None else "cuda", judgement is not Judgement.OPEN
+    return excuses.applies(recording.phases, side, shapes[spec], budget, is_over)
 
 
 def _judge(shapes: Shapes, spec: SignalSpec, ending: Ending) -> Judgement:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..result import Check, Finding, RankResult, Result, severity
 from ..support import text
+from ..support.keywords import setting
 from . import health
 from .rank_report import RankReport
 
@@ -36,6 +37,8 @@ def merge(
     worst = worst_first[0].result
     ranks = [report.result for report in reports]
     with_samples = {0, *(report.result.rank for report in worst_first[:RANKS_WITH_SAMPLES])}
+    shown = [report for report in reports if report.result.rank in with_samples]
+    forecasts = [rank.forecast for rank in ranks if rank.forecast]
     findings = _findings(worst_first)
     checks = _checks(worst_first, [reports] if groups is None else groups)
     details = _details(worst_first[0], ranks, findings, base.step_is)
@@ -52,6 +55,10 @@ def merge(
         ranks=tuple(r if r.rank in with_samples else r.without_samples() for r in ranks),
         findings=findings,
         checks=tuple(check for check in checks if check.name not in ignore),
+        phases=tuple(phase for report in shown for phase in report.phases) or base.phases,
+        timeline=tuple(track for report in shown for track in report.timeline) or base.timeline,
+        forecast=min(forecasts, key=lambda forecast: forecast.steps_left or 0, default=None),
+        out_of_memory=worst_first[0].out_of_memory or base.out_of_memory,
     )
 
 
@@ -109,7 +116,7 @@ def _details(
     yield from finding_lines(findings)
     if worst.verdict == "leak" and (patterns := _allow_patterns(findings)):
         value = patterns[0] if len(patterns) == 1 else patterns
-        yield from ("", f"  To accept this growth and no other: allow={value!r}")
+        yield from ("", f"  To accept this growth and no other: {setting('allow', value)}")
     if report.remarks:
         yield ""
         yield from (f"  {remark}" for remark in report.remarks)

@@ -1,7 +1,7 @@
 """Words the message of a rank that does not pass."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .. import signals as s
 from ..recording import Ending, Exemption, Gpu
@@ -9,6 +9,7 @@ from ..result import RankResult
 from ..settings import MB, Settings
 from ..signals import SignalSpec
 from ..support import text
+from ..support.keywords import named, setting
 from .decide import Decision, Shapes
 from .rules import HANDLES_SUSPECT, Judgement
 
@@ -54,12 +55,10 @@ def seconds_for(steps: int, shapes: Shapes) -> int:
     return math.ceil(_TIME_ALLOWANCE * steps * (shapes.recording.totals.pace or 0))
 
 
-def leak(decision: Decision, limit: int, steps_to_limit: int | None) -> str:
+def leak(decision: Decision, forecast: Iterable[str]) -> str:
     """Says how fast memory grows, when it runs out, and in which kind of memory the growth is."""
     judgement, spec, shapes = decision
-    lines = [_headline(decision), _trace(shapes, spec)]
-    if steps_to_limit is not None:
-        lines += _forecast(shapes, spec, limit, steps_to_limit)
+    lines = [headline(shapes, spec), _trace(shapes, spec), *forecast]
     lines += _where(shapes, spec)
     lines += _other_handles(shapes, spec)
     if judgement is not Judgement.OVER:
@@ -70,8 +69,9 @@ def leak(decision: Decision, limit: int, steps_to_limit: int | None) -> str:
 
 
 def inconclusive(decision: Decision) -> str:
+    _, spec, shapes = decision
     return (
-        f"Inconclusive after {decision.shapes.recording.steps:,} steps. {_headline(decision)}\n  "
+        f"Inconclusive after {shapes.recording.steps:,} steps. {headline(shapes, spec)}\n  "
         f"The {decision.signal.name!r} signal is not shown to be over the budget, nor under it: "
         + _how_to_settle(decision.shapes)
     )
@@ -95,7 +95,7 @@ def too_few(shapes: Shapes) -> str:
     return (
         f"Too few steps on rank {shapes.recording.setup.rank}: the loop ended after "
         f"{max(shapes.measured, 0):,} measured, and {reason} {schedule.min_steps_for_verdict:,}. "
-        "Nothing was measured. Let the loop run longer, or set `steps`."
+        f"Nothing was measured. Let the loop run longer, or set {named('steps')}."
     )
 
 
@@ -119,7 +119,7 @@ def unreadable_device(shapes: Shapes) -> str | None:
         return None
     return (
         f"Inconclusive: {_not_read(gpu, shapes.recording.setup.rank)} To judge the host's "
-        "memory alone, set ignore=['device-not-measured']."
+        f"memory alone, set {setting('ignore', ['device-not-measured'])}."
     )
 
 
@@ -157,8 +157,7 @@ def remedy(result: RankResult) -> str:
     return "Try a smaller batch with gradient accumulation, checkpointing, or mixed precision."
 
 
-def _headline(decision: Decision) -> str:
-    _, spec, shapes = decision
+def headline(shapes: Shapes, spec: SignalSpec) -> str:
     line, who = shapes[spec].drift, subject(shapes, spec, f" on rank {shapes.recording.setup.rank}")
     scale = 1000 if spec in s.HANDLES else 1000 / MB
     rate, low, high = (text.number(value * scale) for value in (line.rate, line.low, line.high))
@@ -176,20 +175,6 @@ def _trace(shapes: Shapes, spec: SignalSpec) -> str:
         f"{text.sparkline(x.tolist(), y.tolist())}  +{gained} in "
         f"{shapes.recording.steps - int(shapes.x[0]):,} steps, with no sign of levelling off"
     )
-
-
-def _forecast(shapes: Shapes, spec: SignalSpec, limit: int, steps_to_limit: int) -> Iterator[str]:
-    totals = shapes.recording.totals
-    bound = f"limit of {limit:,}" if spec in s.HANDLES else f"{text.size(limit)} limit"
-    yield f"At this rate the {bound} is reached after about {text.about(steps_to_limit)} steps."
-    if spec.is_host_memory and totals.others_rate:
-        yield f"That counts the {text.rate(totals.others_rate)} of the other ranks on this machine."
-    if spec.is_host_memory and totals.unseen_ranks:
-        others = text.plural(totals.unseen_ranks, "other rank")
-        yield f"That assumes the same rate for the {others} on this machine."
-    if totals.step_seconds:
-        seconds = (steps_to_limit - shapes.recording.steps) * totals.step_seconds
-        yield f"At this pace that is in about {text.duration(seconds)}."
 
 
 def _other_handles(shapes: Shapes, leaking: SignalSpec) -> Iterator[str]:
@@ -298,16 +283,17 @@ def _how_to_settle(shapes: Shapes) -> str:
     schedule, ending = shapes.schedule, shapes.recording.ending
     if ending is Ending.CLOCK:
         return (
-            f"max_seconds ran out. Raise it to let the run go on, up to {schedule.max_steps:,} "
-            "steps: a cache that fills looks like a leak until it is full."
+            f"max_seconds ran out. Raise {named('max_seconds')} to let the run go on, up to "
+            f"{schedule.max_steps:,} steps: a cache that fills looks like a leak until it is full."
         )
     if ending is Ending.CAP:
         return "the run was stopped before memory ran out."
     keyword = "max_steps" if schedule.adaptive else "steps"
-    lengthen = "Run the loop for" if schedule.open_ended else f"Set `{keyword}` to"
+    lengthen = "Run the loop for" if schedule.open_ended else f"Set {named(keyword)} to"
     return (
         f"the run was too short for this much noise. {lengthen} about "
-        f"{_LONGER_FOR_NOISE * shapes.measured:,}, and set `period` if memory follows a cycle."
+        f"{_LONGER_FOR_NOISE * shapes.measured:,}, and set {named('period')} if memory follows a "
+        "cycle."
     )
 
 
@@ -319,17 +305,17 @@ def _how_to_reach(shapes: Shapes, full_at: int) -> str:
         return f"Let the loop run for {fixed_steps:,} steps"
     keywords = []
     if settings.steps:
-        keywords.append(f"`steps={fixed_steps}`")
+        keywords.append(f"`{setting('steps', fixed_steps)}`")
     if settings.max_steps and settings.max_steps < steps:
-        keywords.append(f"`max_steps={steps}`")
+        keywords.append(f"`{setting('max_steps', steps)}`")
     if schedule.adaptive and (seconds := seconds_for(full_at, shapes)) > settings.max_seconds:
-        keywords.append(f"`max_seconds={seconds}`")
+        keywords.append(f"`{setting('max_seconds', seconds)}`")
     return f"Set {' and '.join(keywords)}" if keywords else f"Let the loop run for {steps:,} steps"
 
 
 def _how_to_wait_less(shapes: Shapes) -> str:
     return (
         f"The run took its least {shapes.schedule.min_steps:,} steps, and then "
-        f"{shapes.settings.max_seconds:g} seconds more. For a sooner verdict, lower `min_steps` "
-        "and `max_seconds`."
+        f"{shapes.settings.max_seconds:g} seconds more. For a sooner verdict, lower "
+        f"{named('min_steps')} and {named('max_seconds')}."
     )

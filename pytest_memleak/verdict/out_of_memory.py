@@ -1,42 +1,98 @@
 """Says why a step ran out of memory. Many such errors are no leak at all."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from .. import signals as s
+from ..phase_log import PhaseRecord
 from ..recording import FullGpu, OutOfMemory
-from ..result import RankResult
+from ..result import MemoryFailure, RankResult
 from ..settings import MB
 from ..support import text
-from . import messages
+from . import messages, phase_rules, post_mortem, summary
 from .decide import Decision, Shapes
 from .fit import FEWEST_SAMPLES
+from .rank_report import RankReport
 
 _CONTEXT_BYTES = 10**9  # Without NVML, a process's CUDA context is taken to hold up to this much.
 _NEIGHBOURS_SHARE = 1 / 10  # of a GPU, which other processes must hold to be blamed
 _FRAGMENTED_SHARE = 1 / 5  # of what torch has reserved, which must be unallocated to be blamed
 
-Cause = tuple[str, list[str]]  # what completes "... ran out of memory,", and the lines under that
+
+class Cause(NamedTuple):
+    """Why memory ran out."""
+
+    name: str  # as a report has it
+    because: str  # completes "... ran out of memory,"
+    lines: list[str]
 
 
-def explain(failure: OutOfMemory, decision: Decision, result: RankResult) -> RankResult:
-    """Returns `result` as a leak or as an error, with a message that names the cause."""
-    shapes = decision.shapes
-    growth = _growth(failure, shapes)
-    because, lines = (
+def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> RankReport:
+    """Returns the report as a leak or as an error, with a message that names the cause."""
+    shapes, result = decision.shapes, report.result
+    phase = shapes.recording.phases.last_phase
+    beside = phase if phase and post_mortem.is_beside_the_steps(phase) else None
+    growth = (beside and _growth_in_a_phase(failure, beside)) or _growth(failure, shapes)
+    cause = (
         growth
         or _neighbour(failure)
         or _fragmentation(failure)
         or _does_not_fit(failure, decision, result)
     )
-    head = f"Rank {result.rank} ran out of {_memory(failure)} in step {failure.step:,}, {because}"
-    message = "\n  ".join([head, *lines])
-    if decision.leaks and not growth:
-        message += f"\n  It also leaks. {result.message}"
-    if growth or decision.leaks:
-        return replace(
-            result, verdict="leak", confirmed=bool(growth) or result.confirmed, message=message
-        )
-    return replace(result, verdict="error", confirmed=False, message=message)
+    when = f"step {failure.step:,}"
+    if beside:
+        when = f"step {beside.recent[-1].steps:,} of {phase_rules.name(beside)}"
+    lines = [f"Rank {result.rank} ran out of {_memory(failure)} in {when}, {cause.because}"]
+    if line := failure.line:
+        during = f", during {phase_rules.name(phase)}" if phase and not beside else ""
+        lines.append(text.printable(f"It was running {line} ({line.source}){during}."))
+    lines += cause.lines
+    leaks = result.verdict == "leak"
+    if leaks and not growth:
+        lines.append(f"It also leaks. {result.message}")
+    findings = report.findings if leaks else ()
+    if growth and not findings:
+        findings = post_mortem.holders_of_the_growth(shapes.recording, _side(failure))
+    result = replace(
+        result,
+        verdict="leak" if growth or leaks else "error",
+        confirmed=bool(growth) or (leaks and result.confirmed),
+        message="\n  ".join(lines),
+        notes=result.notes if leaks else summary.figures(shapes).notes,
+    )
+    facts = _facts(failure, cause, shapes)
+    return replace(report, result=result, findings=findings, out_of_memory=facts)
+
+
+def _facts(failure: OutOfMemory, cause: Cause, shapes: Shapes) -> MemoryFailure:
+    phase, line = shapes.recording.phases.last_phase, failure.line
+    allocated = failure.gpu.allocated if failure.gpu else None
+    if not failure.on_cuda:
+        allocated = phase.recent[-1].latest.host if phase else float(shapes.gross[s.LIVE].y[-1])
+    return MemoryFailure(
+        _side(failure),
+        cause.name,
+        failure.request and round(failure.request / MB, 3),
+        allocated and round(allocated / MB, 3),
+        shapes.recording.setup.rank,
+        failure.step,
+        phase.kind if phase else None,
+        line.file if line else None,
+        line.line if line else None,
+    )
+
+
+def _side(failure: OutOfMemory) -> str:
+    return "cuda" if failure.on_cuda else "host"
+
+
+def _growth_in_a_phase(failure: OutOfMemory, phase: PhaseRecord) -> Cause | None:
+    run, side = phase.recent[-1], _side(failure)
+    grown = run.gain_in_the_loop(side)
+    if not phase_rules.grows_all_along(run, side) or grown < max(failure.request or 0, MB) / 2:
+        return None
+    so_far = f"It had gained {text.size(grown)} in that loop, {text.rate(grown / run.steps)}."
+    return Cause("growth", "because of growth.", [f"{so_far} {_request(failure)} failed."])
 
 
 def _memory(failure: OutOfMemory) -> str:
@@ -67,7 +123,7 @@ def _growth(failure: OutOfMemory, shapes: Shapes) -> Cause | None:
                 lines.append(
                     "Look for what each step keeps: a list of outputs, or a loss with its graph."
                 )
-            return "because of growth.", lines
+            return Cause("growth", "because of growth.", lines)
     return None
 
 
@@ -82,10 +138,11 @@ def _neighbour(failure: OutOfMemory) -> Cause | None:
     held = f"Other processes hold {text.size(others)} of its {text.size(gpu.total)}"
     if gpu.of_other_ranks:
         held += f", other ranks of this test {text.size(gpu.of_other_ranks)} of that"
-    return "because of a neighbour.", [
+    lines = [
         f"{held}; this one holds {text.size(gpu.own or gpu.reserved)}. {_request(failure)} failed.",
         "Give each rank a GPU of its own, or choose a free one with CUDA_VISIBLE_DEVICES.",
     ]
+    return Cause("neighbour", "because of a neighbour.", lines)
 
 
 def _fragmentation(failure: OutOfMemory) -> Cause | None:
@@ -94,11 +151,12 @@ def _fragmentation(failure: OutOfMemory) -> Cause | None:
     unallocated = gpu.reserved - gpu.allocated
     if unallocated < max(failure.request or 0, _FRAGMENTED_SHARE * gpu.reserved, 1):
         return None
-    return "because of fragmentation.", [
+    lines = [
         f"{_request(failure)} failed while {text.size(unallocated)} of the "
         f"{text.size(gpu.reserved)} that torch has reserved was unallocated.",
         "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to a few shapes.",
     ]
+    return Cause("fragmentation", "because of fragmentation.", lines)
 
 
 def _does_not_fit(failure: OutOfMemory, decision: Decision, result: RankResult) -> Cause:
@@ -120,7 +178,7 @@ def _does_not_fit(failure: OutOfMemory, decision: Decision, result: RankResult) 
     lines.append(messages.remedy(result))
     if recording.setup.world_size > 1:
         lines.append("DDP copies the model to each GPU and doesn't pool their memory.")
-    return because, lines
+    return Cause("does-not-fit", because, lines)
 
 
 def _held_on(gpu: FullGpu) -> str:

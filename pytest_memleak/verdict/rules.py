@@ -31,6 +31,8 @@ HANDLES_SUSPECT = HANDLES_PROOF / 2
 _PRECISE_SHARE = 0.5
 # A pause this many times as long as any before it is not the wait for another stair.
 _LONGER_THAN_EVER = 1.5
+# Growth has stopped if it pauses for this many times as long as ever, and this share of the run.
+_FAR_LONGER_THAN_EVER, _SHORTEST_STOP = 3, 0.03
 # A tail needs this many samples for an interval that says anything.
 _FEWEST_IN_A_TAIL = 4
 # Noise does not climb through this many samples in a row.
@@ -130,6 +132,22 @@ def bounded_growth(shape: Shape, budget: float) -> tuple[float, int] | None:
     ended = (x >= until).sum() >= _FEWEST_IN_A_TAIL and x[-1] - until >= tail / 2
     broke_the_budget = grown > max(budget * (until - x[first]), NOISY_SUSPECT_BYTES)
     return (grown, int(until)) if ended and broke_the_budget else None
+
+
+def stopped_at(shape: Shape, budget: float) -> int | None:
+    """Returns the step at which growth that had come with every sample has stopped for good.
+
+    A cache does that when it is full. It shows after a few samples, long before a `TAIL` has passed.
+    """
+    rises = shape.rises(budget, _NEGLIGIBLE_JUMP)
+    if len(rises) < BINS:
+        return None
+    after = shape.x >= rises[-1]
+    flat_steps, longest_wait = shape.x[-1] - rises[-1], np.diff(rises).max()
+    if after.sum() < _FEWEST_IN_A_TAIL or flat_steps < _FAR_LONGER_THAN_EVER * longest_wait:
+        return None
+    is_flat = np.ptp(shape.y[after]) <= budget * flat_steps + _NEGLIGIBLE_JUMP
+    return int(rises[-1]) if is_flat and flat_steps >= _SHORTEST_STOP * shape.length else None
 
 
 def _over(ending: Ending) -> Judgement:

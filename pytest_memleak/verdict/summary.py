@@ -5,23 +5,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import signals as s
-from ..recording import UNLIMITED, Array, Ending, Recording
+from ..recording import Array, Ending, Recording
 from ..result import RankResult, Signal
 from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
-from . import coverage, exemptions, messages
+from . import coverage, excuses, exemptions, forecast, messages
 from .decide import Decision, Shapes
 from .fit import BINS, FEWEST_SAMPLES, thin
-from .rules import Judgement, bounded_growth
+from .rules import Judgement, bounded_growth, stopped_at
 from .shape import Shape
 
 # A result keeps at most this many samples of each signal, which is enough for a chart.
 STORED_SAMPLES = 120
 # These signals only help to judge others, so a result does not keep them.
 _NOT_STORED = (s.ADDRESS, s.FREE_HEAP)
-# In any process, the allocators' own caches gain up to this many bytes a step for a while.
-_LEVEL_RATE = 150
+_FEW = 4  # samples, which must do for a rate where the run could not be made longer
 
 
 def rank_result(decision: Decision) -> RankResult:
@@ -79,7 +78,7 @@ def _peak_host(recording: Recording, series: dict[SignalSpec, Array]) -> float:
     resident = series[s.RESIDENT]
     children = series.get(s.CHILDREN_RESIDENT, 0 * resident)
     if (record := recording.totals.peak_resident) is not None:
-        return record + max(float(children.max()), 0)
+        return max(record + max(float(children.max()), 0), recording.totals.family_peak)
     return recording.setup.start_bytes + float((resident + children).max() - resident[0])
 
 
@@ -133,38 +132,47 @@ def _leak(decision: Decision, result: RankResult) -> RankResult:
         result = replace(result, cuda_mb_per_1k=rate, cuda_signal=name)
     elif spec.is_host_memory:
         result = replace(result, host_mb_per_1k=rate, host_signal=name)
-    limit, steps_to_limit = shapes.room(spec).limit, _steps_to_limit(shapes, spec)
-    return replace(
-        result,
-        verdict="leak",
-        confirmed=judgement is Judgement.OVER,
-        limit_mb=None if spec in s.HANDLES else _mb(limit),
-        steps_to_limit=steps_to_limit,
-        message=messages.leak(decision, limit, steps_to_limit),
-    )
-
-
-def _steps_to_limit(shapes: Shapes, spec: SignalSpec) -> int | None:
-    rate, room, totals = shapes.rate(spec), shapes.room(spec), shapes.recording.totals
-    if spec.is_host_memory:  # the other ranks on this machine take from the same memory
-        rate += totals.others_rate + totals.unseen_ranks * rate
-    if room.limit >= UNLIMITED or rate <= 0:
-        return None
-    return int(shapes.recording.steps + max(room.free, 0) / rate)
+    result = forecast.added(result, shapes, spec)
+    message = messages.leak(decision, forecast.sentences(result, shapes, spec))
+    return replace(result, verdict="leak", confirmed=judgement is Judgement.OVER, message=message)
 
 
 def _pass(shapes: Shapes, result: RankResult) -> RankResult:
     """Notes growth that came to an end, and reports the rates after it."""
-    notes, level_from = list(result.notes), shapes.start
+    notes, level_from, latest = list(result.notes), shapes.start, shapes
     for spec, grown, until in _ended_growth(shapes):
         notes.append(_ended_growth_note(shapes, spec, grown, until))
         level_from = max(level_from, until)
-    if level_from > shapes.start and not shapes.period and (shapes.x >= level_from).sum() >= BINS:
-        result = figures(Shapes(shapes.recording, shapes.settings, level_from))
+    has_samples = (shapes.x >= level_from).sum() >= (BINS if shapes.schedule.adaptive else _FEW)
+    if level_from > shapes.start and not shapes.period and has_samples:
+        result = figures(latest := Shapes(shapes.recording, shapes.settings, level_from))
     if shapes.recording.ending is Ending.CAP:
         notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
-    notes.append(coverage.pass_note(shapes))
-    return replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+    result = replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
+    result = _with_a_forecast(latest, result)
+    if result.verdict != "pass":
+        return result
+    return replace(result, notes=(*result.notes, coverage.pass_note(shapes)))
+
+
+def _with_a_forecast(shapes: Shapes, result: RankResult) -> RankResult:
+    """Growth within the budget still ends a job that is long enough."""
+    settings, total = shapes.settings, forecast.total_steps(shapes)
+    is_excused = any(excuses.notes(shapes.recording.phases))
+    growing = [spec for spec in shapes.live_signals if forecast.grows(shapes, spec)]
+    if is_excused or not growing:
+        fits = f"Nothing was shown to grow, so the job's {total:,} steps fit." if total else None
+        return replace(result, notes=(*result.notes, fits)) if fits else result
+    forecasts = [(forecast.added(result, shapes, spec), spec) for spec in growing]
+    result, spec = min(forecasts, key=lambda pair: pair[0].steps_to_limit or math.inf)
+    lines = list(forecast.sentences(result, shapes, spec))
+    if forecast.cuts_the_job_short(result, shapes):
+        head = f"{messages.headline(shapes, spec)} That is within it, but too much for this job."
+        return replace(result, verdict="leak", message="\n  ".join([head, *lines]))
+    if lines and (total or settings.host_limit_mb or shapes.recording.totals.step_seconds):
+        grows = f"{messages.subject(shapes, spec)} grows {text.rate(shapes.gross_rates[spec])}."
+        return replace(result, notes=(*result.notes, " ".join([grows, *lines])))
+    return result
 
 
 def _ended_growth(shapes: Shapes) -> Iterator[tuple[SignalSpec, float, int]]:
@@ -174,13 +182,19 @@ def _ended_growth(shapes: Shapes) -> Iterator[tuple[SignalSpec, float, int]]:
     for spec in shapes.live_signals:
         budget = shapes.budget(spec)
         bounded = bounded_growth(shapes[spec], budget) if budget < math.inf else None
+        if (
+            not bounded
+            and shapes.schedule.open_ended
+            and (until := stopped_at(shapes[spec], budget))
+        ):
+            bounded = float(shapes[spec].y[-1] - shapes[spec].y[1]), until
         if bounded and not shapes.sawtooth(spec):
             yield spec, *bounded
 
 
 def _ended_growth_note(shapes: Shapes, spec: SignalSpec, grown: float, until: int) -> str:
     after = shapes[spec].drift_since(until + 1)
-    is_flat = after.low <= min(_LEVEL_RATE, shapes.budget(spec) / 2)
+    is_flat = after.low <= min(forecast.LEVEL_RATE, shapes.budget(spec) / 2)
     then = "levelled off" if is_flat else f"by {text.rate(after.rate)}"
     subject = messages.subject(shapes, spec)
     return f"{subject} grew {text.size(grown)} until step {until:,}, then {then}."

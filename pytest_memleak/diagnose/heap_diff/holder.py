@@ -152,6 +152,11 @@ class Holder:
         """Returns its value at this moment, or None if that cannot be reached any more."""
         return self.location.route.find()
 
+    def count_items(self) -> int | None:
+        """Returns its length at this moment, if it is a container that can still be reached."""
+        value = None if self.gain.growth is Growth.PLACES_FILL else self.find()
+        return objects.length(value) if objects.is_container(value) else None
+
     @property
     def is_unweighed(self) -> bool:
         """Whether what it gains is of a compiled type, so that its rate is not known."""

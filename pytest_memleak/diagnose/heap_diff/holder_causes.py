@@ -41,6 +41,9 @@ class Container(HeldGrowth):
     library_class: str | None = None  # that has it as a private part
 
     def description(self) -> str:
+        return f"`{self.holder}` {self.contents()}, and gains {self.per_step}"
+
+    def contents(self) -> str:
         if self.items is None:
             contents, joint = f"is a {self.type_name}", " that holds"
         else:
@@ -49,7 +52,7 @@ class Container(HeldGrowth):
         if self.example:
             noun = self.example.noun()
             contents += f"{joint} {'an' if noun[0].lower() in 'aeio' else 'a'} {noun}"
-        return f"`{self.holder}` {contents}, and gains {self.per_step}"
+        return contents
 
     def advice(self) -> str:
         if self.example and (advice := _advice_on_a_tensor(self.example)):

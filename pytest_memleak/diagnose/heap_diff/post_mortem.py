@@ -49,7 +49,7 @@ def find(diagnosis: Diagnosis, steps: int, old_ids: Ids | None) -> None:
         return
     young = set(np.setdiff1d(_tracked_ids(), old_ids, assume_unique=True).tolist())
     rules = Rules(functools.partial(_pick, young), Weigher(leak.device, _MAX_NODES))
-    taken = snapshot.take(diagnosis, [*snapshot.user_roots(diagnosis), *_user_instances()], rules)
+    taken = snapshot.take(diagnosis, [*snapshot.user_roots(diagnosis), *user_instances()], rules)
     old, names = set(taken.ids[1:]) - young, Names()
     young_tallies, holders = taken.tally(old, only=young), []
     for account, whole in taken.tally(old).items():
@@ -88,7 +88,7 @@ def _pick(young: set[int], container: Any, parent: Any, edge: Edge) -> Pick:
     return Pick(last=min(SAMPLE, new), stands_for=max(new / SAMPLE, 1.0))
 
 
-def _user_instances() -> list[Part]:
+def user_instances() -> list[Part]:
     """Returns objects of the user's classes, such as a callback that only a framework refers to."""
     is_users: dict[type, bool] = {}
     found = []

@@ -118,6 +118,7 @@ def _find(diagnosis: Diagnosis, gap: int, reach: Reach = Reach.LIBRARIES) -> Fur
         for holder in holders:
             if not holder.lacks_evidence:
                 diagnosis.add(holder.cause())
+                diagnosis.counters[holder.name] = holder.count_items
 
 
 def _gap_to_weigh_again(diagnosis: Diagnosis, holders: list[Holder], gap: int) -> int | None:

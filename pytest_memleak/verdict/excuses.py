@@ -1,0 +1,75 @@
+"""Recognises a rise of memory that is no leak, from what the inventories of a watched job show.
+
+Memory rises in a healthy job when a fold leaves garbage, a trial has a larger model, or a stage of
+progressive resizing has larger batches.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..phase_log import LEAST_GAIN_BYTES, Change, PhaseLog
+from ..support import text
+from .shape import Moves, Shape
+
+_WEIGHING_ERROR = 0.15  # of an inventory, as a share of what it weighs
+# What is excused must be this share of a signal's growth, and what came after the last inventory
+# at most this share of what is excused.
+_ACCOUNTS_FOR_SHARE = 0.25
+_MOST_RESIZINGS = 8  # Values that grow more often than this within one training will go on.
+
+
+def applies(log: PhaseLog, side: str, shape: Shape, budget: float, is_over: bool) -> bool:
+    """Returns True if the job has kept no more than its budget, though `shape` says otherwise."""
+    changes = [change for change in log.changes_on(side) if change.steps[1] > shape.start]
+    if not log.is_complete or _has_a_growing_holder(changes, budget):
+        return False
+    window = shape.x >= shape.start
+    is_steady = Moves.of(shape.x[window], shape.y[window]).pace > budget
+    goes_on = log.trainings <= 1 and sum(c.replaced > 0 for c in changes) > _MOST_RESIZINGS
+    parts = [c.garbage + (0 if is_steady or goes_on else c.replaced) for c in changes]
+    excused = sum(map(abs, parts))
+    kept = sum(change.gain for change in changes) - sum(parts)
+    steps = sum(change.steps[1] - change.steps[0] for change in changes)
+    if kept > budget * steps + _WEIGHING_ERROR * excused:
+        return False
+    if log.trainings > 1 and not (is_over or is_steady):
+        return True  # It was in doubt only because the folds differ.
+    if excused < max(LEAST_GAIN_BYTES, _ACCOUNTS_FOR_SHARE * shape.growth):
+        return False
+    since = changes[-1].steps[1]
+    later = shape.y[-1] - shape.y[min(int(np.searchsorted(shape.x, since)), len(shape.x) - 1)]
+    return bool(later <= max(budget * (shape.x[-1] - since), excused))
+
+
+def notes(log: PhaseLog) -> Iterator[str]:
+    """Says of a job that passed how much of its rise was garbage, or larger values."""
+    garbage = max(_most(log.changes_on(side), "garbage") for side in ("host", "cuda"))
+    if garbage >= LEAST_GAIN_BYTES:
+        yield (
+            f"Garbage in reference cycles reached at least {text.size(garbage)}. Python's collector "
+            "will free it, so it is not counted; `gc.collect()` would free it sooner."
+        )
+    replaced = max(_most(log.changes_on(side), "replaced") for side in ("host", "cuda"))
+    if replaced >= LEAST_GAIN_BYTES:
+        yield (
+            f"Memory rose by {text.size(replaced)} where variables were given larger values, such "
+            "as batches or models. Their old values were let go, so that is not counted."
+        )
+
+
+def _most(changes: Sequence[Change], part: str) -> float:
+    return float(np.cumsum([0, *(getattr(change, part) for change in changes)]).max())
+
+
+def _has_a_growing_holder(changes: Sequence[Change], budget: float) -> bool:
+    """Whether one object has gained over the budget in each of the last two changes."""
+    names = [
+        {
+            holder.finding.holder
+            for holder in change.holders
+            if holder.bytes > budget * (change.steps[1] - change.steps[0]) and not holder.is_allowed
+        }
+        for change in changes[-2:]
+    ]
+    return bool(names and set.intersection(*names))

@@ -1,0 +1,138 @@
+"""Puts what is known of a job's phases into a rank's result: a verdict, findings, notes and rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .. import signals as s
+from ..phase_log import TRAIN, HolderGain, PhaseRecord
+from ..recording import Exemption, Recording
+from ..result import SIDES, Finding, Phase, RankResult
+from ..settings import MB
+from ..signals import SignalSpec
+from ..support import text
+from . import excuses, forecast, phase_rules
+from .decide import Shapes
+from .phase_rules import CLEAR_GAIN_BYTES, PhaseLeak
+
+# A holder from an inventory is named if it has this share of the last gain, and of all the growth.
+_NAMED_SHARE = 0.25
+_EXPLAINED_SHARE = 0.6  # With this much, it also replaces the findings that name no holder.
+_RECENT_SHARE = 0.98  # of the steps; an older inventory says when it was taken
+
+
+def failed(result: RankResult, shapes: Shapes, leak: PhaseLeak) -> RankResult:
+    """Returns the result with the verdict, the rate and the message of a phase's leak."""
+    result = replace(result, limit_mb=None, steps_to_limit=None, forecast=None)
+    if leak.rate:
+        result = forecast.added(result, shapes, leak.signal, leak.rate)
+    rate = round(leak.shown_rate / 1000, 4)
+    if leak.signal.device is None:
+        result = replace(result, host_mb_per_1k=rate)
+    else:
+        result = replace(result, cuda_mb_per_1k=rate)
+    return replace(
+        result,
+        verdict="inconclusive" if leak.is_in_doubt else "leak",
+        confirmed=leak.is_confirmed,
+        message="\n  ".join([*leak.lines, *forecast.sentences(result, shapes, leak.signal)]),
+    )
+
+
+def with_allowed_holders(recording: Recording) -> Recording:
+    """Exempts the holders in `allow` that only the inventories have found."""
+    exemptions, known = list(recording.exemptions), {e.holder for e in recording.exemptions}
+    device = next((gpu.number for gpu in recording.totals.gpus), None)
+    for change in reversed(recording.phases.changes):
+        steps = max(change.steps[1] - change.steps[0], 1)
+        for holder in (holder for holder in change.holders if holder.is_allowed):
+            if (name := holder.finding.holder or "") not in known:
+                known.add(name)
+                on = None if change.side == "host" else device
+                rate = max(holder.bytes / steps, holder.total / max(change.steps[1], 1))
+                exemptions.append(Exemption(name, rate, on, pattern=name))
+    return replace(recording, exemptions=tuple(exemptions))
+
+
+def findings(shapes: Shapes, spec: SignalSpec, diagnosed: Sequence[Finding]) -> tuple[Finding, ...]:
+    """Completes a diagnosis's findings from the inventories, which see gains hours apart."""
+    found = list(_from_inventories(shapes, spec))
+    if not found or spec.on(None) != s.LIVE:
+        return tuple(diagnosed or found)
+    by_holder = {finding.holder: finding for finding in found}
+    is_explained = sum(finding.share or 0 for finding in found) >= _EXPLAINED_SHARE
+    kept = []
+    for finding in diagnosed:
+        if same := by_holder.pop(finding.holder, None):
+            kept.append(finding if finding.file else same)
+        elif finding.holder or not is_explained:
+            kept.append(finding)
+    is_complete = sum(finding.share or 0 for finding in kept) >= _EXPLAINED_SHARE
+    return (*kept, *(() if is_complete else by_holder.values()))
+
+
+def notes_on_a_pass(shapes: Shapes) -> Iterator[str]:
+    yield from excuses.notes(shapes.recording.phases)
+    for phase, side in phase_rules.beside_the_training(shapes):
+        run = phase.recent[0]
+        gain, change = run.gain_in_the_loop(side), run.changes.get(side)
+        is_measured = run.last_step > run.first_step
+        if phase.runs == 1 and gain >= CLEAR_GAIN_BYTES and not is_measured:
+            where = f" in `{change.holders[0].finding.holder}`" if change and change.holders else ""
+            yield text.printable(
+                f"{text.capitalized(phase_rules.name(phase))} ran once, "
+                f"and collected {text.size(gain)}{where} in {text.plural(run.steps, 'step')}. That "
+                "is bounded, and is not counted."
+            )
+
+
+def rows(recording: Recording) -> tuple[Phase, ...]:
+    """Returns the phases as a report has them. Their times count from when the job began."""
+    log = recording.phases
+    return tuple(_row(phase, recording) for phase in log.phases if phase.steps)
+
+
+def _row(phase: PhaseRecord, recording: Recording) -> Phase:
+    has_a_gpu, began = phase.peak_cuda > 0, recording.setup.began
+    host, cuda = (phase.kept(side) for side in SIDES)
+    return Phase(
+        phase.kind,
+        phase.line.file if phase.line else None,
+        phase.line.line if phase.line else None,
+        phase.steps,
+        max(phase.runs, 1),
+        round(host / 1000 / phase.steps, 4),
+        round(cuda / 1000 / phase.steps, 4) if has_a_gpu else None,
+        round(host / MB, 3),
+        round(cuda / MB, 3) if has_a_gpu else None,
+        round(phase.peak_host / MB, 3) or None,
+        round(phase.peak_cuda / MB, 3) or None,
+        tuple((round(start - began, 2), round(end - began, 2)) for start, end in phase.spans),
+        recording.setup.rank,
+    )
+
+
+def _from_inventories(shapes: Shapes, spec: SignalSpec) -> Iterator[Finding]:
+    recording, side = shapes.recording, "host" if spec.device is None else "cuda"
+    changes = [change for change in recording.phases.changes_on(side) if change.holders]
+    if not changes or spec in s.HANDLES:
+        return
+    change, live = changes[-1], shapes[s.LIVE.on(spec.device)]
+    until = live.x <= max(change.steps[1], live.x[min(1, len(live.x) - 1)])
+    grown = max(live.y[until][-1] - live.y[until][1:].min(initial=live.y[until][-1]), 1)
+    for holder in _latest_counts(recording, change.holders):
+        share = min(holder.bytes / max(change.gain, holder.bytes), holder.total / grown)
+        if share >= _NAMED_SHARE and not holder.is_allowed:
+            holds = holder.finding.holds
+            if change.steps[1] < _RECENT_SHARE * recording.steps:
+                holds += f", as of step {change.steps[1]:,}"
+            yield replace(holder.finding, holds=holds, share=round(share, 2))
+
+
+def _latest_counts(recording: Recording, holders: Sequence[HolderGain]) -> Iterator[HolderGain]:
+    """A phase beside the training may have seen the same holders later."""
+    phases = (phase for phase in recording.phases.phases if phase.kind != TRAIN)
+    changes = [change for p in phases for run in p.recent for change in run.changes.values()]
+    for holder in holders:
+        same = (h for c in changes for h in c.holders if h.finding.holder == holder.finding.holder)
+        latest = max([holder, *same], key=lambda one: one.total)
+        yield replace(holder, finding=latest.finding)

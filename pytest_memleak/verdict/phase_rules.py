@@ -1,0 +1,253 @@
+"""Finds the leaks of a watched job that the trend over its steps does not show.
+
+Each rule looks at the job's phases in its own way:
+
+- A loop has leaked for as long as it ran, and a clean one has followed.
+- A phase beside the training keeps memory again at each of its runs.
+- A phase that runs once collects autograd graphs, or more than `max_bounded_mb`.
+- We have guessed the step, and the loop that keeps memory takes many such steps for one pass.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .. import signals as s
+from ..phase_log import (
+    EVAL,
+    LEAST_GAIN_BYTES,
+    OTHER,
+    TRAIN,
+    Change,
+    HolderGain,
+    PhaseRecord,
+    Run,
+)
+from ..recording import GUESSED_STEPS
+from ..result import SIDES, Finding
+from ..settings import DEFAULT_MAX_STEPS, MB
+from ..signals import SignalSpec
+from ..support import text
+from ..support.keywords import named
+from . import messages
+from .decide import Shapes, decide
+from .rules import Judgement
+
+# Without a holder, or without a second run, a gain must be this large to count.
+CLEAR_GAIN_BYTES = 10 * LEAST_GAIN_BYTES
+_SHORTEST_LOOP = 100  # steps; a shorter one may only warm something up
+_ALIKE = 0.5  # Of two gains with one cause, the smaller is at least this share of the larger.
+_EVEN_SHARE = 0.15  # A loop that grows all along makes this share of its gain after halfway.
+_NOUNS = {TRAIN: "training", EVAL: "evaluation", OTHER: "loop"}
+_NO_HOLDER = (
+    "No object that your code can reach was seen to keep it. To find the line, make that loop's "
+    "pass the step: `--step {}`, or `memleak.tick()` in a test."
+)
+
+
+class PhaseLeak(NamedTuple):
+    """A leak that one of the rules has found."""
+
+    signal: SignalSpec
+    rate: float  # bytes for each step of the measurement, for the forecast
+    shown_rate: float  # bytes for each of the steps that the message speaks of
+    lines: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()
+    is_confirmed: bool = True
+    is_in_doubt: bool = False  # It may be a leak or not.
+
+
+def name(phase: PhaseRecord) -> str:
+    """Names a phase, as in "the evaluation at train.py:40"."""
+    return f"the {_NOUNS[phase.kind]}" + (f" at {phase.line}" if phase.line else "")
+
+
+def first_leak(shapes: Shapes) -> PhaseLeak | None:
+    rules = (_kept_at_each_run, _collects_too_much, _leaked_while_it_ran, _diluted_by_the_guess)
+    return next((leak for rule in rules for leak in rule(shapes)), None)
+
+
+def grows_all_along(run: Run, side: str) -> bool:
+    """Whether a run's memory rose in its later steps too, and not only as it began."""
+    gain = run.gain_in_the_loop(side)
+    return (
+        gain >= LEAST_GAIN_BYTES and run.latest.on(side) - run.halfway.on(side) > _EVEN_SHARE * gain
+    )
+
+
+def beside_the_training(shapes: Shapes) -> Iterator[tuple[PhaseRecord, str]]:
+    """Yields each phase that is no training, with each side that has a budget."""
+    log = shapes.recording.phases
+    for phase in (phase for phase in log.phases if phase.kind != TRAIN and phase.recent):
+        yield from ((phase, side) for side in SIDES if shapes.settings.budget_on(side) < math.inf)
+
+
+def _signal(shapes: Shapes, side: str) -> SignalSpec:
+    devices = shapes.live_signals[1:]
+    return max(devices, key=shapes.rate) if side == "cuda" and devices else s.LIVE
+
+
+def _subject(shapes: Shapes, side: str) -> str:
+    return f"{'Host' if side == 'host' else 'CUDA'} memory on rank {shapes.recording.setup.rank}"
+
+
+def _counted(change: Change | None) -> list[HolderGain]:
+    holders = change.holders if change else ()
+    return [holder for holder in holders if not (holder.is_allowed or holder.is_limited)]
+
+
+def _is_over_the_budget(shapes: Shapes, side: str, gain: float, steps: int) -> bool:
+    """However long a run is, it has the budget of `DEFAULT_MAX_STEPS` at most."""
+    budget = shapes.settings.budget_on(side) * min(steps, DEFAULT_MAX_STEPS)
+    return gain > max(budget, LEAST_GAIN_BYTES / 2)
+
+
+def _kept_at_each_run(shapes: Shapes) -> Iterator[PhaseLeak]:
+    for phase, side in beside_the_training(shapes):
+        # The last run may have been cut off, or have had no inventory.
+        for last in range(len(phase.recent) - 1, 0, -1):
+            earlier, run = phase.recent[last - 1 : last + 1]
+            left = min(earlier.gain(side), run.entry.on(side) - earlier.entry.on(side))
+            if left < LEAST_GAIN_BYTES:
+                break
+            if side in run.changes:
+                if leak := _second_gain(shapes, phase, side, left, earlier, run):
+                    yield leak
+                    break
+            if run.exit and run.steps >= earlier.steps and run.gain(side) < _ALIKE * left:
+                break
+
+
+def _second_gain(
+    shapes: Shapes, phase: PhaseRecord, side: str, left: float, earlier: Run, run: Run
+) -> PhaseLeak | None:
+    """Returns a leak if `run` has kept memory too, after the `earlier` run had `left` some."""
+    change = run.changes[side]
+    holders = [
+        holder
+        for holder in _counted(change)
+        if _is_over_the_budget(
+            shapes, side, holder.bytes, min(run.steps, holder.items or run.steps)
+        )
+    ]
+    gain = sum(holder.bytes for holder in holders)
+    if not holders:
+        gain = change.kept - sum(holder.bytes for holder in change.holders)
+        is_alike = _ALIKE * left <= gain <= left / _ALIKE
+        has_outlasted_it = run.exit is not None and run.exit is not run.latest
+        if not (is_alike and has_outlasted_it and gain >= CLEAR_GAIN_BYTES):
+            return None
+        if not _is_over_the_budget(shapes, side, gain, run.steps):
+            return None
+    gain = max(gain, min(left, gain * earlier.steps / max(run.steps, 1)))
+    rate = gain / max(run.first_step - earlier.first_step, 1)
+    lines = [
+        f"{_subject(shapes, side)} grows by about {text.size(gain)} each time that {name(phase)} "
+        "runs.",
+        f"It ran {text.plural(phase.runs, 'time')}, and has kept {text.size(phase.kept(side))}.",
+    ]
+    if not holders:
+        lines.append(_NO_HOLDER.format(phase.line))
+    findings = tuple(holder.finding for holder in holders)
+    is_confirmed = bool(holders) or phase.runs > 2
+    return PhaseLeak(_signal(shapes, side), rate, rate, tuple(lines), findings, is_confirmed)
+
+
+def _collects_too_much(shapes: Shapes) -> Iterator[PhaseLeak]:
+    most = shapes.settings.max_bounded_mb * MB
+    for phase, side in beside_the_training(shapes):
+        run = phase.recent[0]
+        if phase.runs > 1 or not grows_all_along(run, side):
+            continue
+        change = run.changes.get(side)
+        allowed = sum(h.total for h in (change.holders if change else ()) if h.is_allowed)
+        gain, holders = run.gain_in_the_loop(side) - allowed, _counted(change)
+        if not _is_over_the_budget(shapes, side, gain, run.steps):
+            continue
+        if any(holder.has_graph for holder in holders):
+            why = "It keeps autograd graphs, which no result needs."
+        elif gain > most:
+            why = (
+                f"A loop that runs once may collect up to {text.size(most)}. If you have the "
+                f"memory, raise {named('max_bounded_mb')}."
+            )
+        else:
+            continue
+        rate = gain / run.steps
+        head = (
+            f"{_subject(shapes, side)} grows {text.rate(rate)} of {name(phase)}: "
+            f"{text.size(gain)} in its {run.steps:,} steps."
+        )
+        lines = (head, why, *(() if holders else (_NO_HOLDER.format(phase.line),)))
+        yield PhaseLeak(_signal(shapes, side), 0, rate, lines, tuple(h.finding for h in holders))
+
+
+def _leaked_while_it_ran(shapes: Shapes) -> Iterator[PhaseLeak]:
+    """Judges the last fold of each loop by itself. An earlier one may have filled a cache."""
+    recording = shapes.recording
+    long_enough = {
+        phase.loop: phase
+        for phase in recording.phases.phases
+        if phase.recent and phase.recent[-1].last_step - phase.first_step >= _SHORTEST_LOOP
+    }
+    has_a_training = any(phase.kind == TRAIN for phase in long_enough.values())
+    for phase in long_enough.values():
+        first, last = phase.first_step, phase.recent[-1].last_step
+        is_all = last - first >= recording.steps - _SHORTEST_LOOP / 4
+        if is_all or (has_a_training and phase.kind != TRAIN) or recording.exemptions:
+            continue
+        part = recording.between(first, last)
+        if len(part.table[0]) <= 4:
+            continue
+        judgement, spec, own = decide(part, shapes.settings)
+        is_live = spec in own.live_signals
+        if judgement is Judgement.OVER and is_live and own[spec].steady:
+            gained = own[spec].y[-1] - own[spec].y[1]
+            if gained < LEAST_GAIN_BYTES:
+                continue
+            lines = (
+                messages.headline(own, spec),
+                f"That is in {name(phase)}, which gained {text.size(gained)} from step {first:,} "
+                f"to step {last:,}. It grew for as long as it ran.",
+            )
+            yield PhaseLeak(spec, 0, own.rate(spec), lines)
+
+
+def _diluted_by_the_guess(shapes: Shapes) -> Iterator[PhaseLeak]:
+    recording = shapes.recording
+    if recording.step_is not in GUESSED_STEPS or recording.exemptions:
+        return
+    for side in SIDES:
+        spec, changes = _signal(shapes, side), recording.phases.changes_on(side)[-2:]
+        shape = shapes[spec]
+        if not changes or shape.above_its_high(shape.x[-1] - shape.span / 2) < LEAST_GAIN_BYTES / 2:
+            continue
+        again = {holder.finding.holder for holder in changes[0].holders}
+        holders = [
+            holder
+            for holder in _counted(changes[-1])
+            if holder.finding.holder in again and holder.total >= 3 * LEAST_GAIN_BYTES
+        ]
+        steps = changes[-1].steps[1] - changes[-1].steps[0]
+        if holders and 0 < holders[0].items < steps / 2:
+            each = holders[0].bytes / holders[0].items
+            if each > shapes.settings.budget_on(side):
+                lines = (
+                    f"{_subject(shapes, side)} grows {text.rate(each)} of the loop that keeps it. "
+                    f"The budget is {shapes.settings.budget_on(side) / 1000:g}.",
+                    f"That loop keeps {text.size(each)} once in about "
+                    f"{text.about(steps / holders[0].items)} calls of a module, as when a call "
+                    f"makes one token. It has kept {text.size(shape.y[-1] - shape.y[1])}.",
+                )
+                yield PhaseLeak(spec, holders[0].bytes / steps, each, lines, (holders[0].finding,))
+        elif not changes[-1].holders and shape.steady and shape.growth >= CLEAR_GAIN_BYTES:
+            phase = recording.phases.last_phase
+            if phase and phase.is_nested and shapes.settings.budget_on(side) < math.inf:
+                lines = (
+                    f"Inconclusive: {_subject(shapes, side)} has grown steadily by "
+                    f"{text.size(shape.y[-1] - shape.y[1])}. That is within the budget for each "
+                    "call of a module, but one pass of the job's loop may make many calls.",
+                    "Say what a step is with --step MODULE:FUNCTION or --step FILE.py:LINE.",
+                )
+                rate = shapes.rate(spec)
+                yield PhaseLeak(spec, rate, rate, lines, is_confirmed=False, is_in_doubt=True)
