@@ -2,12 +2,13 @@
 
 import argparse
 import collections
+import math
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .command import cli, nodes, unfinished
+from .command import attach, cli, nodes, unfinished
 from .command.names import script_name
 from .command.watcher import Command, refuse_launch_keywords
 from .report import console, files, github
@@ -15,6 +16,7 @@ from .report.model import Report, fails
 from .result import Result
 from .settings import merge, parse
 from .support import text
+from .support.debug import suppressed
 from .support.errors import MemleakError
 from .support.keywords import REPORT_FOLDER, pairs, spell_for_the_command_line
 from .verdict import baseline
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pytest-memleak")
-    verbs = parser.add_subparsers(required=True, metavar="{run,report,history}")
+    verbs = parser.add_subparsers(required=True, metavar="{run,attach,report,history}")
     run = verbs.add_parser(
         "run",
         help="watch an unmodified command",
@@ -52,10 +54,29 @@ def _parser() -> argparse.ArgumentParser:
         help="default: an optimizer step, or else a call of a module",
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the marker")
-    add("--json", type=_path, metavar="FILE", help="write the JSON report to FILE")
-    add("--dir", type=_path, help=f"the report folder; without --json, {REPORT_FOLDER} by default")
-    add("--name", help="the result's name; default: the script's")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    running = verbs.add_parser(
+        "attach",
+        help="measure a job that is already running",
+        description="Read the memory of a process and its descendants from outside, and say "
+        "whether it reaches the limit within --hours. The job is not stopped, and needs nothing "
+        "installed. Exits with 1 unless it passed, and with 2 on bad input.",
+        allow_abbrev=False,
+    )
+    add = running.add_argument
+    add("pid", type=int, metavar="PID")
+    add("--seconds", type=_positive, default=60.0, help="how long to read; default: 60")
+    add("--hours", type=_positive, default=24.0, help="how long the job must last; default: 24")
+    add("--set", action="append", default=[], metavar="host_limit_mb=MB", help="another limit")
+    running.set_defaults(action=_attach)
+    for add in (run.add_argument, running.add_argument):
+        add("--json", type=_path, metavar="FILE", help="write the JSON report to FILE")
+        add(
+            "--dir",
+            type=_path,
+            help=f"the report folder; without --json, {REPORT_FOLDER} by default",
+        )
+        add("--name", help="the result's name; default: the script's")
     report = verbs.add_parser(
         "report",
         help="merge JSON reports and render them",
@@ -91,8 +112,28 @@ def _run(options: argparse.Namespace) -> int:
     refuse_launch_keywords(keywords)
     name = options.name or script_name(words)
     command = Command(words, name, merge(keywords), Path.cwd(), options.stop, options.step)
-    folder = options.dir or (None if options.json else Path(REPORT_FOLDER))
-    return cli.run(command, options.json, folder, options.baseline)
+    return cli.run(command, options.json, _folder(options), options.baseline)
+
+
+def _attach(options: argparse.Namespace) -> int:
+    keywords = parse(pairs(options.set, "--set"))
+    for name in keywords.keys() - {"host_limit_mb"}:
+        raise MemleakError(f"attach sees no steps, so it takes only host_limit_mb, not {name}")
+    reports = cli.ReportFiles(options.json, _folder(options), None, ())
+    limit = keywords.get("host_limit_mb")
+    return attach.run(options.pid, options.seconds, options.hours, limit, options.name, reports)
+
+
+def _folder(options: argparse.Namespace) -> Path | None:
+    folder: Path | None = options.dir or (None if options.json else Path(REPORT_FOLDER))
+    return folder
+
+
+def _positive(given: str) -> float:
+    with suppressed(ValueError):
+        if 0 < (number := float(given)) < math.inf:
+            return number
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {given!r}")
 
 
 def _report(options: argparse.Namespace) -> int:

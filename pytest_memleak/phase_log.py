@@ -85,6 +85,7 @@ class Run:
     halfway: Levels  # at a reading between half and three quarters of its steps
     exit: Levels | None = None  # as the next phase began, or as the process ended
     steps: int = 0  # its own
+    steps_read: int = 0  # at its last reading
     changes: dict[str, Change] = field(default_factory=dict)  # the last within it, by side
 
     def gain(self, side: str) -> int:

@@ -99,7 +99,7 @@ class Phase:
     line: Count | None = None
     steps: Count = 0  # of all its runs
     runs: Count = 0
-    host_mb_per_1k: Figure | None = None  # what it kept, divided by its steps
+    host_mb_per_1k: Figure | None = None  # within its last few runs, by its own steps
     cuda_mb_per_1k: Figure | None = None
     kept_host_mb: Figure = 0.0  # from each of its entries to that of the next phase
     kept_cuda_mb: Figure | None = None

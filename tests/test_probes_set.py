@@ -10,8 +10,9 @@ from pytest_memleak import MemleakError
 from pytest_memleak import signals as s
 from pytest_memleak.probes import probe_set
 from pytest_memleak.probes.objects import ObjectsProbe
+from pytest_memleak.probes.overhead import DiagnosisOverhead, Footprint
 from pytest_memleak.probes.probe import Probe
-from pytest_memleak.probes.probe_set import DiagnosisOverhead, ProbeSet
+from pytest_memleak.probes.probe_set import ProbeSet
 
 
 @pytest.fixture
@@ -98,6 +99,14 @@ def test_what_a_diagnosis_takes_is_left_out_and_the_leak_is_not():
     assert overhead.subtracted(11, {s.HEAP: 1100 + 5000}) == {s.HEAP: 1100}
     overhead.weigh_leftovers(overhead.end(), 12, {s.HEAP: 1200 + 70})
     assert overhead.subtracted(13, {s.HEAP: 9000 + 70}) == {s.HEAP: 9000}
+
+
+def test_a_jump_of_the_job_during_a_diagnosis_stays_in_the_samples():
+    overhead = DiagnosisOverhead()
+    overhead.subtracted(10, {s.HEAP: 0})
+    overhead.begin({s.HEAP: 0})
+    overhead.add_work(Footprint(0, 0), Footprint(5e6, 5e6))
+    assert overhead.subtracted(11, {s.HEAP: 105e6})[s.HEAP] == pytest.approx(100e6, rel=0.01)
 
 
 WITHOUT_TORCH = """

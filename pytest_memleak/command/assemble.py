@@ -32,6 +32,7 @@ class Outcome:
     failure: str | None = None  # how the command failed
     death: Death | None = None  # of the process that was killed first, if any
     holders: Mapping[int, Sequence[HolderGain]] = field(default_factory=dict)  # of drivers, by pid
+    dropped: int = 0  # ranks that passed, and of which nothing is kept
     left_running: tuple[str, ...] = ()  # scripts in the background that have taken no step
     fault: str | None = None  # what went wrong in measuring
     no_steps: str = ""  # what to say if no process took a step
@@ -62,6 +63,8 @@ def assemble(
     if outcome.left_running:
         names = ", ".join(outcome.left_running)
         notes.append(f"Still running in the background, unjudged: {names}.")
+    if outcome.dropped:
+        notes.append(f"{text.plural(outcome.dropped, 'earlier rank')} passed, and are not listed.")
     growing = {}
     if not outcome.fault:
         attempts = [state for state in every_state if state.launch]

@@ -26,15 +26,11 @@ _CLIMB, _CLIMBING_HASTE = 1.2, 5  # Once memory is this many times as high, it i
 
 def run(command: Command, json: Path | None, folder: Path | None, earlier: Path | None) -> int:
     """Watches a command and reports on it. It returns our exit status."""
-    reports, signals = _ReportFiles(json, folder, earlier, command.settings.ignore), SignalRelay()
+    reports, signals = ReportFiles(json, folder, earlier, command.settings.ignore), SignalRelay()
     if reports.earlier:
         command = replace(command, baseline=reports.earlier.by_name().get(command.name))
     with Watcher.prepared(command) as watcher, signals.caught():
-        _say(
-            [
-                f"pytest-memleak: watching {text.printable(command.name)}; the verdict comes at its end."
-            ]
-        )
+        say([f"pytest-memleak: watching the memory of {text.printable(command.name)}."])
         updates = _Updates(watcher, reports, announces_a_leak=not command.stop)
 
         def meanwhile(job: JobProcesses) -> None:
@@ -43,15 +39,21 @@ def run(command: Command, json: Path | None, folder: Path | None, earlier: Path 
             with suppressed(Exception):
                 updates.write_if_due()
 
-        watcher.run(meanwhile, lambda: _say(["pytest-memleak: the verdict is in; ending the job."]))
-        status = _report_the_end(reports.report_of(watcher.result()), reports)
+        watcher.run(meanwhile, lambda: say(["pytest-memleak: the verdict is in; ending the job."]))
+        status = report_the_end(reports.report_of(watcher.result()), reports)
     code = watcher.exit_code
     return (code if code >= 0 else text.SHELL_SIGNAL_BASE - code) or status
 
 
-def _report_the_end(report: Report, reports: "_ReportFiles") -> int:
-    status = 0 if report.tests[0].passed else FAILED
-    lines = console.render(report, reports.earlier, sys.stderr.encoding)
+def report_the_end(report: Report, reports: "ReportFiles", with_the_table: bool = True) -> int:
+    (result,) = report.tests
+    status = 0 if result.passed else FAILED
+    if with_the_table:
+        lines = console.render(report, reports.earlier, sys.stderr.encoding)
+    else:
+        lines = console.quoted(
+            f"{text.printable(result.nodeid)}: {result.verdict}\n{result.message}"
+        )
     lines += github.write_summary(report, reports.earlier)
     try:
         reports.write(report, with_page=True, is_final=True)
@@ -59,11 +61,11 @@ def _report_the_end(report: Report, reports: "_ReportFiles") -> int:
     except MemleakError as error:
         lines.append(f"error: {error}")
         status = status or BAD_INPUT
-    _say(["", *lines])
+    say(["", *lines])
     return status
 
 
-def _say(lines: Sequence[str]) -> None:
+def say(lines: Sequence[str]) -> None:
     with suppressed(OSError):
         print(text.encodable("\n".join(lines), sys.stderr.encoding), file=sys.stderr, flush=True)
 
@@ -71,7 +73,7 @@ def _say(lines: Sequence[str]) -> None:
 class _Updates:
     """Rewrites the report from time to time while the job runs, and announces a leak once."""
 
-    def __init__(self, watcher: Watcher, reports: "_ReportFiles", announces_a_leak: bool) -> None:
+    def __init__(self, watcher: Watcher, reports: "ReportFiles", announces_a_leak: bool) -> None:
         self._watcher, self._reports, self._may_announce = watcher, reports, announces_a_leak
         self._json_due = self._page_due = self._rested = 0.0
         self._resident = 0  # of the job, when the report was last written
@@ -93,14 +95,14 @@ class _Updates:
         with suppressed(MemleakError):
             self._reports.write(self._reports.report_of(result), with_page, is_final=False)
         if has_news and result.verdict == "leak":
-            _say(["pytest-memleak: this job leaks. It runs on.", *console.quoted(result.message)])
+            say(["pytest-memleak: this job leaks. It runs on.", *console.quoted(result.message)])
         if not with_page:
             pause = (time.monotonic() - began) / _MAX_TIME_SHARE
             self._json_due = max(self._json_due, began + pause)
             self._rested = began + pause / _CLIMBING_HASTE
 
 
-class _ReportFiles:
+class ReportFiles:
     """The files that the command line names. It checks them first, so a bad path costs no job."""
 
     def __init__(

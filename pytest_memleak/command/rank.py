@@ -11,13 +11,15 @@ from ..measurement.measurement import Measurement, Stage
 from ..phase_log import Levels
 from ..probes import process
 from ..support.unpatched import io, os, time
-from ..verdict import baseline, ongoing
+from ..verdict import baseline, ongoing, phase_rules
+from ..verdict.conclude import final_decision
 from .journal import Instructions, Journal, RankState, Status
 
 # The phases are saved when another begins or memory has moved by this much, within a share of the
 # time, and in any case after this long.
 _MOVED_BYTES, _SAVING_SHARE, _FIRST_SAVING_SECONDS, _SAVE_SECONDS = 8_000_000, 0.001, 0.2, 5.0
 _WAIT_TIMES_AS_LONG = 4  # as the steps that the verdict took
+_CHANGES = 3  # between inventories, which show what a loop keeps in each pass
 
 
 class WatchedRank:
@@ -62,6 +64,7 @@ class WatchedRank:
         self._phases = workload.phases
         self._saved_phase: tuple[object, Levels, float] = (None, Levels(), 0.0)
         self._saving_seconds = 0.0
+        self._grows_by_a_guessed_step = False
         self._done_at: tuple[int, float] | None = None  # a tick, and a time
         self._state = RankState(
             pid=os.getpid(),
@@ -126,12 +129,16 @@ class WatchedRank:
         ticks, then = self._done_at
         has_time = time.monotonic() < then + self._measurement.settings.max_seconds
         is_near = self._ticks < _WAIT_TIMES_AS_LONG * ticks
-        return has_time and is_near and self._phases.awaits_another_gain
+        may_be_diluted = self._grows_by_a_guessed_step and len(self._phases.log.changes) < _CHANGES
+        return has_time and (may_be_diluted or (is_near and self._phases.awaits_another_gain))
 
     def _status(self) -> Status:
         measurement = self._measurement
         if measurement.stage is Stage.DONE and not self._is_tentative:
-            self._done_at = self._done_at or (self._ticks, time.monotonic())
+            if not self._done_at:
+                self._done_at = self._ticks, time.monotonic()
+                shapes = final_decision(self._state.recording, measurement.settings).shapes
+                self._grows_by_a_guessed_step = phase_rules.may_be_diluted(shapes)
             if not self._waits():
                 return Status.DECIDED
         # A leak is announced with its cause, so a diagnosis that has begun is waited for.

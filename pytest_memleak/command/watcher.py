@@ -1,6 +1,7 @@
 """Runs a command to its end, or to its verdict, and follows what its ranks write."""
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from ..support import debug, keywords, text
 from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from ..support.unpatched import read_bytes, temporary_folder, time
+from ..verdict.conclude import conclude
 from . import faults
 from .assemble import STILL_RUNNING, Outcome, assemble
 from .deaths import Deaths
@@ -90,7 +92,8 @@ class Watcher:
                 made = tempfile.TemporaryDirectory(
                     prefix="memleak-", dir=temporary_folder(), ignore_cleanup_errors=True
                 )
-                folder = JobFolder(os.path.abspath(stack.enter_context(made)), files)
+                path = os.path.abspath(stack.enter_context(made))
+                folder = JobFolder(path, files, functools.partial(_has_passed, command.settings))
             except OSError as error:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
             watcher = cls(command, folder)
@@ -170,6 +173,7 @@ class Watcher:
         assert self._outside
         outcome = replace(
             self._outcome,
+            dropped=self._folder.dropped,
             holders=self._outside.holders_of_drivers(),
             fault=fault and f"The job could not be measured, and ran on: {fault}.",
             launched_here=not {"RANK", "LOCAL_RANK"} & os.environ.keys(),
@@ -249,6 +253,10 @@ class Watcher:
             f"{ran} no optimizer took a step and no module was called. Say what a step is with "
             "--step MODULE:FUNCTION or --step FILE.py:LINE."
         )
+
+
+def _has_passed(settings: Settings, state: RankState) -> bool:
+    return not state.failure and conclude(state.recording, settings).result.verdict == "pass"
 
 
 def _has_other_nodes(states: Sequence[RankState]) -> bool:

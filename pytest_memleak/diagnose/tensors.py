@@ -128,6 +128,14 @@ class Weigher:
         return size_in_malloc(address, size) if self._on_host else round_up(size, _CUDA_BLOCK_BYTES)
 
 
+class WeigherWithGradients(Weigher):
+    """Charges a parameter with its gradient, as is right for a model that is kept as a whole."""
+
+    def tensor(self, tensor: Any) -> float:
+        gradient = tensor.grad if tensor.is_leaf else None
+        return super().tensor(tensor) + (0 if gradient is None else super().tensor(gradient))
+
+
 def size_in_malloc(address: int, size: int) -> int:
     """Returns a block's size, in whole pages if its address shows that it is mapped by itself."""
     is_mapped = size >= _MMAP_THRESHOLD and 0 < address % mmap.PAGESIZE <= _MAX_HEADER_BYTES

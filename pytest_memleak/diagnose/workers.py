@@ -8,6 +8,7 @@ from typing import Any
 from .. import signals as s
 from ..compat.torch_private import loaded
 from ..probes.workers import Request, SharedPage
+from ..support.unpatched import os
 from . import causes
 from .diagnosis import CannotTell, Diagnosis, FurtherSteps, Leak, SearchBudget
 
@@ -29,11 +30,15 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
         raise CannotTell("no worker has our hook")
     fetches = leak.cycle / page.workers() - 1 if leak.within_epoch else math.inf
     page.request(Request(rate_in_children(leak), _SHARE_OF_TIME * budget.seconds_left(), fetches))
+    asker = os.getpid()
     try:
         while not page.mail():
             yield from budget.advance(1)
     finally:
-        page.request(Request())
+        if (
+            os.getpid() == asker
+        ):  # A worker that is forked meanwhile closes its copy of this search.
+            page.request(Request())
     for cause in causes.from_json(page.mail()):
         diagnosis.add(cause)
 

@@ -69,6 +69,7 @@ class Measurement:
         self.context, self.workload = context, workload
         self.stage = Stage.NEW
         self.steps = 0  # how many were finished, those for an explanation included
+        self._ticks = 0  # with those after it has all that it wants
         self.began = time.monotonic()
         link = context.link
         self._probes = ProbeSet(
@@ -146,7 +147,7 @@ class Measurement:
         self._explainer.note_other_threads()
         self._sampler.start()
         if phases := self.workload.phases:
-            phases.restart(lambda: self.steps, lambda: self._probes.unmeasured(self.steps))
+            phases.restart(lambda: self._ticks, self._probes)
         self._enter(Stage.SAMPLING)
 
     def tick(self, is_tentative: bool = False) -> None:
@@ -155,6 +156,7 @@ class Measurement:
         A step is tentative if it is a call of a module in a job whose optimizer has yet to step.
         This measurement will then likely be discarded, so growth is not diagnosed early.
         """
+        self._ticks += 1
         if self.stage not in _WANTS_STEPS:
             return
         self.steps += 1
@@ -245,7 +247,9 @@ class Measurement:
 
     def _sample_and_diagnose(self) -> None:
         self._sampler.pause_looking_ahead()
-        if not wants_a_step(self._further_steps):
+        with self._probes.our_work():
+            goes_on = wants_a_step(self._further_steps)
+        if not goes_on:
             self._end_early_diagnosis()
             if self._explainer.must_run_past_a_limit:
                 self._resume(self._explainer.extension)

@@ -15,6 +15,7 @@ from ..diagnose.inventory.unreachable import Garbage
 from ..phase_log import LEAST_GAIN_BYTES, Change, FillingBuffer, HolderGain, Levels
 from ..probes.collector import collector_on
 from ..probes.levels import LevelReader
+from ..probes.probe_set import ProbeSet
 from ..settings import MB, Settings
 from ..support import debug
 from ..support.debug import suppressed
@@ -24,13 +25,11 @@ from ..tracing.ownership import Place
 
 # Inventories may take `diagnose_seconds`, and then this share of the job's time.
 _TIME_SHARE = 0.002
-# Garbage is weighed no more once it has twice been under this share of an unexplained gain.
-_GARBAGE_SHARE, _MOST_WEIGHINGS_IN_VAIN = 0.1, 2
+# Once garbage has been under this share of a gain, only one this many times as large is weighed.
+_GARBAGE_SHARE, _LARGER_THAN_IN_VAIN = 0.1, 3
 # Python collects its oldest objects once they have grown by this share.
 _FULL_COLLECTION_SHARE = 0.25
 _MOST_TRACED_HOLDERS, _MOST_TRACED_LINES, _MOST_GAINS_IN_A_TRACE = 8, 20_000, 3
-
-Unmeasured = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass
@@ -49,21 +48,22 @@ class Auditor:
     """Reads the levels without our own memory, and audits them on request."""
 
     def __init__(self, settings: Settings, root: Path, roots: Mapping[str, object]) -> None:
-        # Keeps what an inventory leaves behind out of the measurement's samples.
-        self.unmeasured: Unmeasured = contextlib.nullcontext
+        self.probes: ProbeSet | None = None  # of the measurement, which know what memory is ours
         self.reader = LevelReader()
         self.buffers: tuple[FillingBuffer, ...] = ()
         self._settings, self._roots = settings, roots
         self._traced: dict[str, Place] = {}
         self._wording = changes.Wording(root, settings.allow, self._traced)
         self._began, self._spent = time.monotonic(), 0.0
-        self._own_bytes = 0
-        self._weighings_in_vain = 0
+        self._collector_is_on = True
+        self._in_vain = 0.0  # the last unexplained gain that turned out not to be garbage
         self._tracing = contextlib.ExitStack()
 
     def levels(self) -> Levels:
         levels = self.reader.read()
-        return levels._replace(host=levels.host - self._own_bytes)
+        return levels._replace(
+            host=levels.host - (self.probes.our_live_bytes if self.probes else 0)
+        )
 
     def audit(
         self, side: str, level: int, step: int, trainings: int, earlier: Audit | None
@@ -71,6 +71,7 @@ class Auditor:
         """Returns an audit and the change since the `earlier` one, or None if time has run out."""
         if not (diagnosis := self._diagnosis(side)):
             return None
+        self._collector_is_on = collector_on()  # It is off during the walk.
         with self._at_our_cost(), suppressed(OutOfBudget), objects.undisturbed():
             audit = Audit(side, entries.take(diagnosis), level, step, trainings)
             change = self._change(earlier, audit, diagnosis.leak.device) if earlier else None
@@ -116,7 +117,7 @@ class Auditor:
 
     def close(self) -> None:
         self.stop_tracing()
-        self._roots = {}
+        self._roots, self.probes = {}, None
 
     def _diagnosis(self, side: str) -> Diagnosis | None:
         """Returns the device, the roots and the time for a walk, or None if there is no time."""
@@ -133,10 +134,10 @@ class Auditor:
 
     @contextlib.contextmanager
     def _at_our_cost(self) -> Iterator[None]:
-        began, before = time.monotonic(), self.reader.read()
-        with self.unmeasured():
+        began = time.monotonic()
+        with self.probes.our_work() if self.probes else contextlib.nullcontext():
             yield
-        self._own_bytes += self.reader.read().host - before.host
+        self.reader.read()
         self.reader.take_peaks()
         self._spent += time.monotonic() - began
 
@@ -153,19 +154,20 @@ class Auditor:
         self, earlier: Audit, audit: Audit, unexplained: float, device: str
     ) -> float:
         """Returns 0 for garbage that nothing will collect before it exceeds `max_bounded_mb`."""
-        is_worth_it = self._weighings_in_vain < _MOST_WEIGHINGS_IN_VAIN and collector_on()
-        if not is_worth_it or abs(unexplained) < LEAST_GAIN_BYTES / 2:
+        least = LEAST_GAIN_BYTES / 2 if unexplained < 0 else _LARGER_THAN_IN_VAIN * self._in_vain
+        if not self._collector_is_on or abs(unexplained) < max(least, LEAST_GAIN_BYTES / 2):
             audit.garbage = earlier.garbage
             return 0
         garbage = audit.garbage = unreachable.weigh(device)
-        if unexplained > 0 and garbage.bytes < _GARBAGE_SHARE * unexplained:
-            self._weighings_in_vain += 1
+        if garbage.bytes < _GARBAGE_SHARE * unexplained:
+            self._in_vain = unexplained
         # The folds of a job are few, but steps go on until the collector comes.
         most = garbage.bytes
-        if audit.trainings == earlier.trainings and earlier.garbage:
-            if (gained_share := garbage.share - earlier.garbage.share) > 0:
-                per_share = (garbage.bytes - earlier.garbage.bytes) / gained_share
-                most = max(most, per_share * _FULL_COLLECTION_SHARE)
+        is_one_training = audit.trainings == earlier.trainings
+        if is_one_training and earlier.garbage and garbage.share > earlier.garbage.share:
+            gain = garbage.bytes - earlier.garbage.bytes
+            per_share = gain / (garbage.share - earlier.garbage.share)
+            most = max(most, per_share * _FULL_COLLECTION_SHARE)
         if most > self._settings.max_bounded_mb * MB:
             return 0
         if earlier.garbage:

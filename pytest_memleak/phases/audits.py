@@ -84,9 +84,9 @@ class BesideTraining:
 
     @property
     def has_gained_once(self) -> bool:
-        runs = self._record.recent
-        is_first = self._record.runs == 1 or (self._record.runs == 2 and not runs[-1].exit)
-        return is_first and any(runs[0].gain(side) >= LEAST_GAIN_BYTES for side in SIDES)
+        first, *later = self._record.recent
+        has_run_again = any(run.exit for run in later)
+        return not has_run_again and any(first.gain(side) >= LEAST_GAIN_BYTES for side in SIDES)
 
     @property
     def is_at_its_last_step(self) -> bool:

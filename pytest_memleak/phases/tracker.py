@@ -7,12 +7,14 @@ from pathlib import Path
 from types import FrameType
 
 from ..phase_log import EVAL, OTHER, TRAIN, Levels, PhaseLog, PhaseRecord, Run, SourceLine
+from ..probes.probe_set import ProbeSet
+from ..result import SIDES
 from ..settings import Settings
 from ..support import debug
 from ..support.unpatched import time
 from ..tracing import loops, source
 from ..tracing.loops import Position, Positions
-from .auditor import Auditor, Unmeasured
+from .auditor import Auditor
 from .audits import BesideTraining, DuringSteps
 from .finder import Call, Key, PhaseFinder
 
@@ -22,6 +24,7 @@ _RECENT_RUNS, _MOST_SPANS = 4, 64
 # Memory is read each time that a run has grown longer by this share, and by the clock as often as
 # takes this share of the time.
 _READ_EVERY, _READING_SHARE = 1 / 4, 0.0005
+_READ_EVERY_IF_GROWING, _CLEAR_GAIN_BYTES = 1 / 32, 10_000_000
 _SHORTEST_WAIT_SECONDS = 0.05
 # A phase that runs at nearly every step is read for this many runs, and then only now and then.
 _ALWAYS_READ_RUNS = 64
@@ -120,9 +123,9 @@ class PhaseTracker:
         finally:
             self._lock.release()
 
-    def restart(self, measured_steps: Callable[[], int], unmeasured: Unmeasured) -> None:
+    def restart(self, measured_steps: Callable[[], int], probes: ProbeSet) -> None:
         """Notes that a measurement begins to count the steps, perhaps in the place of another."""
-        self._measured_steps, self.auditor.unmeasured = measured_steps, unmeasured
+        self._measured_steps, self.auditor.probes = measured_steps, probes
         for record in self.log.phases:
             record.first_step = 0
             for run in record.recent:
@@ -253,9 +256,12 @@ class PhaseTracker:
     def _read(self, phase: _Phase, run: Run, frame: FrameType) -> None:
         record = phase.record
         levels = run.latest = self._read_levels()
+        run.steps_read = run.steps
         self._note_the_peaks(record)
         record.spans[-1] = record.spans[-1][0], time.time()
-        self._read_at_step = run.steps + 1 + int(_READ_EVERY * run.steps)
+        grows = any(run.gain_in_the_loop(side) > _CLEAR_GAIN_BYTES for side in SIDES)
+        share = _READ_EVERY_IF_GROWING if grows else _READ_EVERY
+        self._read_at_step = run.steps + 1 + int(share * run.steps)
         if run.steps >= 2 * phase.halfway_at:
             run.halfway, phase.next_halfway = phase.next_halfway, levels
             phase.halfway_at = run.steps
@@ -288,12 +294,11 @@ class PhaseTracker:
     def _find_the_length(self, frame: FrameType) -> None:
         """Takes the loops' passes for steps, if the first two steps were one pass apart."""
         assert self._training
-        steps = self._training.record.steps
-        if self.log.trainings == 1 and steps == 1:
+        if self.log.trainings == 1 and self._training.record.steps == 1:
             self._first_pass = loops.passes(frame)
-        elif self._first_pass:
+        elif self._first_pass:  # The second step is always read.
             (done, total), self._first_pass = self._first_pass, None
-            if steps == 2 and loops.passes(frame) == (done + 1, total):
+            if loops.passes(frame) == (done + 1, total):
                 self.log.total_steps = total - done
 
 

@@ -5,7 +5,6 @@ import mmap
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from .. import signals as s
 from ..recording import Totals
@@ -17,6 +16,7 @@ from .cuda import CudaProbe
 from .flight_recorder import FlightRecorderProbe
 from .heap import HeapProbe
 from .objects import ObjectsProbe
+from .overhead import DiagnosisOverhead, Footprint, ResidentPeak
 from .pinned import PinnedProbe
 from .probe import Probe
 from .process import ProcessProbe
@@ -25,12 +25,6 @@ from .tensors import TensorsProbe
 
 # Untouched address space, given back when the run ends, so that running out can still be reported.
 _RESERVE_BYTES = 64_000_000
-# A diagnosis raises these signals with memory of its own.
-_RAISED_BY_DIAGNOSIS = (
-    *(s.HEAP, s.OBJECTS, s.CHILDREN, s.RESIDENT, s.CHILDREN_RESIDENT),
-    *(s.ADDRESS, s.MAPPED, s.FREE_HEAP),
-)
-_RAISED_IN_THIS_PROCESS = {*_RAISED_BY_DIAGNOSIS} - {s.CHILDREN, s.CHILDREN_RESIDENT}
 _PEAK_NOT_RESET = (
     "This system cannot reset its record of the peak, so one inside a step is not seen."
 )
@@ -90,7 +84,7 @@ class ProbeSet:
         self._local_ranks, self._exact_peak = local_ranks, exact_peak
         self._may_freeze = may_collect and (fresh or collector.may_freeze())
         self._was_thawed = False
-        self._peak = _ResidentPeak(is_this_runs=fresh)
+        self._peak = ResidentPeak(is_this_runs=fresh)
         self._overhead = DiagnosisOverhead()
         self._reserve = contextlib.ExitStack()
 
@@ -131,7 +125,7 @@ class ProbeSet:
 
     def totals(self, step: int) -> Totals:
         """Reads what is too slow for each sample, and is needed only for a verdict."""
-        peak = self._peak.highest if self._overhead.at_work else self.keep_peak()
+        peak = self.keep_peak()
         status = self._process.status
         files = max(status.resident_with_files - status.resident - status.shared, 0)
         totals = Totals(
@@ -149,9 +143,14 @@ class ProbeSet:
             notes.append(_PEAK_NOT_RESET)
         return replace(totals, notes=tuple(notes))
 
+    @property
+    def our_live_bytes(self) -> int:
+        """What diagnoses and other work of ours have allocated and not freed."""
+        return int(self._overhead.live)
+
     def keep_peak(self) -> int:
         """Returns the job's peak. Call it before we raise or reset the kernel's record."""
-        return self._peak.update()
+        return self._peak.update(self._overhead.resident)
 
     def collect(self, freeze: bool) -> None:
         """Collects garbage if we may. A `freeze` of what is left makes the next time quick."""
@@ -188,18 +187,14 @@ class ProbeSet:
         trend = self._overhead.end()
         self.collect(freeze=True)
         self._overhead.weigh_leftovers(trend, step, self._read_probes(step))
-        self._peak.disown_record()
 
     @contextlib.contextmanager
-    def unmeasured(self, step: int) -> Iterator[None]:
-        """Keeps what a block of ours leaves behind, and its peak, out of all later samples."""
-        if self._overhead.at_work:
-            yield
-            return
+    def our_work(self) -> Iterator[None]:
+        """Keeps what a block between two steps takes out of the samples and the peak."""
         self.keep_peak()
-        before = self._read_probes(step)
+        before = Footprint.now()
         yield
-        self._overhead.add_leftovers(before, self._read_probes(step))
+        self._overhead.add_work(before, Footprint.now())
         self._peak.disown_record()
 
     def release_reserve(self) -> None:
@@ -228,96 +223,3 @@ class ProbeSet:
                 "if the test patches the standard library, keep the patch inside the step"
             ) from error
         return sample
-
-
-class _ResidentPeak:
-    """The job's highest resident memory, without what a diagnosis has added.
-
-    It follows the kernel's record. A diagnosis may raise that, and we do not reset it, since it is
-    the job's too. So until the job raises it further, the samples stand in.
-    """
-
-    def __init__(self, is_this_runs: bool) -> None:
-        self.is_this_runs = is_this_runs  # the record holds nothing from before the run
-        self.highest = 0
-        self._record_of_a_diagnosis = 0
-
-    def update(self) -> int:
-        if (record := process.peak_resident()) > self._record_of_a_diagnosis:
-            self.highest = max(self.highest, record)
-        return self.highest
-
-    def disown_record(self) -> None:
-        """Takes any rise of the record since the last `update` for a diagnosis's."""
-        if (record := process.peak_resident()) > self.highest:
-            self._record_of_a_diagnosis = record
-
-    def add_sample(self, sample: s.Sample, status: process.Status) -> None:
-        if self._record_of_a_diagnosis:
-            files = status.resident_with_files - status.resident  # which the record includes
-            self.highest = max(self.highest, int(sample[s.RESIDENT]) + files)
-
-
-class _Trend(NamedTuple):
-    """The line that memory followed before a diagnosis began."""
-
-    step: int
-    sample: s.Sample
-    rates: s.Sample
-
-    def at(self, step: int) -> s.Sample:
-        return {
-            spec: self.sample[spec] + max(self.rates.get(spec, 0), 0) * (step - self.step)
-            for spec in _RAISED_BY_DIAGNOSIS
-            if spec in self.sample
-        }
-
-
-class DiagnosisOverhead:
-    """Keeps a diagnosis that runs during the measurement out of its samples.
-
-    While one is at work, whatever lies above the earlier trend is taken for its own. What lies
-    above the trend when it ends is subtracted from then on.
-    """
-
-    def __init__(self) -> None:
-        self._last_step = 0
-        self._last_sample: s.Sample = {}
-        self._trend: _Trend | None = None
-        self._leftovers: s.Sample = {}
-
-    @property
-    def at_work(self) -> bool:
-        return self._trend is not None
-
-    def begin(self, rates: s.Sample) -> None:
-        self._trend = _Trend(self._last_step, self._last_sample, rates)
-
-    def end(self) -> _Trend | None:
-        """Returns the trend, for `weigh_leftovers` once the diagnosis's garbage is collected."""
-        trend, self._trend = self._trend, None
-        return trend
-
-    def weigh_leftovers(self, trend: _Trend | None, step: int, sample: s.Sample) -> None:
-        self._leftovers = self._excess(trend, step, sample)
-
-    def add_leftovers(self, before: s.Sample, after: s.Sample) -> None:
-        for spec in _RAISED_IN_THIS_PROCESS & before.keys() & after.keys():
-            self._leftovers[spec] = self._leftovers.get(spec, 0) + after[spec] - before[spec]
-
-    def subtracted(self, step: int, sample: s.Sample) -> s.Sample:
-        """Subtracts the overhead from `sample` itself, and returns it."""
-        for spec, excess in self._excess(self._trend, step, sample).items():
-            if spec in sample:
-                sample[spec] -= excess
-        self._last_step, self._last_sample = step, sample
-        return sample
-
-    def _excess(self, trend: _Trend | None, step: int, sample: s.Sample) -> s.Sample:
-        if trend is None:
-            return self._leftovers
-        return self._leftovers | {
-            spec: max(round(sample[spec] - expected), self._leftovers.get(spec, 0))
-            for spec, expected in trend.at(step).items()
-            if spec in sample
-        }

@@ -158,7 +158,7 @@ class Process:
         return kilobytes(f"/proc/{self.pid}/smaps_rollup", b"Private_Dirty")
 
     def own_pages(self) -> tuple[int, int]:
-        """Returns its unshared anonymous bytes, and its share of shared memory. That is slow too."""
+        """Returns its unshared anonymous bytes, and its share of shared memory. It is slow."""
         found = _ROLLUP.findall(read_bytes(f"/proc/{self.pid}/smaps_rollup"))
         sizes = {name: 1024 * int(value) for name, value in found}
         private = sizes.get(b"Private_Dirty", 0)

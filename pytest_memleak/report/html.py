@@ -9,21 +9,25 @@ from typing import Any
 
 import jinja2
 
-from ..result import RankResult, Result, Signal
+from ..result import RankResult, Result, Signal, worst_rank
 from .model import Report, budget, changes, fails
-from .rows import cell, rows
+from .rows import PHASE_HEADER, cell, phase_rows, rows
 
 _OPEN_AT_FIRST = 3
 # All charts together get about this many points, which keeps 500 tests under 10 MB.
 _POINTS = 400_000
 _MIN_POINTS_OF_A_SIGNAL = 12
+_MOMENTS, _NAMED_PROCESSES = 600, 12  # of a timeline
 
 
 def render(report: Report, earlier: Report | None) -> str:
     found = rows(report, earlier)
     signals = sum(bool(s.steps) for row in found for r in row.test.ranks for s in r.signals)
     most = max(_POINTS // max(signals, 1), _MIN_POINTS_OF_A_SIGNAL)
-    charts = [_charts(row.test, row.before, most) for row in found]
+    charts = [
+        {"ranks": _charts(row.test, row.before, most), "timeline": _timeline(row.test)}
+        for row in found
+    ]
     words = {
         "report": report,
         "earlier": earlier,
@@ -32,8 +36,10 @@ def render(report: Report, earlier: Report | None) -> str:
         "changes": changes(report, earlier),
         "fails": fails,
         "cell": cell,
+        "phase_header": PHASE_HEADER,
+        "phase_rows": phase_rows,
     }
-    return page("page", charts, bool(signals), words)
+    return page("page", charts, bool(signals) or any(row.test.timeline for row in found), words)
 
 
 def page(name: str, charts: object, draws: bool, words: dict[str, Any]) -> str:
@@ -75,6 +81,36 @@ def _charts(test: Result, before: Result | None, most: int) -> list[dict[str, An
         for rank in test.ranks
         if any(signal.steps for signal in rank.signals)
     ]
+
+
+def _timeline(test: Result) -> dict[str, Any] | None:
+    """Returns each process's memory at the same moments, as a stacked chart needs it."""
+    import numpy as np
+
+    tracks = [track for track in test.timeline if len(track.seconds) == len(track.resident_mb) > 0]
+    if not tracks:
+        return None
+    seconds = np.unique(np.concatenate([track.seconds for track in tracks]))
+    if len(seconds) > _MOMENTS:
+        seconds = np.linspace(seconds[0], seconds[-1], _MOMENTS).round(2)
+    largest = sorted(tracks, key=lambda track: -max(track.resident_mb))[:_NAMED_PROCESSES]
+    sides: dict[str, dict[str, Any]] = {}
+    for track in tracks:
+        name = f"{track.name} ({track.pid})" if track in largest else "other processes"
+        for side, values in (("resident", track.resident_mb), ("GPU", track.gpu_mb)):
+            if len(values) == len(track.seconds):
+                layers = sides.setdefault(side, {})
+                layers[name] = layers.get(name, 0) + np.interp(seconds, track.seconds, values, 0, 0)
+    rank = worst_rank(test)
+    phases = (phase for phase in test.phases if rank and phase.rank == rank.rank)
+    return {
+        "seconds": seconds.tolist(),
+        "sides": {
+            side: [(name, values.round(1).tolist()) for name, values in layers.items()]
+            for side, layers in sides.items()
+        },
+        "phases": [(phase.kind, *span) for phase in phases for span in phase.spans],
+    }
 
 
 def _signal(

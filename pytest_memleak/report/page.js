@@ -30,6 +30,13 @@ function traces(signal, warmup) {
   return drawn;
 }
 
+const frame = () => ({
+  margin: { l: 10, r: 10, t: 8, b: 10 },
+  paper_bgcolor: colour("page"),
+  plot_bgcolor: colour("page"),
+  font: { color: colour("muted"), size: 11 },
+});
+
 function plot(grid, signal, warmup) {
   const figure = add(grid, "figure", signal.main ? "main" : "");
   const caption = add(figure, "figcaption", "");
@@ -42,10 +49,7 @@ function plot(grid, signal, warmup) {
   const shade = { type: "rect", x0: 0, x1: warmup, yref: "paper", y0: 0, y1: 1, layer: "below", line: { width: 0 }, fillcolor: colour("muted") + "26" };
   const label = { text: "warm-up", x: 0, xanchor: "left", yref: "paper", y: 1, yanchor: "top", showarrow: false };
   const layout = {
-    margin: { l: 10, r: 10, t: 8, b: 10 },
-    paper_bgcolor: colour("page"),
-    plot_bgcolor: colour("page"),
-    font: { color: colour("muted"), size: 11 },
+    ...frame(),
     xaxis: axis("step"),
     yaxis: axis(signal.counted ? "count" : "MB"),
     shapes: [shade],
@@ -56,14 +60,45 @@ function plot(grid, signal, warmup) {
   return () => Plotly.newPlot(add(figure, "div", "plot"), traces(signal, warmup), layout, { displayModeBar: false, responsive: true });
 }
 
+function stack(holder, { seconds, sides, phases }, side) {
+  const figure = add(holder, "figure", "main timeline");
+  const caption = add(figure, "figcaption", "");
+  add(caption, "b", "", `${side} memory of the job's processes`);
+  add(caption, "span", "muted", phases.length ? " The bar above the chart shows the phases." : "");
+  const units = [[3600, "hours"], [60, "minutes"], [1, "seconds"]];
+  const [scale, unit] = units.find(([size]) => seconds.at(-1) >= 3 * size) ?? units.at(-1);
+  const x = seconds.map((second) => second / scale);
+  // Plotly reads a name as markup.
+  const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("%{", "% {");
+  const layers = sides[side].map(([name, y]) => ({ name: asText(name), x, y, stackgroup: "job", mode: "lines", line: { width: 0.5 } }));
+  const colours = { train: "good", eval: "fit", other: "muted" };
+  const bars = Object.entries(colours).map(([kind, name]) => {
+    const ends = phases.filter(([one]) => one === kind).flatMap(([, start, end]) => [start / scale, end / scale, null]);
+    const y = ends.map((end) => (end === null ? null : 0));
+    return { name: kind, x: ends, y, yaxis: "y2", mode: "lines", line: { width: 12, color: colour(name) }, hoverinfo: "name" };
+  });
+  const axis = (text) => ({ title: { text }, gridcolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "none" });
+  const layout = {
+    ...frame(),
+    xaxis: axis(unit),
+    yaxis: { ...axis("MB"), domain: [0, 0.9] },
+    yaxis2: { domain: [0.92, 1], visible: false, fixedrange: true },
+    showlegend: true,
+    legend: { orientation: "h", y: -0.2, yanchor: "top", traceorder: "normal" },
+  };
+  const drawn = [...layers, ...bars.filter((bar) => bar.x.length)];
+  return () => Plotly.newPlot(add(figure, "div", "plot"), drawn, layout, { displayModeBar: false, responsive: true });
+}
+
 async function draw(test) {
-  const ranks = (await charts)[test.dataset.index];
+  const { ranks, timeline } = (await charts)[test.dataset.index];
   const holder = test.querySelector(".charts");
   if (!test.open || holder.childElementCount) return;
+  const stacks = Object.keys(timeline?.sides ?? {}).map((side) => stack(holder, timeline, side));
   const pending = ranks.flatMap(({ rank, warmup, signals }) => {
     if (ranks.length > 1) add(holder, "h2", "", `Rank ${rank}`);
     const grid = add(holder, "div", "grid");
     return signals.toSorted((a, b) => b.main - a.main).map((signal) => plot(grid, signal, warmup));
   });
-  pending.forEach((start) => start()); // only now is the grid laid out
+  [...stacks, ...pending].forEach((start) => start()); // only now is the grid laid out
 }

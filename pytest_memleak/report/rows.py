@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
-from ..result import Result, main_signal
+from ..result import Phase, Result, main_signal, worst_rank
 from ..support import text
 from ..verdict.baseline import is_compared
 from .model import Report, budget
 
 UNITS = "Rates in MB per 1,000 steps, peaks in MB."
+PHASE_HEADER = ("phase", "line", "runs", "steps", "rate", "kept MB", "peak")
 _MAX_DRAWN_BUDGET = 100  # MB per 1,000 steps. Against a higher one, any trend would look flat.
 
 
@@ -44,6 +45,27 @@ class Row(NamedTuple):
 def rows(report: Report, earlier: Report | None) -> list[Row]:
     before = {test.nodeid: test for test in earlier.tests} if earlier else {}
     return [_row(test, before.get(test.nodeid)) for test in report.worst_first()]
+
+
+def phase_rows(test: Result) -> list[tuple[str, ...]]:
+    """Returns the cells of the worst rank's phases. A figure is of host memory, or of host/CUDA."""
+    rank = worst_rank(test)
+    return [_phase_row(phase) for phase in test.phases if rank and phase.rank == rank.rank]
+
+
+def _phase_row(phase: Phase) -> tuple[str, ...]:
+    def both(host: float | None, cuda: float | None) -> str:
+        return cell(host) if cuda is None else f"{cell(host)}/{cell(cuda)}"
+
+    return (
+        phase.kind,
+        f"{phase.file}:{phase.line}" if phase.file else "-",
+        f"{phase.runs:,}",
+        f"{phase.steps:,}",
+        both(phase.host_mb_per_1k, phase.cuda_mb_per_1k),
+        both(phase.kept_host_mb, phase.kept_cuda_mb),
+        both(phase.peak_host_mb, phase.peak_cuda_mb),
+    )
 
 
 def cell(value: float | None) -> str:

@@ -8,11 +8,11 @@ from ..support import text
 from ..verdict.baseline import is_compared
 from ..verdict.coverage import plain_pass_notes
 from .model import Report, changes
-from .rows import UNITS, Row, rows
+from .rows import PHASE_HEADER, UNITS, Row, phase_rows, rows
 
 _HEADER = ("test", "verdict", "host", "CUDA", "budget", "peak", "steps", "trend")
 _MIN_WIDTH = 80
-_MAX_LISTED_CHANGES = 20
+_MAX_LISTED_CHANGES, _MAX_LISTED_PHASES = 20, 12
 _RANKS_WITH_NOTES = 2  # Further ranks would mostly repeat these.
 
 
@@ -28,6 +28,10 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
         lines.append(line)
         for remark in _remarks(row, usual_step):
             lines += layout.wrapped(remark, "  ")
+        if len(phases := phase_rows(row.test)) > 1:
+            lines += layout.indented([PHASE_HEADER, *phases[:_MAX_LISTED_PHASES]])
+        if len(phases) > _MAX_LISTED_PHASES:
+            lines.append(f"  The report has {len(phases) - _MAX_LISTED_PHASES:,} more phases.")
     lines += layout.wrapped(f"{report.tally()}. {UNITS}" if found else f"{report.tally()}.")
     if usual_step:
         usual = f"{usual_step}, unless said otherwise" if len(kinds) > 1 else usual_step
@@ -67,6 +71,17 @@ class _Layout:
         for name, verdict, *figures, trend in table:
             left = _shortened(name, widths[0]).ljust(widths[0]), verdict.ljust(widths[1])
             lines.append(gap.join([*left, *map(str.rjust, figures, widths[2:]), trend]).rstrip())
+        return lines
+
+    def indented(self, table: Sequence[Sequence[str]]) -> list[str]:
+        """Returns a table for under a row. Its second column gets the room that is left."""
+        table = [[*map(self._printable, row)] for row in table]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        widths[1] = min(widths[1], self._width - sum(widths) + widths[1] - 2 * len(widths))
+        lines = []
+        for kind, place, *figures in table:
+            left = kind.ljust(widths[0]), _shortened(place, widths[1]).ljust(widths[1])
+            lines.append("  ".join(["", *left, *map(str.rjust, figures, widths[2:])]))
         return lines
 
     def wrapped(self, sentence: str, indent: str = "") -> list[str]:

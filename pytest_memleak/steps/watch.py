@@ -87,12 +87,10 @@ class LoopWatcher:
         assert phase
         run = phase.recent[-1]
         self._track.add(time.time(), run.latest.resident, run.latest.cuda)
-        collects_too_much = run.gain_in_the_loop("host") > max(
-            self._most_collected, LARGE_GROWTH_BYTES
-        )
-        if collects_too_much and phase.kind != TRAIN and phase.runs == 1 and self._is_hooked:
-            if phase_rules.grows_all_along(run, "host"):
-                raise StopWatching
+        is_first_run = self._is_hooked and phase.kind != TRAIN and phase.runs == 1
+        is_too_much = run.gain_in_the_loop("host") > max(self._most_collected, LARGE_GROWTH_BYTES)
+        if is_first_run and is_too_much and phase_rules.grows_all_along(run, "host"):
+            raise StopWatching
 
     def _count_from_a_hook(self, step_is: str) -> None:
         __tracebackhide__ = True

@@ -14,7 +14,7 @@ Figure = Annotated[float, msgspec.Meta(gt=-1e100, lt=1e100)]
 
 
 def encode(value: Any) -> Any:
-    return msgspec.to_builtins(value)
+    return msgspec.to_builtins(value, enc_hook=lambda number: number.item())  # for numpy's
 
 
 def decode(kind: type[T], value: Any) -> T:

@@ -1,5 +1,6 @@
 """The names that a start of pytest needs, kept apart from their validation, which it does not."""
 
+import json
 import shlex
 from collections.abc import Iterable
 
@@ -53,12 +54,19 @@ def setting(name: str, value: object) -> str:
     if not _is_a_command_line:
         return f"{name}={value!r}"
     single = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return f"--set {name}={shlex.quote(str(single))}"
+    words = json.dumps(single) if isinstance(single, list) else str(single)
+    return f"--set {name}={shlex.quote(words)}"
 
 
 def named(name: str) -> str:
     """Writes a keyword for a hint that leaves its value to the user."""
-    return f"`--set {name}=...`" if _is_a_command_line else f"`{name}`"
+    return f"`{name}` (`--set {name}=N`)" if _is_a_command_line else f"`{name}`"
+
+
+def use(**values: object) -> str:
+    """Begins a sentence that advises these values, or returns no text without any."""
+    listed = " and ".join(f"`{setting(name, value)}`" for name, value in values.items())
+    return listed and f"{'Add' if _is_a_command_line else 'Set'} {listed}"
 
 
 def pairs(given: Iterable[str], option: str) -> dict[str, str]:

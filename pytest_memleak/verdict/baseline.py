@@ -32,7 +32,7 @@ _NO_LINE_ROSE = (
     "before its steps, and at what it does seldom."
 )
 _HOW_TO_ACCEPT = (
-    "  To accept this change, set {} until the baseline has it. The budgets still hold."
+    "  To accept this change, use {} until the baseline has it. The budgets still hold."
 )
 
 # Settings that change what is measured, or for how long.

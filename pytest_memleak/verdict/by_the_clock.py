@@ -9,8 +9,8 @@ import numpy as np
 from ..settings import MB, Settings
 from ..support import text
 from ..support.keywords import named
-from ..timeline import Array, Track
-from .fit import BINS, WINDOW_OPENS, Line
+from ..timeline import Track
+from .fit import BINS, WINDOW_OPENS
 from .shape import TAIL, Shape
 
 HOUR = 3600
@@ -38,13 +38,6 @@ class Growth(NamedTuple):
     is_confirmed: bool
 
 
-def trend(times: Array, values: Array) -> Line:
-    """Fits a line through all the readings. Its rate is per second."""
-    if len(times) < BINS:
-        return Line(0.0, math.inf, float(values[-1]) if len(values) else 0.0)
-    return Shape(times - times[0], values, 0.0).drift
-
-
 def trials_of(spans: Sequence[Trial]) -> list[Trial]:
     """Joins the times of ranks that ran side by side."""
     trials: list[Trial] = []
@@ -59,7 +52,7 @@ def trials_of(spans: Sequence[Trial]) -> list[Trial]:
 
 def growth(track: Track, trials: Sequence[Trial], settings: Settings) -> Growth | None:
     """Returns the leak of a process, if it has one."""
-    if settings.host_budget == math.inf or len(track.times) < 2:
+    if settings.host_budget == math.inf or len(track.times) <= 1:
         return None
     within = [trial for trial in trials if track.times[0] <= trial.start <= track.times[-1]]
     who = f"{track.name} (pid {track.pid}) takes no steps, and its resident memory grows"
@@ -71,12 +64,12 @@ def growth(track: Track, trials: Sequence[Trial], settings: Settings) -> Growth 
 def _at_each_trial(
     track: Track, trials: Sequence[Trial], settings: Settings, who: str
 ) -> Growth | None:
-    ends = [*(trial.start for trial in trials[1:]), math.inf]
     # The lowest level from a trial's start on is free of what the process only handles for a while.
     starts = np.interp([trial.start for trial in trials], track.times, track.resident)
     levels = np.minimum.accumulate(starts[::-1])[::-1]
-    if len(trials) == 2:  # Then the second gain can show only after the last trial.
-        levels = np.append(levels, track.during(trials[-1].end, ends[-1])[1].max(initial=0))
+    is_confirmed = len(trials) >= _LAST_TRIALS
+    if not is_confirmed:  # Then the second gain can show only after the last trial.
+        levels = np.append(levels, track.during(trials[-1].end, math.inf)[1].max(initial=0))
     gains = np.diff(levels)[-_LAST_TRIALS:]
     steps = np.median([trial.steps for trial in trials])
     total = levels[-1] - levels[0]
@@ -91,13 +84,13 @@ def _at_each_trial(
         f"{who} by about {text.size(each)} with each process that trains: {text.size(total)} over "
         f"{len(trials):,} of them."
     )
-    return Growth(sentence, total, each / seconds, each / max(steps, 1), len(trials) > 2)
+    return Growth(sentence, total, each / seconds, each / max(steps, 1), is_confirmed)
 
 
 def _all_along(
     track: Track, trials: Sequence[Trial], settings: Settings, who: str
 ) -> Growth | None:
-    """Beside a training, steady growth is a leak. Before or after it, that loads or collects data."""
+    """Beside a training, steady growth is a leak. Before or after one, it may be data."""
     start, end = track.times[0], track.times[-1]
     beside = [trial for trial in trials if trial.start < end and trial.end > start]
     if beside:

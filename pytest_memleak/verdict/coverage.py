@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..recording import Event, Loop, RunExtension, Setup
 from ..settings import PERIODS_COVERED, Settings
 from ..support import text
-from ..support.keywords import named, setting
+from ..support.keywords import named, use
 from .decide import Shapes
 from .fit import PERIODS_IN_WINDOW, WINDOW_OPENS
 from .messages import seconds_for
@@ -115,7 +115,8 @@ def _matters(event: Event, shapes: Shapes) -> bool:
     recording = shapes.recording
     if event.first <= 0 or event.period == 1:
         return False
-    if event.perhaps_the_end and recording.setup.loop is not Loop.OURS:
+    has_run_out = shapes.schedule.open_ended and event.first == recording.steps + 1
+    if has_run_out or (event.perhaps_the_end and recording.setup.loop is not Loop.OURS):
         return False
     limits = (exemption.full_at for exemption in recording.exemptions if exemption.full_at)
     is_a_limit = any(math.isclose(event.first, at, rel_tol=_SAME_STEP_TOLERANCE) for at in limits)
@@ -127,16 +128,16 @@ def _how_to_cover(events: list[Event], shapes: Shapes) -> str:
     base = Schedule.of(settings, recording.setup)
     covered = [event for event in recording.events if event.period and _covered(event, shapes)]
     steps = _layout([*events[:_MOST_NAMED], *covered], base).steps - base.warmup
-    keywords = []
+    keywords = {}
     if steps > base.max_steps and not base.open_ended:
-        keywords.append(f"`{setting('steps' if settings.steps else 'max_steps', steps)}`")
+        keywords["steps" if settings.steps else "max_steps"] = steps
     if base.adaptive and (seconds := seconds_for(steps, shapes)) > settings.max_seconds:
-        keywords.append(f"`{setting('max_seconds', seconds)}`")
-    to_set = " and ".join(keywords)
+        keywords["max_seconds"] = seconds
+    to_set = use(**keywords)
     if recording.setup.loop is Loop.OURS:
-        return f"Set {to_set}" if to_set else f"Raise {named('max_seconds')}"
+        return to_set or f"Raise {named('max_seconds')}"
     longer = f"Run the loop for {steps:,} steps"
-    return f"{longer} and set {to_set}" if to_set else longer
+    return f"{longer} and {to_set[0].lower()}{to_set[1:]}" if to_set else longer
 
 
 def _saw(steps: int) -> str:

@@ -5,10 +5,13 @@ progressive resizing has larger batches.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ..phase_log import LEAST_GAIN_BYTES, Change, PhaseLog
+from ..result import SIDES, RankResult
+from ..settings import Settings
 from ..support import text
 from .shape import Moves, Shape
 
@@ -42,15 +45,27 @@ def applies(log: PhaseLog, side: str, shape: Shape, budget: float, is_over: bool
     return bool(later <= max(budget * (shape.x[-1] - since), excused))
 
 
+def with_the_kept_rates(result: RankResult, log: PhaseLog, settings: Settings) -> RankResult:
+    """Reports what the job kept, where the fitted rate is mostly that of what is excused."""
+    rates = {}
+    for side in SIDES:
+        changes, rate = log.changes_on(side), result.rate_on(side)
+        steps = sum(change.steps[1] - change.steps[0] for change in changes)
+        if steps and rate and abs(rate) * 1000 > settings.budget_on(side):
+            rate = round(sum(change.kept for change in changes) / steps / 1000, 4)
+        rates[side] = rate
+    return replace(result, host_mb_per_1k=rates["host"], cuda_mb_per_1k=rates["cuda"])
+
+
 def notes(log: PhaseLog) -> Iterator[str]:
     """Says of a job that passed how much of its rise was garbage, or larger values."""
-    garbage = max(_most(log.changes_on(side), "garbage") for side in ("host", "cuda"))
+    garbage = max(_most(log.changes_on(side), "garbage") for side in SIDES)
     if garbage >= LEAST_GAIN_BYTES:
         yield (
-            f"Garbage in reference cycles reached at least {text.size(garbage)}. Python's collector "
+            f"Garbage in reference cycles reached at least {text.size(garbage)}. The collector "
             "will free it, so it is not counted; `gc.collect()` would free it sooner."
         )
-    replaced = max(_most(log.changes_on(side), "replaced") for side in ("host", "cuda"))
+    replaced = max(_most(log.changes_on(side), "replaced") for side in SIDES)
     if replaced >= LEAST_GAIN_BYTES:
         yield (
             f"Memory rose by {text.size(replaced)} where variables were given larger values, such "

@@ -33,7 +33,7 @@ def exceeded(result: RankResult, shapes: Shapes) -> RankResult | None:
 def buffer_will_not_fit(
     result: RankResult, shapes: Shapes
 ) -> tuple[RankResult, tuple[Finding, ...]] | None:
-    """Returns `over_peak` if memory that is allocated already outgrows the machine as it is used."""
+    """Returns `over_peak` if memory that is allocated will outgrow the machine as it is used."""
     recording, resident = shapes.recording, shapes[s.RESIDENT]
     buffers = [one for one in recording.phases.buffers if one.resident < one.size]
     is_filling = resident.steady and shapes[s.ADDRESS].growth < _NEW_ADDRESS_SHARE * resident.growth

@@ -9,7 +9,7 @@ from ..result import RankResult
 from ..settings import MB, Settings
 from ..signals import SignalSpec
 from ..support import text
-from ..support.keywords import named, setting
+from ..support.keywords import named, setting, use
 from .decide import Decision, Shapes
 from .rules import HANDLES_SUSPECT, Judgement
 
@@ -119,7 +119,7 @@ def unreadable_device(shapes: Shapes) -> str | None:
         return None
     return (
         f"Inconclusive: {_not_read(gpu, shapes.recording.setup.rank)} To judge the host's "
-        f"memory alone, set {setting('ignore', ['device-not-measured'])}."
+        f"memory alone, use {setting('ignore', ['device-not-measured'])}."
     )
 
 
@@ -303,14 +303,14 @@ def _how_to_reach(shapes: Shapes, full_at: int) -> str:
     steps, fixed_steps = _LONGER_FOR_A_LIMIT * full_at, _LONGER_FOR_A_LIMIT_IF_FIXED * full_at
     if schedule.open_ended:
         return f"Let the loop run for {fixed_steps:,} steps"
-    keywords = []
+    keywords = {}
     if settings.steps:
-        keywords.append(f"`{setting('steps', fixed_steps)}`")
+        keywords["steps"] = fixed_steps
     if settings.max_steps and settings.max_steps < steps:
-        keywords.append(f"`{setting('max_steps', steps)}`")
+        keywords["max_steps"] = steps
     if schedule.adaptive and (seconds := seconds_for(full_at, shapes)) > settings.max_seconds:
-        keywords.append(f"`{setting('max_seconds', seconds)}`")
-    return f"Set {' and '.join(keywords)}" if keywords else f"Let the loop run for {steps:,} steps"
+        keywords["max_seconds"] = seconds
+    return use(**keywords) or f"Let the loop run for {steps:,} steps"
 
 
 def _how_to_wait_less(shapes: Shapes) -> str:

@@ -1,4 +1,4 @@
-"""Puts what is known of a job's phases into a rank's result: a verdict, findings, notes and rows."""
+"""Puts a job's phases into a rank's result: a verdict, findings, notes and rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +17,7 @@ from .phase_rules import CLEAR_GAIN_BYTES, PhaseLeak
 # A holder from an inventory is named if it has this share of the last gain, and of all the growth.
 _NAMED_SHARE = 0.25
 _EXPLAINED_SHARE = 0.6  # With this much, it also replaces the findings that name no holder.
+_AS_GOOD = 0.8  # A diagnosis that has weighed this share of the same holder says more about it.
 _RECENT_SHARE = 0.98  # of the steps; an older inventory says when it was taken
 
 
@@ -63,7 +64,8 @@ def findings(shapes: Shapes, spec: SignalSpec, diagnosed: Sequence[Finding]) -> 
     kept = []
     for finding in diagnosed:
         if same := by_holder.pop(finding.holder, None):
-            kept.append(finding if finding.file else same)
+            is_better = finding.file and (finding.share or 1) >= _AS_GOOD * (same.share or 0)
+            kept.append(finding if is_better else _with_the_line_of(finding, same))
         elif finding.holder or not is_explained:
             kept.append(finding)
     is_complete = sum(finding.share or 0 for finding in kept) >= _EXPLAINED_SHARE
@@ -94,14 +96,19 @@ def rows(recording: Recording) -> tuple[Phase, ...]:
 def _row(phase: PhaseRecord, recording: Recording) -> Phase:
     has_a_gpu, began = phase.peak_cuda > 0, recording.setup.began
     host, cuda = (phase.kept(side) for side in SIDES)
+    steps = max(sum(run.steps_read - 1 for run in phase.recent), 1)
+    host_rate, cuda_rate = (
+        round(sum(run.gain_in_the_loop(side) for run in phase.recent) / steps / 1000, 4)
+        for side in SIDES
+    )
     return Phase(
         phase.kind,
         phase.line.file if phase.line else None,
         phase.line.line if phase.line else None,
         phase.steps,
         max(phase.runs, 1),
-        round(host / 1000 / phase.steps, 4),
-        round(cuda / 1000 / phase.steps, 4) if has_a_gpu else None,
+        host_rate,
+        cuda_rate if has_a_gpu else None,
         round(host / MB, 3),
         round(cuda / MB, 3) if has_a_gpu else None,
         round(phase.peak_host / MB, 3) or None,
@@ -126,6 +133,12 @@ def _from_inventories(shapes: Shapes, spec: SignalSpec) -> Iterator[Finding]:
             if change.steps[1] < _RECENT_SHARE * recording.steps:
                 holds += f", as of step {change.steps[1]:,}"
             yield replace(holder.finding, holds=holds, share=round(share, 2))
+
+
+def _with_the_line_of(traced: Finding, finding: Finding) -> Finding:
+    if not traced.file:
+        return finding
+    return replace(finding, file=traced.file, line=traced.line, source=traced.source)
 
 
 def _latest_counts(recording: Recording, holders: Sequence[HolderGain]) -> Iterator[HolderGain]:

@@ -29,8 +29,9 @@ from ..settings import DEFAULT_MAX_STEPS, MB
 from ..signals import SignalSpec
 from ..support import text
 from ..support.keywords import named
-from . import messages
+from . import forecast, messages
 from .decide import Shapes, decide
+from .fit import FEWEST_SAMPLES
 from .rules import Judgement
 
 # Without a holder, or without a second run, a gain must be this large to count.
@@ -75,6 +76,17 @@ def grows_all_along(run: Run, side: str) -> bool:
     )
 
 
+def may_be_diluted(shapes: Shapes) -> bool:
+    """Whether memory grows within the budget of a guessed step, of which a pass may take many."""
+    phase = shapes.recording.phases.last_phase
+    if shapes.recording.step_is not in GUESSED_STEPS or not (phase and phase.is_nested):
+        return False
+    specs = shapes.live_signals
+    return any(
+        forecast.grows(shapes, one) and shapes.rate(one) <= shapes.budget(one) for one in specs
+    )
+
+
 def beside_the_training(shapes: Shapes) -> Iterator[tuple[PhaseRecord, str]]:
     """Yields each phase that is no training, with each side that has a budget."""
     log = shapes.recording.phases
@@ -110,10 +122,9 @@ def _kept_at_each_run(shapes: Shapes) -> Iterator[PhaseLeak]:
             left = min(earlier.gain(side), run.entry.on(side) - earlier.entry.on(side))
             if left < LEAST_GAIN_BYTES:
                 break
-            if side in run.changes:
-                if leak := _second_gain(shapes, phase, side, left, earlier, run):
-                    yield leak
-                    break
+            if leak := _second_gain(shapes, phase, side, left, earlier, run):
+                yield leak
+                break
             if run.exit and run.steps >= earlier.steps and run.gain(side) < _ALIKE * left:
                 break
 
@@ -122,7 +133,8 @@ def _second_gain(
     shapes: Shapes, phase: PhaseRecord, side: str, left: float, earlier: Run, run: Run
 ) -> PhaseLeak | None:
     """Returns a leak if `run` has kept memory too, after the `earlier` run had `left` some."""
-    change = run.changes[side]
+    if not (change := run.changes.get(side)):
+        return None
     holders = [
         holder
         for holder in _counted(change)
@@ -144,12 +156,12 @@ def _second_gain(
     lines = [
         f"{_subject(shapes, side)} grows by about {text.size(gain)} each time that {name(phase)} "
         "runs.",
-        f"It ran {text.plural(phase.runs, 'time')}, and has kept {text.size(phase.kept(side))}.",
+        f"It ran {phase.runs:,} times, and has kept {text.size(phase.kept(side))}.",
     ]
     if not holders:
         lines.append(_NO_HOLDER.format(phase.line))
     findings = tuple(holder.finding for holder in holders)
-    is_confirmed = bool(holders) or phase.runs > 2
+    is_confirmed = bool(holders) or earlier is not phase.recent[0]
     return PhaseLeak(_signal(shapes, side), rate, rate, tuple(lines), findings, is_confirmed)
 
 
@@ -173,10 +185,10 @@ def _collects_too_much(shapes: Shapes) -> Iterator[PhaseLeak]:
             )
         else:
             continue
-        rate = gain / run.steps
+        rate = gain / max(run.steps_read - 1, 1)
         head = (
             f"{_subject(shapes, side)} grows {text.rate(rate)} of {name(phase)}: "
-            f"{text.size(gain)} in its {run.steps:,} steps."
+            f"{text.size(gain)} in {run.steps_read:,} steps."
         )
         lines = (head, why, *(() if holders else (_NO_HOLDER.format(phase.line),)))
         yield PhaseLeak(_signal(shapes, side), 0, rate, lines, tuple(h.finding for h in holders))
@@ -197,7 +209,7 @@ def _leaked_while_it_ran(shapes: Shapes) -> Iterator[PhaseLeak]:
         if is_all or (has_a_training and phase.kind != TRAIN) or recording.exemptions:
             continue
         part = recording.between(first, last)
-        if len(part.table[0]) <= 4:
+        if len(part.table[0]) <= FEWEST_SAMPLES + 1:
             continue
         judgement, spec, own = decide(part, shapes.settings)
         is_live = spec in own.live_signals
@@ -240,14 +252,19 @@ def _diluted_by_the_guess(shapes: Shapes) -> Iterator[PhaseLeak]:
                     f"makes one token. It has kept {text.size(shape.y[-1] - shape.y[1])}.",
                 )
                 yield PhaseLeak(spec, holders[0].bytes / steps, each, lines, (holders[0].finding,))
-        elif not changes[-1].holders and shape.steady and shape.growth >= CLEAR_GAIN_BYTES:
-            phase = recording.phases.last_phase
-            if phase and phase.is_nested and shapes.settings.budget_on(side) < math.inf:
-                lines = (
-                    f"Inconclusive: {_subject(shapes, side)} has grown steadily by "
-                    f"{text.size(shape.y[-1] - shape.y[1])}. That is within the budget for each "
-                    "call of a module, but one pass of the job's loop may make many calls.",
-                    "Say what a step is with --step MODULE:FUNCTION or --step FILE.py:LINE.",
-                )
-                rate = shapes.rate(spec)
-                yield PhaseLeak(spec, rate, rate, lines, is_confirmed=False, is_in_doubt=True)
+        elif not changes[-1].holders and shape.growth >= CLEAR_GAIN_BYTES:
+            yield from _in_doubt(shapes, side)
+
+
+def _in_doubt(shapes: Shapes, side: str) -> Iterator[PhaseLeak]:
+    """Without a holder, it is not known how many guessed steps one pass of the loop takes."""
+    spec = _signal(shapes, side)
+    if may_be_diluted(shapes) and shapes.settings.budget_on(side) < math.inf:
+        shape, rate = shapes[spec], shapes.rate(spec)
+        lines = (
+            f"Inconclusive. {_subject(shapes, side)} has grown steadily by "
+            f"{text.size(shape.y[-1] - shape.y[1])}. That is within the budget for each call of a "
+            "module, but one pass of the job's loop may make many calls.",
+            "Say what a step is with --step MODULE:FUNCTION or --step FILE.py:LINE.",
+        )
+        yield PhaseLeak(spec, rate, rate, lines, is_confirmed=False, is_in_doubt=True)

@@ -41,8 +41,8 @@ def sentences(death: Death, recording: Recording | None, limit: int | None) -> I
     yield f"{death.who} {how}{f', during {phase_rules.name(phase)}' if phase else ''}."
     yield from last_seen(recording, death.track, death.line)
     if death.is_for_memory:
-        of_limit = f", whose limit is {text.size(limit)}" if limit else ""
-        yield f"The kernel's count of such kills rose as it ended, on a machine or cgroup{of_limit}."
+        of_limit = f" The limit was {text.size(limit)}." if limit else ""
+        yield f"The kernel's count of such kills rose as it ended.{of_limit}"
         has_grown = _cause(death, recording) == "growth"
         yield (
             "The cause is that growth."
@@ -133,8 +133,9 @@ def _movement(track: Track, since: float) -> str:
 
 def _cause(death: Death, recording: Recording | None) -> str:
     phase = recording.phases.last_phase if recording else None
-    if phase and phase.recent and phase_rules.grows_all_along(phase.recent[-1], "host"):
-        if phase.recent[-1].gain_in_the_loop("host") >= _RISE_BYTES:
-            return "growth"
+    run = phase.recent[-1] if phase and phase.recent else None
+    has_gained = run is not None and run.gain_in_the_loop("host") >= _RISE_BYTES
+    if run and has_gained and phase_rules.grows_all_along(run, "host"):
+        return "growth"
     rise = _last_rise(death.track, _since(recording)) if death.track else None
     return "growth" if rise and rise[2] > _SUDDEN_SECONDS else "does-not-fit"

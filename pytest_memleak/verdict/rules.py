@@ -137,7 +137,7 @@ def bounded_growth(shape: Shape, budget: float) -> tuple[float, int] | None:
 def stopped_at(shape: Shape, budget: float) -> int | None:
     """Returns the step at which growth that had come with every sample has stopped for good.
 
-    A cache does that when it is full. It shows after a few samples, long before a `TAIL` has passed.
+    A cache does that when it is full. It shows after a few samples, long before a `TAIL`.
     """
     rises = shape.rises(budget, _NEGLIGIBLE_JUMP)
     if len(rises) < BINS:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .. import signals as s
-from ..recording import Array, Ending, Recording
+from ..recording import Array, Ending, Loop, Recording
 from ..result import RankResult, Signal
 from ..settings import MB
 from ..signals import SignalSpec
@@ -144,7 +144,8 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
         notes.append(_ended_growth_note(shapes, spec, grown, until))
         level_from = max(level_from, until)
     has_samples = (shapes.x >= level_from).sum() >= (BINS if shapes.schedule.adaptive else _FEW)
-    if level_from > shapes.start and not shapes.period and has_samples:
+    is_periodic = shapes.period and shapes.recording.setup.loop is Loop.OURS
+    if level_from > shapes.start and not is_periodic and has_samples:
         result = figures(latest := Shapes(shapes.recording, shapes.settings, level_from))
     if shapes.recording.ending is Ending.CAP:
         notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
@@ -159,6 +160,8 @@ def _with_a_forecast(shapes: Shapes, result: RankResult) -> RankResult:
     """Growth within the budget still ends a job that is long enough."""
     settings, total = shapes.settings, forecast.total_steps(shapes)
     is_excused = any(excuses.notes(shapes.recording.phases))
+    if is_excused:
+        result = excuses.with_the_kept_rates(result, shapes.recording.phases, settings)
     growing = [spec for spec in shapes.live_signals if forecast.grows(shapes, spec)]
     if is_excused or not growing:
         fits = f"Nothing was shown to grow, so the job's {total:,} steps fit." if total else None
@@ -177,16 +180,13 @@ def _with_a_forecast(shapes: Shapes, result: RankResult) -> RankResult:
 
 def _ended_growth(shapes: Shapes) -> Iterator[tuple[SignalSpec, float, int]]:
     """Yields each signal that grew and then stopped, with its bytes and the step."""
-    if shapes.recording.exemptions:  # they have notes of their own
+    if shapes.recording.exemptions or any(excuses.notes(shapes.recording.phases)):
+        # They have notes of their own.
         return
     for spec in shapes.live_signals:
         budget = shapes.budget(spec)
         bounded = bounded_growth(shapes[spec], budget) if budget < math.inf else None
-        if (
-            not bounded
-            and shapes.schedule.open_ended
-            and (until := stopped_at(shapes[spec], budget))
-        ):
+        if shapes.schedule.open_ended and (until := stopped_at(shapes[spec], budget)):
             bounded = float(shapes[spec].y[-1] - shapes[spec].y[1]), until
         if bounded and not shapes.sawtooth(spec):
             yield spec, *bounded

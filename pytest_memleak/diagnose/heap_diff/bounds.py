@@ -129,7 +129,7 @@ def _bound_by_capacity(
     diagnosis: Diagnosis, holder: Holder, most: int, items_per_step: float
 ) -> Bound:
     terms, value, step = diagnosis.terms, holder.find(), diagnosis.budget.steps_taken
-    if items_per_step > 0:
+    if items_per_step > 0 and _count(holder) < most:
         step += math.ceil((most - _count(holder)) / items_per_step)
         size = holder.gain.rate * most / items_per_step
     else:  # It has just become full.

@@ -87,7 +87,7 @@ class Comparison:
                 resident, place = new.resident or 0, syntax_search.line_that_makes(new.name)
                 holds = (
                     f"`{new.name}` is a {new.holder.contents.specimen.noun()} of "
-                    f"{text.size(new.bytes)}, of which {text.size(resident)} has been written so far"
+                    f"{text.size(new.bytes)}, of which at least {text.size(resident)} is in use"
                 )
                 finding = self._finding("buffer", new, place or new.assigned_at, holds, _FILL_LATER)
                 found.append(FillingBuffer(finding, int(new.bytes), resident))
@@ -147,7 +147,7 @@ def _is_the_same(old: Entry, new: Entry) -> bool:
 
 
 def _accumulates(old: Entry, new: Entry) -> bool:
-    if new.bytes <= old.bytes:
+    if new.bytes <= old.bytes or new.objects != old.objects:
         return False
     if old.items is not None and new.items is not None and new.items > old.items:
         return old.oldest == new.oldest

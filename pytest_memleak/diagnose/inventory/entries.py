@@ -14,7 +14,6 @@ from ...compat import frames
 from ...compat.torch_private import is_torch
 from ...phase_log import LEAST_GAIN_BYTES
 from ...probes.process import resident_bytes_of
-from ...support.debug import suppressed
 from ...tracing import loops, ownership
 from ...tracing.loops import Assignment
 from ...tracing.ownership import Place
@@ -26,7 +25,7 @@ from ..heap_diff.holder import Holder
 from ..heap_diff.snapshot import LONG, MAX_NODES, SAMPLE, Pick, Rules, Snapshot, Weight
 from ..naming import Names
 from ..objects import Edge
-from ..tensors import Weigher, specimen, storage_of
+from ..tensors import WeigherWithGradients, specimen, storage_of
 
 _HEAVY_BYTES = LEAST_GAIN_BYTES / 10
 _MOST_ENTRIES = 500
@@ -51,7 +50,8 @@ class Entry:
     capacity: int | None = None
     example: Specimen | None = None  # the heaviest tensor or value that hangs from it
     example_is_nested: bool = False
-    is_variable: bool = False
+    objects: int = 1  # that have this name
+    is_variable: bool = False  # The user's running code or a module leads to it, by a name.
     assignment: Assignment | None = None  # if it is a variable of a running function
     assigned_at: Place | None = None
     resident: int | None = None  # of a large array
@@ -73,11 +73,12 @@ class Inventory:
 
 def take(diagnosis: Diagnosis) -> Inventory:
     """Call it inside `objects.undisturbed`."""
-    weigher = Weigher(diagnosis.leak.device, MAX_NODES)
-    roots = [*snapshot.user_roots(diagnosis), *post_mortem.user_instances()]
+    weigher = WeigherWithGradients(diagnosis.leak.device, MAX_NODES)
+    instances = post_mortem.user_instances()
+    roots = [*snapshot.user_roots(diagnosis), *instances]
     taken = snapshot.take(diagnosis, roots, Rules(_pick, weigher))
     batches = sum(map(weigher.tensor, _batches_of_trainers(taken)))
-    return Inventory(_Lister(taken).entries(), batches)
+    return Inventory(_Lister(taken, {edge for edge, _ in instances}).entries(), batches)
 
 
 def _pick(container: Any, parent: Any, edge: Edge) -> Pick:
@@ -104,8 +105,9 @@ class _Sum:
 class _Lister:
     """Makes the entries of a snapshot."""
 
-    def __init__(self, taken: Snapshot) -> None:
-        self._taken, self._names = taken, Names()
+    def __init__(self, taken: Snapshot, loose: set[Edge]) -> None:
+        """The `loose` edges lead to roots that no variable of the user's may have."""
+        self._taken, self._names, self._loose = taken, Names(), loose
         self._branches = [_Sum() for _ in taken.ids]
         self._leaves: dict[tuple[int, Edge], _Sum] = collections.defaultdict(_Sum)
         self._assignments: dict[int, dict[str, tuple[Assignment, int]]] = {}  # by a frame's branch
@@ -130,13 +132,14 @@ class _Lister:
             if not edge:
                 by_branch[branch] = entry
             if entry is not new and entry is not new.parent:
+                entry.objects += 1
                 entry.bytes += new.bytes
                 entry.nodes += new.nodes
                 entry.items = entry.items and entry.items + (new.items or 0)
         return list(by_name.values())
 
     def _heavy_objects(self) -> Iterator[tuple[int, Edge | None, _Sum]]:
-        """Yields variables and containers. A model's own layers and weights would crowd them out."""
+        """Yields variables and containers. A model's layers and weights would crowd them out."""
         taken, sampled = self._taken, set(self._taken.sampled)
         for branch, (parent, edge) in enumerate(taken.links):
             if parent in sampled:
@@ -147,9 +150,10 @@ class _Lister:
                 if objects.is_container(value) or (edge.is_variable and not is_a_layer):
                     yield branch, None, self._branches[branch]
         for (parent, edge), weight in self._leaves.items():
-            if weight.bytes >= _HEAVY_BYTES and weight.heaviest and parent not in sampled:
-                if not is_torch(type(taken.values[weight.heaviest.identity]), "nn.Parameter"):
-                    yield parent, edge, weight
+            kind = type(taken.values[weight.heaviest.identity] if weight.heaviest else None)
+            is_heavy = weight.bytes >= _HEAVY_BYTES and parent not in sampled
+            if is_heavy and not is_torch(kind, "nn.Parameter"):
+                yield parent, edge, weight
 
     def _entry(self, branch: int, edge: Edge | None, weight: _Sum, parent: Entry | None) -> Entry:
         taken, heaviest = self._taken, weight.heaviest
@@ -168,13 +172,23 @@ class _Lister:
         else:
             entry.is_alive = _liveness(value)
         owner, edge = (branch, edge) if edge else taken.links[branch]
-        entry.is_variable = edge.is_variable
+        entry.is_variable = (
+            edge.is_variable and taken.links[taken.root_of(branch)][1] not in self._loose
+        )
         if type(frame := taken.branches[owner]) is FrameType:
             if owner not in self._assignments:
-                self._assignments[owner] = loops.assignments(frame)
+                self._assignments[owner] = loops.assignments(_innermost_of_its_code(frame))
             entry.assignment, line = self._assignments[owner].get(edge.key, (Assignment.OTHER, 0))
             entry.assigned_at = (frame.f_code.co_filename, line) if line else None
         return entry
+
+
+def _innermost_of_its_code(frame: FrameType) -> FrameType:
+    """With `--step`, the main script runs in a second frame, which has the same variables."""
+    if frame.f_code.co_name != "<module>":
+        return frame
+    running = (f for f in ownership.running_user_frames() if f.f_code.co_name == "<module>")
+    return next((other for other in running if other.f_globals is frame.f_globals), frame)
 
 
 def _is_a_module(value: Any) -> bool:
@@ -182,10 +196,10 @@ def _is_a_module(value: Any) -> bool:
 
 
 def _liveness(value: Any) -> Callable[[], bool] | None:
-    with suppressed(TypeError):
-        reference = weakref.ref(value)
-        return lambda: reference() is not None
-    return None
+    if not type(value).__weakrefoffset__:
+        return None
+    reference = weakref.ref(value)
+    return lambda: reference() is not None
 
 
 def _resident_part(value: Any) -> int | None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ...compat.torch_private import owners_of_storage
 from ...probes.collector import objects_but_tuples
 from .. import objects
-from ..tensors import Weigher, storage_of
+from ..tensors import WeigherWithGradients, storage_of
 
 _OUR_REFERENCES = 2  # that of our list, and the argument of getrefcount
 _SLICE = 20_000  # objects whose references are listed at a time, to keep our own memory small
@@ -87,7 +87,7 @@ def _tracked_objects() -> list[Any]:
 
 
 def _bytes(garbage: list[Any], index: _Index, device: str) -> float:
-    weigher = Weigher(device, max_nodes=0)
+    weigher = WeigherWithGradients(device, max_nodes=0)
     everything = [*garbage, *_untracked_parts(garbage, index)]
     tensors = list(filter(objects.is_tensor, everything))
     storages = [storage.data_ptr() if (storage := storage_of(t)) else 0 for t in tensors]
@@ -97,8 +97,6 @@ def _bytes(garbage: list[Any], index: _Index, device: str) -> float:
     for tensor, address in zip(tensors, storages, strict=True):
         if address and owners_of_storage(tensor) <= owners_here[address]:
             total += weigher.tensor(tensor)
-            if tensor.is_leaf and tensor.grad is not None:
-                total += weigher.tensor(tensor.grad)
     return total
 
 
