@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 
-from ..tracing import source
+from ..tracing import loops, source
 from ..tracing.ownership import Place, file_of, is_user_module, user_frames
 
 _METHODS_THAT_ADD = {
@@ -30,18 +30,29 @@ def line_that_feeds(
 ) -> Place | None:
     """Returns the line that adds to the last name in a holder's path, if only one does."""
     name = last_name(path)
+    return _only_line(functools.partial(_feeds, name), module, wanted) if name else None
 
-    def feeds(node: ast.AST) -> bool:
-        match node:
-            case ast.Call(ast.Attribute(target, method)):
-                return method in _METHODS_THAT_ADD and _name_of(target) == name
-            case ast.AugAssign(target, ast.Add()) | ast.Assign([ast.Subscript(target)]):
-                return _name_of(target) == name
-            case ast.Assign([target], value):
-                return _name_of(target) == name and name in map(_name_of, ast.walk(value))
-        return False
 
-    return _only_line(feeds, module, wanted) if name else None
+def running_line_that_feeds(path: str) -> Place | None:
+    """Returns the only such line of the innermost running loop or function that has any."""
+    name, by_file = last_name(path), dict[str, set[int]]()
+    for file, lines in loops.running_code(sys._getframe()):
+        if file not in by_file:
+            by_file[file] = {node.lineno for node in source.nodes(file) if _feeds(name, node)}
+        if found := [line for line in by_file[file] if line in lines]:
+            return (file, found[0]) if len(found) == 1 else None
+    return None
+
+
+def _feeds(name: str, node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(target, method)):
+            return method in _METHODS_THAT_ADD and _name_of(target) == name
+        case ast.AugAssign(target, ast.Add()) | ast.Assign([ast.Subscript(target)]):
+            return _name_of(target) == name
+        case ast.Assign([target], value):
+            return _name_of(target) == name and name in map(_name_of, ast.walk(value))
+    return False
 
 
 def line_that_makes(path: str) -> Place | None:

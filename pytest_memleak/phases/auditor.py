@@ -1,7 +1,7 @@
 """Takes inventories when memory has grown, within a budget of time, and says what has changed."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -10,7 +10,7 @@ from .. import signals as s
 from ..diagnose import objects
 from ..diagnose.diagnosis import Diagnosis, Leak, OutOfBudget, SearchBudget
 from ..diagnose.inventory import changes, entries, unreachable
-from ..diagnose.inventory.entries import Inventory
+from ..diagnose.inventory.entries import Entry, Inventory
 from ..diagnose.inventory.unreachable import Garbage
 from ..phase_log import LEAST_GAIN_BYTES, Change, FillingBuffer, HolderGain, Levels
 from ..probes.collector import collector_on
@@ -90,19 +90,16 @@ class Auditor:
     def trace(self, audit: Audit, least_bytes: float, on_gain: Callable[[], None]) -> None:
         """Looks for the lines that lengthen the heavy containers, until `stop_tracing`."""
         suspects = changes.containers_of(audit.inventory, least_bytes)[:_MOST_TRACED_HOLDERS]
-        lengths, lines, gains = dict[str, int](), 0, 0
+        lengths, lines, gains = _lengths(suspects), 0, 0
 
         def after_line(place: Place | None, frame: FrameType, returned: object) -> None:
-            nonlocal lines, gains
-            has_gained = False
-            for entry in suspects:
-                if objects.is_container(value := entry.holder.find()):
-                    length = objects.length(value)
-                    if place and length > lengths.get(entry.name, length):
-                        self._traced[entry.name], has_gained = place, True
-                    lengths[entry.name] = length
-            value, lines, gains = None, lines + 1, gains + has_gained
-            if has_gained:
+            nonlocal lengths, lines, gains
+            before, lengths = lengths, _lengths(suspects)
+            longer = [name for name, length in lengths.items() if length > before.get(name, length)]
+            if place:
+                self._traced.update(dict.fromkeys(longer, place))
+            lines, gains = lines + 1, gains + bool(longer)
+            if longer:
                 on_gain()
             if lines > _MOST_TRACED_LINES or gains >= _MOST_GAINS_IN_A_TRACE:
                 self.stop_tracing()
@@ -173,3 +170,8 @@ class Auditor:
         if earlier.garbage:
             return garbage.bytes - earlier.garbage.bytes
         return min(garbage.bytes, max(unexplained, 0))
+
+
+def _lengths(containers: Sequence[Entry]) -> dict[str, int]:
+    values = {entry.name: entry.holder.find() for entry in containers}
+    return {name: objects.length(one) for name, one in values.items() if objects.is_container(one)}

@@ -118,7 +118,10 @@ class BesideTraining:
             gained = self._audited[side] - run.entry.on(side)
             least = max(LEAST_GAIN_BYTES, _FURTHER_GAIN * gained if side in run.changes else 0)
             if levels.on(side) - self._audited[side] >= least and run.steps > _FIRST_STEPS:
+                is_the_first = side not in self._first
                 self._audit(auditor, side, levels, step, trainings)
+                if is_the_first and side in self._first:
+                    auditor.trace(self._first[side], LEAST_GAIN_BYTES / 2, lambda: None)
         if self.is_at_its_last_step:
             # A function may keep the results after its loop and then return, which ends the job.
             self._trace(auditor, step, trainings, audits_a_gain=True)

@@ -39,7 +39,7 @@ class _Phase:
         self.audits = BesideTraining(record)
         self.interrupted: _Phase | None = None  # the training that its runs come between
         self.halfway_at, self.next_halfway = 1, Levels()
-        self.entered_at = 0.0
+        self.entered_at, self.interruptions = 0.0, 0
 
 
 class PhaseTracker:
@@ -89,11 +89,11 @@ class PhaseTracker:
             return
         try:
             self._thread, position = threading.get_ident(), self._positions.of(frame)
+            for call in self._finder.step(position):
+                self._forget(call)
             is_new = optimizer != self._optimizer
             if is_new or position is not self._step_position or not self.is_training:
                 self._enter_the_training(position, optimizer)
-            else:
-                self._finder.step(position)
             self._count(frame)
         finally:
             self._lock.release()
@@ -115,6 +115,7 @@ class PhaseTracker:
                 return
             if phase is not self._current:
                 phase.first, phase.interrupted = call, self._training
+                phase.interruptions += self.is_training
                 self._switch_to(phase)
             if call == phase.first:
                 self._count(frame)
@@ -145,8 +146,6 @@ class PhaseTracker:
 
     def _enter_the_training(self, position: Position, optimizer: object) -> None:
         is_the_first = self._training is None
-        for call in self._finder.step(position):
-            self._forget(call)
         if is_the_first:
             self._find_loops_anew()
         number = self._loop_numbers.setdefault(position.loops, len(self._loop_numbers))
@@ -191,9 +190,7 @@ class PhaseTracker:
                     self._current = None
                 self._note_the_current()
                 if phase.interrupted:
-                    phase.interrupted.record.runs = max(
-                        phase.interrupted.record.runs - phase.record.runs, 0
-                    )
+                    phase.interrupted.record.runs -= phase.interruptions
 
     def _find_loops_anew(self) -> None:
         """Before the first step, a phase was known by a loop that may hold the training too."""

@@ -109,6 +109,15 @@ def assignments(frame: FrameType) -> dict[str, tuple[Assignment, int]]:
     return found
 
 
+def running_code(frame: FrameType) -> Iterator[tuple[str, range]]:
+    """Yields the file and the lines of each running loop and function of the user's, inside out."""
+    for outer in ownership.user_frames(frame):
+        definition, file = source.definition(outer.f_code), outer.f_code.co_filename
+        for node in (*reversed(_running_loops(outer)), definition):
+            if node and not isinstance(node, ast.Module):
+                yield file, range(node.lineno, (node.end_lineno or 0) + 1)
+
+
 def passes(frame: FrameType) -> tuple[int, int] | None:
     """Returns how many passes the user's running loops have made, and will make in all.
 

@@ -322,10 +322,11 @@ def _is_excused(shapes: Shapes, spec: SignalSpec, judgement: Judgement) -> bool:
     recording, budget = shapes.recording, shapes.budget(spec)
     if recording.setup.loop is Loop.OURS or spec in s.HANDLES:
         return False
-    if recording.ending is Ending.LENGTH and stopped_at(shapes[s.LIVE.on(spec.device)], budget):
+    live = shapes[s.LIVE.on(spec.device)]
+    if recording.ending is Ending.LENGTH and stopped_at(live, budget):
         return spec.exact or not shapes[spec].above_its_high(shapes.x[-2]) > NOISY_SUSPECT_BYTES
     side, is_over = "host" if spec.device is None else "cuda", judgement is not Judgement.OPEN
-    return excuses.applies(recording.phases, side, shapes[spec], budget, is_over)
+    return excuses.applies(recording.phases, side, shapes[spec], live, budget, is_over)
 
 
 def _judge(shapes: Shapes, spec: SignalSpec, ending: Ending) -> Judgement:

@@ -19,16 +19,22 @@ _WEIGHING_ERROR = 0.15  # of an inventory, as a share of what it weighs
 # What is excused must be this share of a signal's growth, and what came after the last inventory
 # at most this share of what is excused.
 _ACCOUNTS_FOR_SHARE = 0.25
+_MOST_FOLDS = 12  # Resident memory that rises with more of them than this will go on.
 _MOST_RESIZINGS = 8  # Values that grow more often than this within one training will go on.
 
 
-def applies(log: PhaseLog, side: str, shape: Shape, budget: float, is_over: bool) -> bool:
-    """Returns True if the job has kept no more than its budget, though `shape` says otherwise."""
+def applies(
+    log: PhaseLog, side: str, shape: Shape, live: Shape, budget: float, is_over: bool
+) -> bool:
+    """Returns True if the job has kept no more than its budget, though `shape` says otherwise.
+
+    `live` has the live bytes of the same side, and may be `shape` itself.
+    """
     changes = [change for change in log.changes_on(side) if change.steps[1] > shape.start]
     if not log.is_complete or _has_a_growing_holder(changes, budget):
         return False
     window = shape.x >= shape.start
-    is_steady = Moves.of(shape.x[window], shape.y[window]).pace > budget
+    is_steady = Moves.of(live.x[window], live.y[window]).pace > budget
     goes_on = log.trainings <= 1 and sum(c.replaced > 0 for c in changes) > _MOST_RESIZINGS
     parts = [c.garbage + (0 if is_steady or goes_on else c.replaced) for c in changes]
     excused = sum(map(abs, parts))
@@ -36,8 +42,10 @@ def applies(log: PhaseLog, side: str, shape: Shape, budget: float, is_over: bool
     steps = sum(change.steps[1] - change.steps[0] for change in changes)
     if kept > budget * steps + _WEIGHING_ERROR * excused:
         return False
-    if log.trainings > 1 and not (is_over or is_steady):
-        return True  # It was in doubt only because the folds differ.
+    # Folds differ, and each new model finds the allocator's free space in other pieces.
+    follows_the_folds = not is_over or (shape is not live and log.trainings <= _MOST_FOLDS)
+    if log.trainings > 1 and follows_the_folds and not is_steady:
+        return True
     if excused < max(LEAST_GAIN_BYTES, _ACCOUNTS_FOR_SHARE * shape.growth):
         return False
     since = changes[-1].steps[1]

@@ -212,8 +212,7 @@ def _leaked_while_it_ran(shapes: Shapes) -> Iterator[PhaseLeak]:
         if len(part.table[0]) <= FEWEST_SAMPLES + 1:
             continue
         judgement, spec, own = decide(part, shapes.settings)
-        is_live = spec in own.live_signals
-        if judgement is Judgement.OVER and is_live and own[spec].steady:
+        if judgement is Judgement.OVER and spec not in s.HANDLES and own[spec].steady:
             gained = own[spec].y[-1] - own[spec].y[1]
             if gained < LEAST_GAIN_BYTES:
                 continue

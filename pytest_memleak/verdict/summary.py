@@ -11,7 +11,7 @@ from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
 from . import coverage, excuses, exemptions, forecast, messages
-from .decide import Decision, Shapes
+from .decide import Decision, Shapes, decide
 from .fit import BINS, FEWEST_SAMPLES, thin
 from .rules import Judgement, bounded_growth, stopped_at
 from .shape import Shape
@@ -41,7 +41,10 @@ def rank_result(decision: Decision) -> RankResult:
         return replace(result, verdict="inconclusive", message=messages.inconclusive(decision))
     if claims := exemptions.unproven(shapes.recording.exemptions, shapes.start):
         proven = tuple(one for one in shapes.recording.exemptions if one not in claims)
-        result = figures(Shapes(replace(shapes.recording, exemptions=proven), shapes.settings))
+        without = decide(replace(shapes.recording, exemptions=proven), shapes.settings)
+        if without.judgement is Judgement.UNDER:  # The run has seen the growth end after all.
+            return rank_result(without)
+        result = figures(without.shapes)
         return replace(result, verdict="inconclusive", message=messages.unproven(shapes, claims[0]))
     return _pass(shapes, result)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -90,6 +91,9 @@ def _shortcut(value: Any) -> Callable[[], Any] | None:
         with suppressed(TypeError):
             return weakref.ref(value)
         return None
+    module = sys.modules.get(str(value.f_globals.get("__name__")))
+    if value.f_code.co_name == "<module>" and objects.attributes(module) is value.f_globals:
+        return weakref.ref(module)  # It has the same variables, and outlasts the frame.
     # A frame that waits for its next turn is on no stack, but its generator still has it.
     if value.f_code.co_flags & _CAN_BE_SUSPENDED:
         for owner in objects_but_tuples():

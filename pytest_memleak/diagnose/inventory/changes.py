@@ -1,6 +1,6 @@
 """Compares two inventories: which objects have gained, and which were only given new values."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,7 @@ class Wording:
 
     root: Path
     allow: tuple[str, ...]
-    traced: Mapping[str, Place]  # the lines that were seen to feed holders, by their names
+    lines: dict[str, Place]  # the lines that are known to feed holders, by their names
 
 
 class Comparison:
@@ -95,9 +95,12 @@ class Comparison:
 
     def _gain(self, old: Entry, new: Entry, gained: float) -> HolderGain:
         cause, module = _cause(old, new), new.holder.location.module
-        place = self._wording.traced.get(new.name)
+        place = self._wording.lines.get(new.name)
         if not place and new.assignment is Assignment.EXTENDED:
             place = new.assigned_at
+        place = place or syntax_search.running_line_that_feeds(new.name)
+        if place:  # Its loop may have ended by the next inventory.
+            self._wording.lines[new.name] = place
         place = place or syntax_search.line_that_feeds(new.name, module)
         holds = f"`{new.name}` {_contents(cause, new)}, and weighs {text.size(new.bytes)}"
         limit = new.capacity or (place and syntax_search.length_limit(new.name, place[0]))
