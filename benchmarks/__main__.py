@@ -9,6 +9,7 @@ from . import common
 NAMES = (
     "overhead",
     "command",
+    "whole_job",
     "accuracy",
     "margins",
     "clean",

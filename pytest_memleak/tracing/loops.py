@@ -54,7 +54,7 @@ class Positions:
 
     def __init__(self) -> None:
         self._by_stack: dict[int, Position] = {}
-        self._loop_lines: dict[Place, tuple[int, ...]] = {}
+        self._loop_lines: dict[tuple[Place, str], tuple[int, ...]] = {}  # by line and function
 
     def of(self, frame: FrameType) -> Position:
         stack, outer = 0, frame
@@ -76,10 +76,10 @@ class Positions:
         loops, callers = list[Loop](), 0
         for outer in reversed(steering):
             file, line = place = _place(outer)
-            if place not in self._loop_lines:
-                self._loop_lines[place] = tuple(loop.lineno for loop in _running_loops(outer))
+            if (key := (place, outer.f_code.co_name)) not in self._loop_lines:
+                self._loop_lines[key] = tuple(loop.lineno for loop in _running_loops(outer))
             is_the_users = ownership.is_user_file(file)
-            loops += (Loop((file, at), callers, is_the_users) for at in self._loop_lines[place])
+            loops += (Loop((file, at), callers, is_the_users) for at in self._loop_lines[key])
             callers = hash((callers, file, line))
         return Position(
             tuple(loops),

@@ -1,0 +1,66 @@
+"""Kinds of growth: `growth.py KIND STEPS`, or `growth.py KIND until MB` to print where that is."""
+
+import ctypes
+import itertools
+import os
+import sys
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+kind, length = sys.argv[1:3]
+torch.set_num_threads(1)
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+top, kept = psutil.Process(), []
+wide = kind == "fragmentation"
+model = nn.Sequential(nn.Linear(64, 1024 if wide else 8), nn.Linear(1024 if wide else 8, 512))
+optimizer = torch.optim.Adam(model.parameters())
+replay = np.zeros((40_000, 250_000), np.uint8) if kind == "buffer" else None
+
+
+class Samples(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True:
+            if kind == "workers":
+                kept.append(torch.ones(75_000))
+            yield torch.ones(16, 64)
+
+
+def grow(step, output):
+    if kind in ("tensors", "ranks"):
+        kept.append(torch.ones(75_000))
+    elif kind == "fragmentation":
+        kept.append(output.detach())
+    elif kind == "native":
+        ctypes.memset(libc.malloc(300_000), 1, 300_000)
+    elif kind == "buffer":
+        replay[step] = 1
+    elif kind == "ever-larger":
+        kept.append(torch.ones(50 * step))
+    elif kind == "validation" and step % 250 == 249:
+        with torch.no_grad():
+            for _ in range(50):
+                kept.append(model(torch.ones(800, 64)))
+
+
+def resident():
+    return sum(one.memory_full_info().pss for one in (top, *top.children(recursive=True)))
+
+
+is_first = kind != "ranks" or all(os.fork() for _ in range(2))
+loader = torch.utils.data.DataLoader(Samples(), None, num_workers=2 * (kind == "workers"))
+steps = itertools.count() if length == "until" else range(int(length))
+for step, batch in zip(steps, loader, strict=False):
+    optimizer.zero_grad()
+    output = model(batch)
+    output.square().mean().backward()
+    optimizer.step()
+    grow(step, output)
+    if length == "until" and step % 50 == 0 and resident() > int(sys.argv[3]) * 1e6:
+        print(step, flush=True)
+        break
+while is_first and kind == "ranks" and top.children():
+    os.wait()

@@ -1,0 +1,92 @@
+"""The parts of an inventory that need no job: garbage, loops, and a notebook's cells."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from harness import SUITES
+
+from pytest_memleak.diagnose import objects, syntax_search
+from pytest_memleak.diagnose.inventory import unreachable
+from pytest_memleak.tracing import loops
+from pytest_memleak.tracing.loops import Assignment, Positions
+
+
+class Node:
+    pass
+
+
+def test_garbage_is_weighed_and_not_collected():
+    in_use, shared = Node(), torch.ones(5_000_000)
+    in_use.itself, in_use.data = in_use, bytes(30_000_000)
+    gc.collect()
+    with objects.undisturbed():
+        node = Node()
+        node.parts = (node, bytearray(4_000_000), torch.ones(1_000_000), shared[:9], in_use.data)
+        is_alive = weakref.ref(node)
+        del node
+        assert unreachable.weigh("cpu").bytes == pytest.approx(8_000_000, rel=0.02)
+        assert is_alive()
+
+
+def test_a_loop_is_known_by_its_line_and_its_callers():
+    positions = Positions()
+
+    def evaluate():
+        return [positions.of(sys._getframe()).loops for _ in range(2)]
+
+    for _ in range(1):
+        first = evaluate()
+        second = evaluate()
+    assert first[0] == first[1]
+    assert first[0][:-1] == second[0][:-1] and first[0][-1] != second[0][-1]
+    assert len(first[0]) == len(positions.of(sys._getframe()).loops) + 2
+
+
+def test_what_a_loop_does_with_its_variables():
+    total, model = 0, None
+    for batch in range(1):
+        batch = batch + 1
+        total = total + batch
+        assignments = loops.assignments(sys._getframe())
+    found = {name: kind for name, (kind, _) in assignments.items()}
+    assert (found["batch"], found["total"]) == (Assignment.REMADE, Assignment.EXTENDED)
+    assert (found["model"], model) == (Assignment.OTHER, None)
+
+
+@pytest.mark.parametrize(
+    ("code", "limit"),
+    [
+        ("del kept[:-5]", 5),
+        ("self.kept = self.kept[-3:]", 3),
+        ("MOST = 4\nif len(kept) > MOST:\n    kept.pop(0)", 4),
+        ("if len(kept) > 4:\n    print(kept)", None),
+        ("del other[:-5]", None),
+    ],
+)
+def test_a_length_that_the_code_keeps_to(tmp_path, code, limit):
+    (tmp_path / "job.py").write_text(code)
+    assert syntax_search.length_limit("self.kept", str(tmp_path / "job.py")) == limit
+
+
+CELLS = """
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+for cell in (
+    "import pytest_memleak; kept = []",
+    "def step():\\n    kept.append(bytes(20_000))",
+    "print(pytest_memleak.measure(step, max_steps=300))",
+):
+    shell.run_cell(cell, store_history=True).raise_error()
+"""
+
+
+def test_a_leak_in_a_notebook_names_its_cell(tmp_path):
+    pytest.importorskip("IPython")
+    env = os.environ | {"IPYTHONDIR": str(tmp_path), "PYTHONPATH": str(SUITES.parents[1])}
+    said = subprocess.check_output([sys.executable, "-c", CELLS], text=True, env=env)
+    assert "Cell In[2]:2   kept.append(bytes(20_000))" in said
