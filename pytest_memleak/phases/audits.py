@@ -10,6 +10,9 @@ _FIRST_STEPS = 4  # of a run, which build gradients, optimizer state and caches
 _PROMPT_AUDITS, _LATER_BY = 8, 1.25
 # It also waits for this share of what the earlier ones have seen gained.
 _FURTHER_GAIN = 0.2
+# Growth that goes on at its last pace, within this factor, tells little that is new. So the share is
+# this large then: for growth that was kept, and for garbage or larger values.
+_SAME_PACE, _FURTHER_GAIN_IF_KEPT, _FURTHER_GAIN_IF_EXCUSED = 1.5, 4.0, 0.6
 _MOST_CHANGES = 64
 # An array may be filling if this much is allocated but not resident, and this much has become so.
 _UNTOUCHED_BYTES, _NEWLY_RESIDENT_BYTES = 64_000_000, 4_000_000
@@ -36,7 +39,8 @@ class DuringSteps:
         for side in SIDES:
             level, last = levels.on(side), self._last.get(side)
             lowest = self._lowest[side] = min(self._lowest.get(side, level), level)
-            least = max(LEAST_GAIN_BYTES, _FURTHER_GAIN * (lowest - self._first.on(side)))
+            share = self._further_gain(last, level, step) if last else _FURTHER_GAIN
+            least = max(LEAST_GAIN_BYTES, share * (lowest - self._first.on(side)))
             is_early = self._audits < _PROMPT_AUDITS or not last or step >= _LATER_BY * last.step
             if is_early and (level - lowest >= least or (side == "host" and self._fills(levels))):
                 found.append(self._audit(side, levels, step))
@@ -48,6 +52,17 @@ class DuringSteps:
             changes = self._log.changes_on(side)
             if changes and changes[-1].holders and levels.on(side) - last.level >= LEAST_GAIN_BYTES:
                 self._audit(side, levels, step)
+
+    def _further_gain(self, last: Audit, level: int, step: int) -> float:
+        changes = self._log.changes_on(last.side)[-2:]
+        if len(changes) <= 1 or last.trainings != self._log.trainings:
+            return _FURTHER_GAIN
+        paces = [change.gain / max(change.steps[1] - change.steps[0], 1) for change in changes]
+        paces.append((level - last.level) / max(step - last.step, 1))
+        if max(paces) > _SAME_PACE * min(paces):
+            return _FURTHER_GAIN
+        is_kept = all(change.kept > change.gain / 2 for change in changes)
+        return _FURTHER_GAIN_IF_KEPT if is_kept else _FURTHER_GAIN_IF_EXCUSED
 
     def _fills(self, levels: Levels) -> bool:
         assert self._first
