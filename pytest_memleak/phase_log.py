@@ -4,6 +4,7 @@ A *phase* is a loop of the job, and a *run* is one pass through that loop from i
 An *inventory* lists the heavy objects that the user's code can reach at one moment.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -91,6 +92,10 @@ class Run:
     def gain(self, side: str) -> int:
         return (self.exit or self.latest).on(side) - self.entry.on(side)
 
+    def left_at(self, later: "Run", side: str) -> int:
+        """Returns how much of its gain was still there when a later run began."""
+        return min(self.gain(side), max(later.entry.on(side) - self.entry.on(side), 0))
+
     def gain_in_the_loop(self, side: str) -> int:
         return self.latest.on(side) - self.entry.on(side)
 
@@ -113,7 +118,10 @@ class PhaseRecord:
     recent: list[Run] = field(default_factory=list)  # its last few runs
 
     def kept(self, side: str) -> int:
-        return self.kept_before.on(side) + sum(run.gain(side) for run in self.recent)
+        """Returns the bytes that its runs have gained, and that were not freed before the next."""
+        left = sum(run.left_at(later, side) for run, later in itertools.pairwise(self.recent))
+        last = self.recent[-1].gain(side) if self.recent else 0
+        return max(self.kept_before.on(side) + left + last, 0)
 
 
 @dataclass

@@ -153,6 +153,7 @@ class Explanation:
     remarks: tuple[str, ...] = ()  # what was ruled out or went wrong
     is_current: bool = False  # It explains the growth that goes on now.
     within_epoch: bool = False  # It explains memory that is freed again at each epoch's end.
+    bounded_at: float | None = None  # the bytes at which the growth would end, if all of it would
 
 
 @dataclass(frozen=True)

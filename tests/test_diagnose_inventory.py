@@ -20,6 +20,15 @@ class Node:
     pass
 
 
+def test_weighing_garbage_keeps_nothing_alive():
+    node = Node()
+    alive = weakref.ref(node)
+    with objects.undisturbed():
+        unreachable.weigh("cpu")
+        del node
+        assert alive() is None
+
+
 def test_garbage_is_weighed_and_not_collected():
     in_use, shared = Node(), torch.ones(5_000_000)
     in_use.itself, in_use.data = in_use, bytes(30_000_000)

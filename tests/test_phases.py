@@ -25,9 +25,15 @@ HEALTHY = {
     "folds_leave_garbage": "",
     "trials_get_wider": "larger values",
     "batches_get_larger": "larger values",
+    "images_from_workers_get_larger": "larger values",
+    "results_are_dropped_before_each_validation": "",
+    "results_are_joined": "",
     "a_teacher_is_part_of_the_step": "",
 }
-OTHERS = ("five_validations_keep_theirs", "validation_leaks_natively", "a_buffer_fills")
+OTHERS = (
+    *("five_validations_keep_theirs", "validation_leaks_natively"),
+    *("a_buffer_fills", "a_deque_will_not_fit"),
+)
 # A command takes seconds to import torch, so by default only these jobs also run as one.
 AS_A_COMMAND = ("results_are_kept_after_the_loop", "trials_are_kept", "folds_leave_garbage")
 
@@ -116,6 +122,10 @@ def test_a_buffer_that_will_not_fit_is_named(result, name):
     assert places(result) == [("replay", marked_line(SCRIPT, name))]
     room = 3000 - result["peak_host_mb"]
     assert result["forecast"]["steps_left"] == pytest.approx(room / 0.05, rel=0.2)
+
+
+def test_a_bound_that_will_not_fit_is_no_leak(suite):
+    suite["job[a_deque_will_not_fit]"].assert_failed("over_peak", "`replay` has a bound.* 50.* GB")
 
 
 def test_folds_and_calls_within_a_step_are_told_apart(suite):

@@ -16,7 +16,7 @@ from ..compat.import_hook import after_import
 from ..compat.torch_private import loaded
 from ..steps import instrument
 from ..steps.marks import StepMarks
-from ..support.debug import suppressed
+from ..support.debug import log_suppressed, suppressed
 from ..support.errors import from_a_signal_handler
 from ..support.unpatched import io, os, read_bytes
 from . import faults
@@ -139,6 +139,8 @@ class WatchedProcess:
             return
         try:
             action(*arguments)
+        except MemoryError as error:  # The job is about to meet it too, and that we must see.
+            log_suppressed(error)
         except Exception as error:
             if from_a_signal_handler(error):
                 raise

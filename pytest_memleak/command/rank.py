@@ -109,6 +109,7 @@ class WatchedRank:
         """Takes back all that it has measured, as when an optimizer takes its first step."""
         self._measurement.close()
         self._journal.discard()
+        del self._measurement  # It refers back to us, so its table would be freed in a later step.
 
     def exit(self) -> None:
         error = uncaught_error()

@@ -36,6 +36,7 @@ def explanation(diagnosis: Diagnosis, root: Path, rank: int) -> Explanation:
         tuple(remarks),
         is_current=not diagnosis.clues.paused,
         within_epoch=diagnosis.leak.within_epoch,
+        bounded_at=_bounded_at(diagnosis),
     )
 
 
@@ -76,6 +77,16 @@ def _finding(cause: Cause, diagnosis: Diagnosis, root: Path, rank: int) -> Findi
         share=_share(cause, leak),
         rank=rank,
     )
+
+
+def _bounded_at(diagnosis: Diagnosis) -> float | None:
+    size = 0.0
+    for cause in diagnosis.causes:
+        bound = cause.bound if isinstance(cause, HeldGrowth) else None
+        if not bound or bound.frees_memory is False or cause.holder in diagnosis.terms.overran:
+            return None
+        size += bound.size
+    return size or None
 
 
 def _share(cause: Cause, leak: Leak) -> float | None:

@@ -13,6 +13,7 @@ from ..diagnose.inventory import changes, entries, unreachable
 from ..diagnose.inventory.entries import Entry, Inventory
 from ..diagnose.inventory.unreachable import Garbage
 from ..phase_log import LEAST_GAIN_BYTES, Change, FillingBuffer, HolderGain, Levels
+from ..probes import limits
 from ..probes.collector import collector_on
 from ..probes.levels import LevelReader
 from ..probes.probe_set import ProbeSet
@@ -25,6 +26,7 @@ from ..tracing.ownership import Place
 
 # Inventories may take `diagnose_seconds`, and then this share of the job's time.
 _TIME_SHARE = 0.002
+_WALK_BYTES = 200_000_000  # With less free memory, our own walk could be what kills the job.
 # Once garbage has been under this share of a gain, only one this many times as large is weighed.
 _GARBAGE_SHARE, _LARGER_THAN_IN_VAIN = 0.1, 3
 # Python collects its oldest objects once they have grown by this share.
@@ -68,8 +70,9 @@ class Auditor:
     def audit(
         self, side: str, level: int, step: int, trainings: int, earlier: Audit | None
     ) -> tuple[Audit, Change | None] | None:
-        """Returns an audit and the change since the `earlier` one, or None if time has run out."""
-        if not (diagnosis := self._diagnosis(side)):
+        """Returns an audit and the change since `earlier`, or None without time or room."""
+        diagnosis = self._diagnosis(side)
+        if not diagnosis or limits.host_room().free < _WALK_BYTES:
             return None
         self._collector_is_on = collector_on()  # It is off during the walk.
         with self._at_our_cost(), suppressed(OutOfBudget), objects.undisturbed():

@@ -10,9 +10,11 @@ _FIRST_STEPS = 4  # of a run, which build gradients, optimizer state and caches
 _PROMPT_AUDITS, _LATER_BY = 8, 1.25
 # It also waits for this share of what the earlier ones have seen gained.
 _FURTHER_GAIN = 0.2
-# Growth that goes on at its last pace, within this factor, tells little that is new. So the share is
-# this large then: for growth that was kept, and for garbage or larger values.
+# Growth that goes on at its last pace, within this factor, tells little that is new. So the share
+# is this large then: for growth that was kept, and for garbage or larger values.
 _SAME_PACE, _FURTHER_GAIN_IF_KEPT, _FURTHER_GAIN_IF_EXCUSED = 1.5, 4.0, 0.6
+# Once a run beside the training has its holders, they are counted again only after this much more.
+_FURTHER_BYTES_OF_A_RUN = 50_000_000
 _MOST_CHANGES = 64
 # An array may be filling if this much is allocated but not resident, and this much has become so.
 _UNTOUCHED_BYTES, _NEWLY_RESIDENT_BYTES = 64_000_000, 4_000_000
@@ -116,7 +118,7 @@ class BesideTraining:
             return
         before = self._record.recent[-2]
         for side in SIDES:
-            left = min(before.gain(side), levels.on(side) - before.entry.on(side))
+            left = before.left_at(self._record.recent[-1], side)
             if left >= LEAST_GAIN_BYTES and self._record.runs >= self._next_run:
                 self._left_over[side] = left
                 self._audit(auditor, side, levels, step, trainings)
@@ -131,7 +133,9 @@ class BesideTraining:
         # A phase that frees what it collects is audited in its first run alone.
         for side in SIDES if self._record.runs == 1 else self._left_over:
             gained = self._audited[side] - run.entry.on(side)
-            least = max(LEAST_GAIN_BYTES, _FURTHER_GAIN * gained if side in run.changes else 0)
+            least = LEAST_GAIN_BYTES
+            if side in run.changes or side in self._left_over:
+                least = max(_FURTHER_GAIN * gained, _FURTHER_BYTES_OF_A_RUN)
             if levels.on(side) - self._audited[side] >= least and run.steps > _FIRST_STEPS:
                 is_the_first = side not in self._first
                 self._audit(auditor, side, levels, step, trainings)

@@ -151,6 +151,8 @@ class PhaseTracker:
         number = self._loop_numbers.setdefault(position.loops, len(self._loop_numbers))
         training = self._training
         if not training or optimizer != self._optimizer or training.record.loop != number:
+            if training and training is self._current and not training.record.recent[-1].steps:
+                training.record.runs -= 1  # The call that began this run was the next fold's.
             training = self._training = self._training_phase(number, position, optimizer)
             self.log.trainings += optimizer != self._optimizer or is_the_first
             if training is not self._current or not self._is_too_frequent(training):
@@ -302,9 +304,8 @@ class PhaseTracker:
 def _begin_a_run(record: PhaseRecord, run: Run) -> None:
     if len(record.recent) == _RECENT_RUNS:
         oldest, kept = record.recent.pop(0), record.kept_before
-        record.kept_before = Levels(
-            kept.host + oldest.gain("host"), kept.cuda + oldest.gain("cuda")
-        )
+        host, cuda = (kept.on(side) + oldest.left_at(record.recent[0], side) for side in SIDES)
+        record.kept_before = Levels(host, cuda)
     record.recent.append(run)
     if len(record.spans) == _MOST_SPANS:
         del record.spans[1:-1:2]

@@ -160,15 +160,16 @@ def _writable_files() -> Iterator[tuple[_FileKey, int]]:
 
 
 def _walk(top: str) -> Iterator[tuple[str, os.stat_result]]:
-    def entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        with suppressed(OSError):
-            for name in os.listdir(folder):
-                with suppressed(OSError):
-                    yield (path := f"{folder}/{name}"), (info := os.lstat(path))
-                    if stat.S_ISDIR(info.st_mode):
-                        yield from entries(path)
+    return itertools.islice(_entries(top), _MOST_ENTRIES)
 
-    return itertools.islice(entries(top), _MOST_ENTRIES)
+
+def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    with suppressed(OSError):
+        for name in os.listdir(folder):
+            with suppressed(OSError):
+                yield (path := f"{folder}/{name}"), (info := os.lstat(path))
+                if stat.S_ISDIR(info.st_mode):
+                    yield from _entries(path)
 
 
 def _bytes_in(found: Iterable[tuple[str, os.stat_result]]) -> int:

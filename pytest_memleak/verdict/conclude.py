@@ -32,7 +32,7 @@ def conclude(
     says that the process did not end in order, so that a few steps may be all there is to judge.
     """
     decision = final_decision(recording, settings, died)
-    report = _beyond_the_trend(_of_the_trend(decision, baseline), decision)
+    report = _beyond_the_trend(_of_the_trend(decision, baseline), decision, died)
     if recording.out_of_memory:
         report = out_of_memory.explain(recording.out_of_memory, decision, report)
     result = report.result
@@ -63,11 +63,13 @@ def _of_the_trend(decision: Decision, baseline: RankResult | None) -> RankReport
     return report
 
 
-def _beyond_the_trend(report: RankReport, decision: Decision) -> RankReport:
+def _beyond_the_trend(report: RankReport, decision: Decision, died: bool) -> RankReport:
     """Judges the phases of a watched job, and the limit of its machine."""
     result, shapes = report.result, decision.shapes
     leak = phase_rules.first_leak(shapes)
     if result.verdict == "leak":
+        if over := host_limit.bound_will_not_fit(result, shapes, decision.signal):
+            return replace(report, result=over)
         if leak and leak.rate and not leak.is_in_doubt:  # It says in which phase the growth is.
             result = replace(result, message=f"{result.message}\n  {leak.lines[0]}")
         findings = report.findings or (leak.findings if leak else ())
@@ -88,7 +90,7 @@ def _beyond_the_trend(report: RankReport, decision: Decision) -> RankReport:
         return replace(report, result=over)
     if buffer := host_limit.buffer_will_not_fit(unjudged, shapes):
         return replace(report, result=buffer[0], findings=buffer[1])
-    notes = (*phase_report.notes_on_a_pass(shapes), *result.notes)
+    notes = (*(() if died else phase_report.notes_on_a_pass(shapes)), *result.notes)
     return replace(report, result=replace(result, notes=notes))
 
 

@@ -326,7 +326,12 @@ def _is_excused(shapes: Shapes, spec: SignalSpec, judgement: Judgement) -> bool:
     if recording.ending is Ending.LENGTH and stopped_at(live, budget):
         return spec.exact or not shapes[spec].above_its_high(shapes.x[-2]) > NOISY_SUSPECT_BYTES
     side, is_over = "host" if spec.device is None else "cuda", judgement is not Judgement.OPEN
-    return excuses.applies(recording.phases, side, shapes[spec], live, budget, is_over)
+    log, shape = recording.phases, shapes[spec]
+    if spec == s.RESIDENT and shapes.fragmented and excuses.is_freed_by_a_phase(log, shape):
+        return True
+    has_workers = side == "host" and s.PROCESSES in shapes
+    workers = int(shapes[s.PROCESSES].y.max()) if has_workers else 0
+    return excuses.applies(log, side, shape, live, budget, is_over, workers)
 
 
 def _judge(shapes: Shapes, spec: SignalSpec, ending: Ending) -> Judgement:

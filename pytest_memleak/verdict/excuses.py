@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..phase_log import LEAST_GAIN_BYTES, Change, PhaseLog
+from ..phase_log import LEAST_GAIN_BYTES, TRAIN, Change, PhaseLog
 from ..result import SIDES, RankResult
 from ..settings import Settings
 from ..support import text
@@ -21,10 +21,20 @@ _WEIGHING_ERROR = 0.15  # of an inventory, as a share of what it weighs
 _ACCOUNTS_FOR_SHARE = 0.25
 _MOST_FOLDS = 12  # Resident memory that rises with more of them than this will go on.
 _MOST_RESIZINGS = 8  # Values that grow more often than this within one training will go on.
+_BATCHES_OF_A_WORKER = 4  # It prefetches two, and has the samples and the copy of a third.
+# After a phase has freed its results, malloc may keep this many times their size for the next run.
+_HOLES_OF_A_PHASE = 3
+
+
+def is_freed_by_a_phase(log: PhaseLog, resident: Shape) -> bool:
+    """Returns True if a rise of free heap is no more than the results of a phase leave behind."""
+    runs = [run for phase in log.phases if phase.kind != TRAIN for run in phase.recent]
+    largest = max((run.gain_in_the_loop("host") for run in runs), default=0)
+    return bool(resident.growth <= _HOLES_OF_A_PHASE * largest)
 
 
 def applies(
-    log: PhaseLog, side: str, shape: Shape, live: Shape, budget: float, is_over: bool
+    log: PhaseLog, side: str, shape: Shape, live: Shape, budget: float, is_over: bool, workers: int
 ) -> bool:
     """Returns True if the job has kept no more than its budget, though `shape` says otherwise.
 
@@ -36,7 +46,8 @@ def applies(
     window = shape.x >= shape.start
     is_steady = Moves.of(live.x[window], live.y[window]).pace > budget
     goes_on = log.trainings <= 1 and sum(c.replaced > 0 for c in changes) > _MOST_RESIZINGS
-    parts = [c.garbage + (0 if is_steady or goes_on else c.replaced) for c in changes]
+    copies = 0 if is_steady or goes_on else 1 + _BATCHES_OF_A_WORKER * workers
+    parts = [c.garbage + c.replaced * copies for c in changes]
     excused = sum(map(abs, parts))
     kept = sum(change.gain for change in changes) - sum(parts)
     steps = sum(change.steps[1] - change.steps[0] for change in changes)

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from .. import signals as s
+from ..recording import Loop
 from ..result import Finding, RankResult
 from ..settings import MB
+from ..signals import SignalSpec
 from ..support import text
 from ..support.keywords import named
 from . import forecast, messages
@@ -28,6 +30,24 @@ def exceeded(result: RankResult, shapes: Shapes) -> RankResult | None:
     if result.breakdown_mb and result.peak_cuda_mb is None:
         lines += [f"Rank {result.rank} peaks at {text.size(own)}.", messages.breakdown(result)]
     return replace(result, verdict="over_peak", confirmed=True, message="\n  ".join(lines))
+
+
+def bound_will_not_fit(result: RankResult, shapes: Shapes, spec: SignalSpec) -> RankResult | None:
+    """Returns `over_peak` for a watched job whose growth has a bound, but one above its limit."""
+    explanation, room = shapes.recording.explanation, shapes.room(spec)
+    size = explanation.bounded_at if explanation.is_current else None
+    if shapes.recording.setup.loop is not Loop.THEIRS or size is None:
+        return None
+    if size - (shapes[spec].y[-1] - shapes[spec].y[1]) <= room.free:
+        return None
+    holders = " and ".join(f"`{one.holder}`" for one in explanation.findings if one.holder)
+    lines = [
+        f"{'Host' if spec.device is None else 'CUDA'} memory on rank {result.rank} will not fit. "
+        f"The growth of {holders} has a bound, but at about {text.size(size)}.",
+        f"It grows {text.rate(shapes.rate(spec))}, and {text.size(max(room.free, 0))} is free.",
+        *forecast.sentences(result, shapes, spec),
+    ]
+    return replace(result, verdict="over_peak", message="\n  ".join(lines))
 
 
 def buffer_will_not_fit(

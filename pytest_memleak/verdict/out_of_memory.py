@@ -39,12 +39,10 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
         or _fragmentation(failure)
         or _does_not_fit(failure, decision, result)
     )
-    when = f"step {failure.step:,}"
-    if beside:
-        when = f"step {beside.recent[-1].steps:,} of {phase_rules.name(beside)}"
-    lines = [f"Rank {result.rank} ran out of {_memory(failure)} in {when}, {cause.because}"]
+    when = post_mortem.during(beside, failure.line) if beside else f"in step {failure.step:,}"
+    lines = [f"Rank {result.rank} ran out of {_memory(failure)} {when}, {cause.because}"]
     if line := failure.line:
-        during = f", during {phase_rules.name(phase)}" if phase and not beside else ""
+        during = f", {post_mortem.during(phase, line)}" if phase and not beside else ""
         lines.append(text.printable(f"It was running {line} ({line.source}){during}."))
     lines += cause.lines
     leaks = result.verdict == "leak"
@@ -91,7 +89,10 @@ def _growth_in_a_phase(failure: OutOfMemory, phase: PhaseRecord) -> Cause | None
     grown = run.gain_in_the_loop(side)
     if not phase_rules.grows_all_along(run, side) or grown < max(failure.request or 0, MB) / 2:
         return None
-    so_far = f"It had gained {text.size(grown)} in that loop, {text.rate(grown / run.steps)}."
+    so_far = (
+        f"It had gained {text.size(grown)} in {text.plural(run.steps, 'step')} of that loop, "
+        f"{text.rate(grown / run.steps)}."
+    )
     return Cause("growth", "because of growth.", [f"{so_far} {_request(failure)} failed."])
 
 
@@ -166,7 +167,8 @@ def _does_not_fit(failure: OutOfMemory, decision: Decision, result: RankResult) 
     elif not failure.on_cuda:
         room = recording.totals.host_room
         failed += f" while {text.size(room.free)} was free, of {text.size(room.limit)}"
-    if decision.leaks:
+    phase = recording.phases.last_phase
+    if decision.leaks or (phase and phase_rules.grows_all_along(phase.recent[-1], _side(failure))):
         because, trend = "because it doesn't fit.", "Growth does not account for it"
     else:
         because = "because it doesn't fit. This is no leak."

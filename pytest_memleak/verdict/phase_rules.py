@@ -119,7 +119,7 @@ def _kept_at_each_run(shapes: Shapes) -> Iterator[PhaseLeak]:
         # The last run may have been cut off, or have had no inventory.
         for last in range(len(phase.recent) - 1, 0, -1):
             earlier, run = phase.recent[last - 1 : last + 1]
-            left = min(earlier.gain(side), run.entry.on(side) - earlier.entry.on(side))
+            left = earlier.left_at(run, side)
             if left < LEAST_GAIN_BYTES:
                 break
             if leak := _second_gain(shapes, phase, side, left, earlier, run):
@@ -151,7 +151,9 @@ def _second_gain(
             return None
         if not _is_over_the_budget(shapes, side, gain, run.steps):
             return None
-    gain = max(gain, min(left, gain * earlier.steps / max(run.steps, 1)))
+    # The last inventory may have come before the run's end, and the run may have been cut off.
+    whole = max(run.gain(side) / max(change.gain, gain), 1) * earlier.steps / max(run.steps, 1)
+    gain = max(gain, min(left, gain * whole))
     rate = gain / max(run.first_step - earlier.first_step, 1)
     lines = [
         f"{_subject(shapes, side)} grows by about {text.size(gain)} each time that {name(phase)} "

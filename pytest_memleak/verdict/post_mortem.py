@@ -34,11 +34,17 @@ def is_beside_the_steps(phase: PhaseRecord) -> bool:
     return phase.kind != TRAIN and run is not None and run.last_step == run.first_step
 
 
+def during(phase: PhaseRecord, running: SourceLine | None) -> str:
+    """Says when something happened. Only a phase's own line shows that its loop had not ended."""
+    is_in_it = running is not None and phase.line is not None and running[:2] == phase.line[:2]
+    return f"during {'' if is_in_it else 'or after '}{phase_rules.name(phase)}"
+
+
 def sentences(death: Death, recording: Recording | None, limit: int | None) -> Iterator[str]:
     """Yields what happened, where, how memory had moved, and the cause as far as it is shown."""
     how = "was killed for memory" if death.is_for_memory else death.how
     phase = recording.phases.last_phase if recording else None
-    yield f"{death.who} {how}{f', during {phase_rules.name(phase)}' if phase else ''}."
+    yield f"{death.who} {how}{f', {during(phase, death.line)}' if phase else ''}."
     yield from last_seen(recording, death.track, death.line)
     if death.is_for_memory:
         of_limit = f" The limit was {text.size(limit)}." if limit else ""
@@ -93,7 +99,14 @@ def holders_of_the_growth(recording: Recording, side: str) -> tuple[Finding, ...
         change = phase.recent[-1].changes.get(side)
         is_growing = phase_rules.grows_all_along(phase.recent[-1], side)
         holders = change.holders if change and is_growing else ()
-        return tuple(replace(one.finding, rank=recording.setup.rank) for one in holders)
+        return tuple(
+            replace(
+                one.finding,
+                holds=f"{one.finding.holds}, when it was last counted",
+                rank=recording.setup.rank,
+            )
+            for one in holders
+        )
     return recording.explanation.findings if recording.explanation.is_current else ()
 
 

@@ -282,6 +282,39 @@ def batches_get_larger():
         train(model, optimizer, 100, rows)
 
 
+def results_are_dropped_before_each_validation():
+    model, optimizer = parts()
+    for _ in range(3):
+        train(model, optimizer, 80)
+        outputs = []
+        with torch.no_grad():
+            for _ in range(40):
+                outputs.append(model(torch.ones(64, 16)))
+
+
+def results_are_joined():
+    model, optimizer = parts(4096)
+    for _ in range(5):
+        train(model, optimizer, 80)
+        joined = torch.cat(predict(model, 25))
+    return joined
+
+
+def images_from_workers_get_larger():
+    model, optimizer = parts()
+    for size in (64, 128, 192, 256):
+        images = torch.ones(1).expand(16 * 80, 3, size, size)
+        for _batch in torch.utils.data.DataLoader(images, batch_size=16, num_workers=2):
+            train(model, optimizer, 1)
+
+
+def a_deque_will_not_fit():
+    (model, optimizer), replay = parts(), collections.deque(maxlen=1_000_000)
+    for _ in range(400):
+        replay.append(np.ones(50_000, np.uint8))
+        train(model, optimizer, 1)
+
+
 def a_teacher_is_part_of_the_step():
     (model, optimizer), teacher = parts(), nn.Linear(16, 2000).eval()
     for _ in range(300):

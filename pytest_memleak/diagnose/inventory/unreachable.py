@@ -33,6 +33,13 @@ class Garbage(NamedTuple):
 def weigh(device: str) -> Garbage:
     """Call it inside `objects.undisturbed`. It takes about a second for a million objects."""
     tracked = _tracked_objects()
+    try:
+        return _weigh(tracked, device)
+    finally:
+        tracked.clear()  # It may lead back to itself, and would keep all that it lists alive.
+
+
+def _weigh(tracked: list[Any], device: str) -> Garbage:
     ids = _ids(tracked)
     order = np.argsort(ids)
     index = _Index(ids[order], order)
