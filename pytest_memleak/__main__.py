@@ -54,6 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         help="default: an optimizer step, or else a call of a module",
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the marker")
+    add("--simulate", metavar="GPU", help="such as t4 or 8xa100-80gb; implies --stop")
+    add("--keep-writes", action="store_true", help="keep the files that a simulated job writes")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     running = verbs.add_parser(
         "attach",
@@ -108,10 +110,15 @@ def _run(options: argparse.Namespace) -> int:
     words = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not words:
         raise MemleakError("give the command to watch: pytest-memleak run -- bash train.sh")
-    keywords = parse(pairs(options.set, "--set"))
+    simulate = {} if options.simulate is None else {"simulate": options.simulate}
+    keywords = parse(pairs(options.set, "--set") | simulate)
     refuse_launch_keywords(keywords)
+    settings = merge(keywords)
+    if options.keep_writes and not settings.simulate:
+        raise MemleakError("--keep-writes needs --simulate; a real job's writes are always kept")
     name = options.name or script_name(words)
-    command = Command(words, name, merge(keywords), Path.cwd(), options.stop, options.step)
+    how = options.stop or bool(settings.simulate), options.step
+    command = Command(words, name, settings, Path.cwd(), *how, keeps_writes=options.keep_writes)
     return cli.run(command, options.json, _folder(options), options.baseline)
 
 

@@ -24,7 +24,7 @@ def measure(step: Callable[[], object], **keywords: Any) -> Result:
     is passed on, with a note that gives the step's number.
     """
     layer = parse(keywords)
-    for name in ("ranks", "isolate", "max_peak_host_mb"):
+    for name in ("ranks", "isolate", "max_peak_host_mb", "simulate"):
         if layer.get(name):
             raise MemleakError(f"{name} needs a fresh process, which only the marker can start")
     settings = merge(layer, {"isolate": False})

@@ -231,6 +231,7 @@ class Result:
     forecast: Forecast | None = None  # None if nothing grows
     out_of_memory: MemoryFailure | None = None
     unfinished: Unfinished | None = None  # The job was still running.
+    simulated: str | None = None  # the model of the simulated GPU that it ran on
 
     @property
     def passed(self) -> bool:
@@ -257,6 +258,7 @@ class Result:
             f"{side} memory {text.number(rate)}" for side, rate in sides.items() if rate is not None
         )
         lines = [f"{self.verdict}: {rates} MB per 1,000 steps." if rates else self.verdict]
+        lines[0] += text.simulated(self.simulated)
         if self.step_is:
             lines.append(f"  {text.step_sentence(self.step_is)}")
         return [*lines, *dict.fromkeys(f"  {note}" for rank in self.ranks for note in rank.notes)]

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from .support.debug import suppressed
 from .support.errors import MemleakError
+from .support.gpu_models import GpuChoice
 from .support.keywords import KEYWORDS
 
 MB = 10**6
@@ -22,6 +23,7 @@ FEWEST_STEPS = 4
 DEFAULT_MIN_STEPS = 256
 DEFAULT_MAX_STEPS = 10_000
 PERIODS_COVERED = 3
+_NEED_FRESH_PROCESSES = ("ranks", "simulate")
 
 CHECKS = (
     "allow-unused",
@@ -33,6 +35,7 @@ CHECKS = (
     "foreign-gpu",
     "group-unused",
     "grows-within-epoch",
+    "made-up-values",
     "marker-unused",
     "rank-imbalance",
     "same-batches",
@@ -108,6 +111,10 @@ def _backend(value: object) -> str:
     return _text(value)
 
 
+def _gpu(value: object) -> str:
+    return str(GpuChoice.parse(_text(value)))
+
+
 def _checks(value: object) -> tuple[str, ...]:
     names = [name.replace("_", "-") for name in _words(value)]
     for name in names:
@@ -163,6 +170,7 @@ class Settings:
     compare: Annotated[bool, _flag] = True
     host_limit_mb: Annotated[float | None, partial(_number, zero=False)] = None
     total_steps: Annotated[int | None, partial(_count, least=1, most=_MOST_TOTAL_STEPS)] = None
+    simulate: Annotated[str | None, _gpu] = None
 
     def fails_on(self, check: str) -> bool:
         return check not in self.ignore and not {check, "all"}.isdisjoint(self.fail_on)
@@ -178,6 +186,10 @@ class Settings:
     def budget_on(self, side: str) -> float:
         """Returns the budget of "host" or "cuda" in bytes a step."""
         return (self.host_budget if side == "host" else self.cuda_budget) * MB / 1000
+
+    @property
+    def simulated_model(self) -> str | None:
+        return self.simulate and GpuChoice.parse(self.simulate).model.model
 
     @property
     def has_a_peak_budget(self) -> bool:
@@ -219,8 +231,8 @@ def parse(keywords: Mapping[str, object]) -> dict[str, Any]:
     for bound in ("min_steps", "max_steps"):
         if layer.get("steps") and layer.get(bound):
             raise MemleakError(f"steps fixes the length, so {bound} cannot be set with it")
-    if layer.get("ranks") and layer.get("isolate") is False:
-        raise MemleakError("ranks starts fresh processes, so isolate=False cannot be set with it")
+    for name in filter(layer.get, _NEED_FRESH_PROCESSES) if layer.get("isolate") is False else ():
+        raise MemleakError(f"{name} starts fresh processes, so isolate=False cannot be set with it")
     return layer
 
 
@@ -233,7 +245,7 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
         elif layer.get("min_steps") or layer.get("max_steps"):
             values.update(steps=None)
         values.update(layer)
-    if values.get("ranks"):
+    if any(map(values.get, _NEED_FRESH_PROCESSES)):
         values["isolate"] = True
     settings = Settings(**values)
     for problem in _contradictions(settings):

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from harness import SUITES, run_pytest
 # pytester forgets the modules that a run imports, and torch cannot be imported twice.
 import pytest_memleak.plugin.attempt
 import pytest_memleak.plugin.multirank  # noqa: F401
+from pytest_memleak.simulate.session import Simulation
 
 collect_ignore = ["suites"]
 
@@ -37,3 +39,17 @@ def run_suite(tmp_path_factory, pytestconfig):
         return run_pytest(folder, *arguments, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def on_gpus(tmp_path_factory):
+    """Returns the environment of a process that has GPUs: the real ones, or three simulated ones.
+
+    The process does not know that they are simulated, and their driver is as coarse as a real one.
+    """
+    import torch
+
+    if torch.cuda.is_available():
+        return {}
+    simulation = Simulation(tmp_path_factory.mktemp("simulation") / "gpu", "3xt4")
+    return simulation.environment(os.environ) | {"PYTEST_MEMLEAK_QUIRKS": "whole-pieces"}

@@ -1,5 +1,6 @@
 """Run real pytest in a process of its own, and read back what it decided."""
 
+import importlib.util
 import json
 import os
 import re
@@ -148,6 +149,11 @@ class Watched:
         assert (self.code, self.entry["verdict"]) == (code, verdict), self.stderr
         for pattern in patterns:
             assert re.search(pattern, self.stderr, re.DOTALL), self.stderr
+
+
+needs_a_cuda_build = pytest.mark.skipif(
+    not importlib.util.find_spec("nvidia"), reason="needs a CUDA build of torch"
+)
 
 
 def slow(*values):

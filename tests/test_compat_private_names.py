@@ -106,6 +106,9 @@ def test_tensors():
     before = torch_private.owners_in_cpp(tensor)
     view = tensor[1:]
     assert torch_private.owners_in_cpp(view._base) > before
+    assert (
+        torch_private.owners_of_storage(torch.ones(2)) == 1 < torch_private.owners_of_storage(view)
+    )
     assert torch_private.local_part(torch.eye(3).to_sparse()).tolist() == [1, 1, 1]
 
 

@@ -1,24 +1,38 @@
-"""The tests that need a GPU, or the stand-in for one. docs/cuda.md says how to run them."""
+"""The tests that need a GPU, real or simulated. docs/cuda.md says how to run them."""
 
-import os
 import pickle
 
 import pytest
 import torch
-from harness import SUITES, Watched, marked_line
+from harness import SUITES, Watched, marked_line, needs_a_cuda_build
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
-standin = pytest.mark.skipif("STANDIN_LEDGER" not in os.environ, reason="needs the stand-in")
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+pytestmark = [pytest.mark.cuda, needs_a_cuda_build]
+simulated = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the simulated GPU")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 CHARGED = 10.24  # the allocator rounds 10,000 bytes up to 512
 
 
 @pytest.fixture(scope="module")
-def suite(run_suite):
-    return run_suite("cuda")
+def run_some(run_suite, on_gpus):
+    def run(*arguments, quirk="", **env):
+        quirks = {"PYTEST_MEMLEAK_QUIRKS": f"whole-pieces {quirk}"}
+        return run_suite("cuda", *arguments, env=on_gpus | quirks | env)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def suite(run_some):
+    return run_some()
+
+
+@pytest.fixture
+def watch(tmp_path, on_gpus):
+    def watch(job):
+        (tmp_path / "job.py").write_text(job)
+        return Watched(tmp_path, "--", "python", "job.py", env=on_gpus).wait()
+
+    return watch
 
 
 @pytest.mark.parametrize(
@@ -132,7 +146,7 @@ def test_uneven_steps_end_soon(suite):
     suite["uneven_steps"].assert_failed("error", "Rank 0 stopped while rank 1 went on")
 
 
-@standin
+@simulated
 def test_sampling_neither_waits_nor_makes_a_context(suite):
     suite["sampling_neither_waits_nor_makes_a_context"].assert_passed()
 
@@ -146,43 +160,46 @@ def test_sampling_neither_waits_nor_makes_a_context(suite):
         {"PYTORCH_CUDA_ALLOC_CONF": "pinned_use_cuda_host_register:True"},
         {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         pytest.param({"CUDA_VISIBLE_DEVICES": "1"}, marks=two_gpus),
-        pytest.param({"STANDIN_PINNED": "private"}, marks=standin),
+        pytest.param({"quirk": "private-pinned"}, marks=simulated),
     ],
     ids=lambda env: "=".join(*env.items()),
 )
-def test_other_settings(run_suite, env):
-    suite = run_suite("cuda", "-k", "test_clean or kept_tensor or pinned_memory", env=env)
+@pytest.mark.slow
+def test_other_settings(run_some, env):
+    suite = run_some("-k", "test_clean or kept_tensor or pinned_memory", **env)
     suite["clean"].assert_passed()
     suite["kept_tensor"].assert_failed("leak", "allow='kept'")
     assert suite["kept_tensor"].entry["cuda_mb_per_1k"] == pytest.approx(10.12, rel=0.05)
     assert 16 < suite["pinned_memory"].entry["host_mb_per_1k"] < 22
 
 
-@standin
-@pytest.mark.parametrize("nvml", ["blind", "absent"])
-def test_without_nvml(run_suite, nvml):
+@simulated
+@pytest.mark.parametrize("nvml", ["container", "no-nvml"])
+@pytest.mark.slow
+def test_without_nvml(run_some, nvml):
     chosen = "test_clean or cuda_malloc or noisy_neighbour or kept_tensor"
-    suite = run_suite("cuda", "-k", chosen, env={"STANDIN_NVML": nvml})
+    suite = run_some("-k", chosen, quirk=nvml)
     suite["kept_tensor"].assert_failed("leak")
     for name, checks in (("clean", []), ("noisy_neighbour", ["device-not-measured"])):
         suite[name].assert_passed()
         assert list(suite[name].checks) == checks
-    if nvml == "blind":  # but it shows that nothing else is on the device
+    if nvml == "container":  # but it shows that nothing else is on the device
         suite["cuda_malloc"].assert_failed("leak", "outside torch's allocator")
     else:
         assert "moved by 131 MB" in suite["cuda_malloc"].checks["device-not-measured"]
 
 
-@standin
-def test_no_signal_at_all_is_inconclusive(run_suite):
-    env = {"STANDIN_NVML": "absent", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    suite = run_suite("cuda", "-k", "test_clean", env=env)
+@simulated
+@pytest.mark.slow
+def test_no_signal_at_all_is_inconclusive(run_some):
+    suite = run_some("-k", "test_clean", quirk="no-nvml", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     suite["clean"].assert_failed("inconclusive", "cuda:0")
 
 
-@standin
-def test_a_driver_that_is_too_old(run_suite):
-    suite = run_suite("cuda", "-k", "test_auto and not cast", env={"STANDIN_DRIVER": "old"})
+@simulated
+@pytest.mark.slow
+def test_a_driver_that_is_too_old(run_some):
+    suite = run_some("-k", "test_auto and not cast", quirk="old-driver")
     suite["auto"].assert_passed()
     assert "chose cpu" in suite["auto"].output
 
@@ -199,22 +216,22 @@ for step in range(3000):
 
 
 @pytest.mark.parametrize(("size", "code", "verdict"), [(0, 0, "pass"), (10_000, 1, "leak")])
-def test_a_command(tmp_path, size, code, verdict):
-    (tmp_path / "job.py").write_text(JOB.format(size))
-    job = Watched(tmp_path, "--", "python", "job.py").wait()
+@pytest.mark.slow
+def test_a_command(watch, size, code, verdict):
+    job = watch(JOB.format(size))
     job.assert_ended(code, verdict, "job.py:8" * code)
     assert job.entry["cuda_mb_per_1k"] == pytest.approx(CHARGED * code, abs=0.2)
 
 
-@standin
-def test_a_lone_process_in_nvml_that_is_not_ours(tmp_path):
+@simulated
+@pytest.mark.slow
+def test_a_lone_process_in_nvml_that_is_not_ours(watch):
     foreign = (
         "import pynvml, types\n"
         "server = types.SimpleNamespace(pid=4242, usedGpuMemory=30 * 2**20)\n"
         "pynvml.nvmlDeviceGetComputeRunningProcesses = lambda _: [server]"
     )
-    (tmp_path / "job.py").write_text(foreign + JOB.format(100_000))
-    job = Watched(tmp_path, "--", "python", "job.py").wait()
+    job = watch(foreign + JOB.format(100_000))
     job.assert_ended(1, "leak", "CUDA memory on rank 0")
     assert job.entry["cuda_mb_per_1k"] == pytest.approx(100.35, rel=0.02)
 
@@ -231,8 +248,8 @@ for step in range(1000):
 """
 
 
-def test_nccls_flight_recorder_is_no_growth(tmp_path):
-    (tmp_path / "job.py").write_text(COLLECTIVES)
-    job = Watched(tmp_path, "--", "python", "job.py").wait()
+@pytest.mark.slow
+def test_nccls_flight_recorder_is_no_growth(watch):
+    job = watch(COLLECTIVES)
     job.assert_ended(0, "pass")
     assert job.entry["host_mb_per_1k"] == pytest.approx(0, abs=1)

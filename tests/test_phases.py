@@ -154,7 +154,9 @@ def test_a_rate_is_that_of_the_loop_that_keeps_the_memory(run, name, options, ra
 
 def test_a_driver_that_takes_no_steps_is_judged(run):
     done = run("the_driver_keeps_results")
-    done.assert_ended(1, "leak", r"takes no steps.*about 4\d(\.\d)? MB with each process")
+    done.assert_ended(1, "leak", "takes no steps")
+    each = re.search(r"about ([\d.]+) MB with each process", done.entry["message"])[1]
+    assert float(each) == pytest.approx(40, rel=0.1)
     assert places(done.entry) == [("results", marked_line(SCRIPT, "the_driver_keeps_results"))]
     # The trials are forks, so what they share with the driver counts only for that.
     driver, *trials = (max(track["resident_mb"]) for track in done.entry["timeline"])

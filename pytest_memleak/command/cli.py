@@ -30,7 +30,7 @@ def run(command: Command, json: Path | None, folder: Path | None, earlier: Path 
     if reports.earlier:
         command = replace(command, baseline=reports.earlier.by_name().get(command.name))
     with Watcher.prepared(command) as watcher, signals.caught():
-        say([f"pytest-memleak: watching the memory of {text.printable(command.name)}."])
+        say([_announcement(command)])
         updates = _Updates(watcher, reports, announces_a_leak=not command.stop)
 
         def meanwhile(job: JobProcesses) -> None:
@@ -43,6 +43,14 @@ def run(command: Command, json: Path | None, folder: Path | None, earlier: Path 
         status = report_the_end(reports.report_of(watcher.result()), reports)
     code = watcher.exit_code
     return (code if code >= 0 else text.SHELL_SIGNAL_BASE - code) or status
+
+
+def _announcement(command: Command) -> str:
+    watching = f"pytest-memleak: watching the memory of {text.printable(command.name)}"
+    if not command.settings.simulate:
+        return f"{watching}."
+    fate = "kept" if command.keeps_writes else "thrown away"
+    return f"{watching} on a simulated {command.settings.simulate}. What it writes is {fate}."
 
 
 def report_the_end(report: Report, reports: "ReportFiles", with_the_table: bool = True) -> int:

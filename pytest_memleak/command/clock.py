@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..probes import limits
-from ..probes.job import JobReader, Reading
+from ..probes.job import Gpus, JobReader, Reading
 from ..support.unpatched import time
 from ..timeline import Timeline, Track
 from .names import script_name
@@ -17,9 +17,14 @@ _LIMIT_SECONDS = 2.0  # between two looks at the limit and the count of kills
 class Recorder:
     """Fills a `timeline`. Call `read_if_due` often; it keeps to its share of the time."""
 
-    def __init__(self, pid: int, is_an_orphan: Callable[[int], bool] = lambda pid: False) -> None:
+    def __init__(
+        self,
+        pid: int,
+        is_an_orphan: Callable[[int], bool] = lambda pid: False,
+        gpus: Gpus | None = None,
+    ) -> None:
         self.timeline = Timeline(time.time())
-        self.reader = JobReader(pid, _name, is_an_orphan)
+        self.reader = JobReader(pid, _name, is_an_orphan, gpus)
         self.latest: list[Reading] = []
         self.killed_for_memory: list[Track] = []
         self.kills_file = limits.kills_file(pid)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..phase_log import HolderGain
+from ..probes.job import Gpus
 from ..result import Unfinished
 from ..support import codec, text
 from ..support.debug import suppressed
@@ -25,8 +26,9 @@ _START_UP_SECONDS = 3.0
 class Outside:
     """Call `poll` often while the job runs, and once more when it has ended."""
 
-    def __init__(self, job: JobProcesses, folder: str, root: Path) -> None:
-        self._recorder, self._stacks = Recorder(job.process.pid, job.has_our_variable), Stacks(root)
+    def __init__(self, job: JobProcesses, folder: str, root: Path, gpus: Gpus | None) -> None:
+        self._recorder = Recorder(job.process.pid, job.has_our_variable, gpus)
+        self._stacks = Stacks(root)
         self._folder = folder
         self._asked: set[int] = set()
 

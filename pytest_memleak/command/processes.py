@@ -3,7 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -11,6 +11,9 @@ from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from ..support.unpatched import os, read_bytes, subprocess, time
 from .faults import FOLDER_VARIABLE
+
+if TYPE_CHECKING:
+    from ..simulate.writes import ThrowawayWrites
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
@@ -25,13 +28,27 @@ class JobProcesses:
     """
 
     def __init__(
-        self, command: Sequence[str], folder: str, cwd: Any, env: Mapping[str, str] | None
+        self,
+        command: Sequence[str],
+        folder: str,
+        cwd: Any,
+        env: Mapping[str, str] | None,
+        writes: "ThrowawayWrites | None" = None,
     ) -> None:
         self._folder = folder
         self.was_signalled = False  # The watcher has had a signal.
         env = _with_our_startup({**(os.environ if env is None else env), FOLDER_VARIABLE: folder})
         try:
-            self.process = subprocess.Popen(command, cwd=cwd, env=env, close_fds=False)
+            self.process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=env,
+                close_fds=False,
+                preexec_fn=writes.enter if writes else None,
+            )
+        except subprocess.SubprocessError:
+            assert writes
+            raise writes.refusal() from None
         except OSError as error:
             raise MemleakError(
                 f"cannot start {error.filename or command[0]}: {error.strerror}"

@@ -26,6 +26,7 @@ from .journal import Instructions, RankState, Status
 from .leftovers import Leftovers
 from .outside import Outside
 from .processes import JobProcesses, is_alive
+from .simulated import SimulatedJob
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 5.0  # for ranks that outlive a script which a signal has ended
@@ -46,6 +47,7 @@ class Command:
     cwd: Any = None
     env: Mapping[str, str] | None = None
     baseline: Result | None = None
+    keeps_writes: bool = False  # on a simulated GPU
 
 
 def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
@@ -59,10 +61,10 @@ class Watcher:
     While `run` is under way, `states` and `result` tell how far the job has come.
     """
 
-    def __init__(self, command: Command, folder: JobFolder) -> None:
+    def __init__(self, command: Command, folder: JobFolder, simulated: SimulatedJob | None) -> None:
         self.exit_code = 0  # the command's own, or 0 if we ended it
         self.states: list[RankState] = []  # Those of running ranks are without their samples.
-        self._command, self._folder = command, folder
+        self._command, self._folder, self._simulated = command, folder, simulated
         self._began = time.monotonic()
         self._outside: Outside | None = None  # once the job has been started
         self._decided_at: float | None = None
@@ -96,7 +98,11 @@ class Watcher:
                 folder = JobFolder(path, files, functools.partial(_has_passed, command.settings))
             except OSError as error:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
-            watcher = cls(command, folder)
+            simulated = None
+            if command.settings.simulate:
+                made_for = command.settings.simulate, command.env, path, command.keeps_writes
+                simulated = stack.enter_context(SimulatedJob.prepared(*made_for))
+            watcher = cls(command, folder, simulated)
             stack.callback(watcher._close)
             yield watcher
 
@@ -111,10 +117,14 @@ class Watcher:
         before_stopping: Callable[[], None] = lambda: None,
     ) -> None:
         """Starts the job, and calls `meanwhile` again and again until the job is over."""
-        command = self._command
-        job = JobProcesses(command.words, self._folder.path, command.cwd, command.env)
+        command, simulated = self._command, self._simulated
+        env, writes = (
+            (simulated.environment, simulated.writes) if simulated else (command.env, None)
+        )
+        job = JobProcesses(command.words, self._folder.path, command.cwd, env, writes)
         try:
-            self._outside = Outside(job, self._folder.path, command.root)
+            gpus = simulated.simulation.ledger if simulated else None
+            self._outside = Outside(job, self._folder.path, command.root, gpus)
             while self._goes_on(job) and not (command.stop and self._may_stop()):
                 time.sleep(_POLL_SECONDS)
                 self._poll()
@@ -189,7 +199,10 @@ class Watcher:
         if outcome.running:
             base = replace(base, unfinished=self._outside.unfinished(states))
         timeline = self._outside.timeline
-        return assemble(base, states, command.settings, outcome, timeline, command.baseline)
+        result = assemble(base, states, command.settings, outcome, timeline, command.baseline)
+        if self._simulated:
+            return self._simulated.simulation.review(result, command.settings, command.root)
+        return result
 
     @property
     def resident(self) -> int:

@@ -183,11 +183,11 @@ def without_compiler(function: Callable[..., T]) -> Callable[..., T]:
         return function
     set_callback = loaded()._C._dynamo.eval_frame.set_eval_frame
 
-    def call(*arguments: Any) -> T:
+    def call(*arguments: Any, **keywords: Any) -> T:
         __tracebackhide__ = True
         callback = set_callback(None)
         try:
-            return function(*arguments)
+            return function(*arguments, **keywords)
         finally:
             set_callback(callback)
 

@@ -6,12 +6,15 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..compat import python_private
 from ..support.debug import suppressed
 from ..support.unpatched import io, json, os, subprocess, temporary_folder
 from ..tracing.ownership import FRAMEWORKS
+
+if TYPE_CHECKING:
+    from ..simulate.session import Simulation
 
 # This variable names another one, which was set for the server and which ranks must not inherit.
 SERVER_ONLY = "PYTEST_MEMLEAK_SERVER_ONLY"
@@ -41,10 +44,18 @@ class Launcher:
     For each test, call `start`, then `poll` until the ranks are done, and then `stop`.
     """
 
-    def __init__(self, *modules: str) -> None:
-        """Starts a server that imports `modules`. Each rank calls `main(folder)` of the first."""
+    def __init__(
+        self, *modules: str, simulate: str | None = None, ranks: int | None = None
+    ) -> None:
+        """Starts a server that imports `modules`. Each rank calls `main(folder)` of the first.
+
+        With `simulate`, it runs over simulated GPUs for that many `ranks`.
+        """
         self.folder = Path(tempfile.mkdtemp(prefix="leak-", dir=temporary_folder()))
-        self._environment = _environment()
+        self._environment = environment = _environment()
+        self.simulation = self._simulation(simulate, ranks) if simulate else None
+        if self.simulation:
+            environment = self.simulation.environment(environment)
         defaults = {
             # The flight recorder would keep up to 3 KB for each of the first 2,000 collectives.
             "TORCH_FR_BUFFER_SIZE": "0",
@@ -65,7 +76,7 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=defaults | self._environment,
+                env=defaults | environment,
                 start_new_session=True,  # Ctrl-C goes to pytest, which ends the ranks in order
             )
         self._modules_sent: set[str] = set()
@@ -86,6 +97,8 @@ class Launcher:
         """Starts a rank in each folder, with `modules` imported, and returns their pids."""
         new = [name for name in modules if name not in self._modules_sent]
         self._modules_sent.update(new)
+        if self.simulation:
+            self.simulation.start_over()
         return list(self._ask("start", [str(folder) for folder in folders], new))
 
     def poll(self) -> list[int | None]:
@@ -112,6 +125,15 @@ class Launcher:
             self._process.wait()
         self._process.stdout.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _simulation(self, choice: str, ranks: int | None) -> "Simulation":
+        from ..simulate.session import Simulation
+
+        try:
+            return Simulation(self.folder / "gpu", choice, ranks)
+        except BaseException:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            raise
 
     def _ask(self, *request: object) -> Any:
         assert self._process.stdin and self._process.stdout

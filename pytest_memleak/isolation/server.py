@@ -33,6 +33,7 @@ import psutil
 from ..compat import python_private, torch_private
 from ..support import debug
 from ..support.debug import suppressed
+from ..support.keywords import SIMULATION_FILE, SIMULATION_VARIABLE
 from .folder import STREAMS, RankFolder
 from .launcher import SERVER_ONLY
 
@@ -42,6 +43,7 @@ _TORCH_MODULES = ("torch", torch_private.COMPILER, "torch.distributed")
 # Ranks that are interrupted get this long to tear their fixtures down.
 _TEARDOWN_SECONDS = 2.0
 _POLL_SECONDS = 0.005
+_DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", SIMULATION_FILE)
 
 
 class Server:
@@ -181,7 +183,7 @@ def _has_used_cuda() -> bool:
     """Returns True if an import has started the driver, as `torch.cuda.is_available()` does."""
     torch = torch_private.loaded()
     return bool(torch and torch.cuda.is_initialized()) or any(
-        os.path.realpath(f"/proc/self/fd/{name}") in ("/dev/nvidia-uvm", "/dev/kfd")
+        os.path.realpath(f"/proc/self/fd/{name}") in _DRIVER_FILES
         for name in os.listdir("/proc/self/fd")
     )
 
@@ -208,6 +210,10 @@ def _become_rank(module: str, folder: RankFolder) -> NoReturn:
 
 if __name__ == "__main__":
     # The arguments are FOLDER MODULE... for the server, and MODULE --rank FOLDER for a rank.
+    if SIMULATION_VARIABLE in os.environ:  # The package may be importable without its .pth file.
+        from ..simulate.activation import activate
+
+        activate()
     if sys.argv[2] == "--rank":
         _become_rank(sys.argv[1], RankFolder(Path(sys.argv[3])))
     Server(Path(sys.argv[1]), sys.argv[2:]).serve()

@@ -133,7 +133,7 @@ class BesideTraining:
         # A phase that frees what it collects is audited in its first run alone.
         for side in SIDES if self._record.runs == 1 else self._left_over:
             gained = self._audited[side] - run.entry.on(side)
-            least = LEAST_GAIN_BYTES
+            least: float = LEAST_GAIN_BYTES
             if side in run.changes or side in self._left_over:
                 least = max(_FURTHER_GAIN * gained, _FURTHER_BYTES_OF_A_RUN)
             if levels.on(side) - self._audited[side] >= least and run.steps > _FIRST_STEPS:

@@ -285,10 +285,9 @@ class PhaseTracker:
 
     def _note_the_peaks(self, record: PhaseRecord) -> None:
         host, cuda = self.auditor.reader.take_peaks()
-        record.peak_host, record.peak_cuda = (
-            max(record.peak_host, host),
-            max(record.peak_cuda, cuda),
-        )
+        ours = self.auditor.probes.our_resident_bytes if self.auditor.probes else 0
+        record.peak_host = max(record.peak_host, host - ours)
+        record.peak_cuda = max(record.peak_cuda, cuda)
 
     def _find_the_length(self, frame: FrameType) -> None:
         """Takes the loops' passes for steps, if the first two steps were one pass apart."""

@@ -27,6 +27,8 @@ from ..steps import batches
 from ..steps.watch import StopWatching
 from ..support import text
 from ..support.errors import MemleakError
+from ..support.keywords import SIMULATION_VARIABLE
+from ..support.unpatched import os
 from ..verdict import baseline
 from . import capture, options, records, unmarked
 from .fixture import Memleak
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
 # These fields of a result become properties in JUnit's XML.
 _PROPERTIES = (
     *("verdict", "steps", "host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb"),
-    "step_is",
+    *("step_is", "simulated"),
 )
 _NEVER_USED = (
     "the memleak fixture was never used, so nothing was measured; call memleak(step), "
@@ -73,6 +75,7 @@ class Attempt:
         self.is_the_last = True  # No memory test follows this one.
         self._item, self._settings, self._progress = item, settings, progress
         self._rank, self._agreement = rank, agreement
+        self._simulation_folder = os.environ.get(SIMULATION_VARIABLE, "")
         self._nodeid = rank.assignment.nodeid if rank else item.nodeid
         self._link = agreement.peers if agreement else Link()
         if rank and agreement:
@@ -205,12 +208,20 @@ class Attempt:
             artifacts=config.invocation_params.dir / config.option.memleak_dir,
             baseline=baseline.of_rank(earlier, self._link.rank, settings),
             is_recorded=options.keeps_results(config),
-            review=functools.partial(baseline.review, earlier, ignore=settings.ignore),
+            review=functools.partial(self._review, earlier),
             harness=self._harness,
         )
         if self._rank:
             context.start_bytes, context.start_live = self._rank.start_bytes, self._rank.start_live
         return context
+
+    def _review(self, earlier: Result | None, result: Result) -> Result:
+        if self._settings.simulate:
+            from ..simulate import events, review
+
+            posted = events.read(self._simulation_folder)
+            result = review.review(result, posted, self._settings, self._item.config.rootpath)
+        return baseline.review(earlier, result, self._settings.ignore)
 
     @contextlib.contextmanager
     def _ending_the_measurement(self) -> Iterator[None]:

@@ -102,12 +102,14 @@ class Memleak:
         step: str | None = None,
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        keep_writes: bool = False,
     ) -> Result:
         """Watch an unmodified command, as `pytest-memleak run` does."""
         __tracebackhide__ = True
         if isinstance(command, str | bytes | os.PathLike) or not command:
             raise MemleakError('the command must be a list of words, such as ["bash", "train.sh"]')
-        return self._test.run_command([os.fsdecode(word) for word in command], stop, step, cwd, env)
+        words = [os.fsdecode(word) for word in command]
+        return self._test.run_command(words, stop, step, cwd, env, keep_writes)
 
     def _device_for(self, model: nn.Module) -> torch.device:
         """A model on an accelerator that we would never choose, such as MPS, stays there."""

@@ -14,7 +14,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -25,14 +25,27 @@ from ..isolation.supervisor import Supervisor, WaitResult
 from ..result import Result
 from ..settings import Settings
 from ..support import debug
+from ..support.errors import MemleakError
 from ..support.unpatched import os, time
 from . import options, records
 from .progress import ProgressLine
+
+if TYPE_CHECKING:
+    from ..simulate.session import Simulation
 
 # pytest-randomly and pytest-random-order print these, and a rank would draw its own.
 _SEED_OPTIONS = ("randomly_seed", "random_order_seed")
 _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 _SHOWN_BYTES_OF_A_DEAD_RANK = 100_000
+_MOST_SERVERS = 3  # Each holds an imported torch.
+
+
+class _Server(NamedTuple):
+    """What tests must agree on to share a server."""
+
+    preloads: bool  # It imports the frameworks that this process has imported.
+    simulate: str | None
+    ranks: int | None  # only if they are simulated
 
 
 class IsolatedRunner:
@@ -40,8 +53,7 @@ class IsolatedRunner:
 
     def __init__(self, config: pytest.Config, progress: ProgressLine) -> None:
         self._config, self._progress = config, progress
-        # The key says whether the server imports the frameworks that this process has imported.
-        self._launchers: dict[bool, Launcher] = {}
+        self._launchers: dict[_Server, Launcher] = {}  # the one that was used last at the end
 
     def close(self) -> None:
         while self._launchers:
@@ -79,8 +91,12 @@ class IsolatedRunner:
             cancel(item=item)
         # An absolute peak must not depend on what other test files happen to import.
         preloads = settings.max_peak_host_mb is None
-        launcher = self._launcher(preloads)
+        server = _Server(preloads, settings.simulate, settings.ranks if settings.simulate else None)
         began = time.time()
+        try:
+            launcher = self._launcher(server)
+        except MemleakError as error:
+            return _reports(item, WaitResult(failure=f"{item.nodeid}: {error}"), [], began)
         home = Path(tempfile.mkdtemp(dir=launcher.folder))
         folders = [RankFolder(home / str(rank)) for rank in range(settings.ranks or 1)]
         try:
@@ -91,19 +107,26 @@ class IsolatedRunner:
                 end = WaitResult(failure=f"The server that starts test processes died.\n{log}")
                 return _reports(item, end, folders, began)
             reports = _reports(item, end, folders, began)
+            if launcher.simulation:
+                _review_errors(reports, launcher.simulation, settings, item.config.rootpath)
             launcher.stop(gently=not end.all_finished)
             _replay_side_effects(item, folders)
             return reports
         finally:
             shutil.rmtree(home, ignore_errors=True)
 
-    def _launcher(self, preloads: bool) -> Launcher:
-        if preloads in self._launchers and not self._launchers[preloads].usable:
+    def _launcher(self, server: _Server) -> Launcher:
+        launcher = self._launchers.pop(server, None)
+        if launcher and not launcher.usable:
             debug.log("the server is replaced, since it has ended or the environment has changed")
-            self._launchers.pop(preloads).close()
-        if preloads not in self._launchers:
-            self._launchers[preloads] = Launcher(f"{__package__}.rank", f"{__package__}.attempt")
-        return self._launchers[preloads]
+            launcher.close()
+            launcher = None
+        if len(self._launchers) == _MOST_SERVERS:
+            self._launchers.pop(next(iter(self._launchers))).close()
+        modules = f"{__package__}.rank", f"{__package__}.attempt"
+        launcher = launcher or Launcher(*modules, simulate=server.simulate, ranks=server.ranks)
+        self._launchers[server] = launcher
+        return launcher
 
     def _supervise(
         self, launcher: Launcher, folders: Sequence[RankFolder], settings: Settings, preloads: bool
@@ -194,6 +217,18 @@ def _reports(
         )
     error = Result(item.nodeid, "error", steps=end.steps, message=failure)
     return _failure_reports(item, error, folders, began)
+
+
+def _review_errors(
+    reports: Sequence[pytest.TestReport], simulation: "Simulation", settings: Settings, root: Path
+) -> None:
+    """A rank reviews its measurement. This adds the same to a test that ended without one."""
+    for report in reports:
+        if (result := records.attached(report)) and not result.simulated:
+            reviewed = simulation.review(result, settings, root)
+            records.attach(report, reviewed, result.nodeid)
+            if report.failed:
+                report.sections.append(("Simulated GPU", reviewed.message))
 
 
 def _decides_the_test(report: pytest.TestReport) -> bool:

@@ -98,15 +98,15 @@ class MeasuredTest:
         step: str | None,
         cwd: str | os.PathLike[str] | None,
         env: Mapping[str, str] | None,
+        keeps_writes: bool,
     ) -> Result:
         __tracebackhide__ = True
         context, settings = self.context, self.settings
         if settings.ranks or context.link.world_size > 1:
             raise MemleakError("ranks cannot be set: the command starts its own processes")
         self._claim()
-        command = Command(
-            words, context.name, settings, context.root, stop, step, cwd, env, self._baseline
-        )
+        how = stop or bool(settings.simulate), step, cwd, env, self._baseline, keeps_writes
+        command = Command(words, context.name, settings, context.root, *how)
         with Watcher.prepared(command) as watcher:
             watcher.run(lambda _: self._on_command_progress(watcher.steps))
             result = context.review(watcher.result())

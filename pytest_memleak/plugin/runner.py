@@ -140,6 +140,8 @@ class Runner:
         from .attempt import Attempt
 
         settings = self._rank.assignment.settings if self._rank else options.resolve(item)
+        if settings.simulate and not self._rank:
+            raise MemleakError("simulate cannot be used under torchrun; set ranks instead")
         has_peers = settings.ranks or (not self._rank and options.under_torchrun())
         agreement = self._meet_the_other_ranks(item, settings) if has_peers else None
         return Attempt(item, settings, self._rank, agreement, self._progress)
@@ -166,7 +168,7 @@ class Runner:
             debug.log_suppressed(error)
             return None
         is_debugged = option.usepdb or option.trace or any(m in sys.modules for m in _DEBUGGERS)
-        if settings.ranks or (settings.isolate and not is_debugged):
+        if settings.ranks or settings.simulate or (settings.isolate and not is_debugged):
             debug.log(f"{item.nodeid} runs isolated, with ranks={settings.ranks}")
             return settings
         debug.log(f"{item.nodeid} runs in pytest's process, with isolate={settings.isolate}")

@@ -7,7 +7,7 @@ not count, since the kernel can take their pages back.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import psutil
 
@@ -38,6 +38,18 @@ class Reading(NamedTuple):
     files: int  # the resident part of those
 
 
+class Gpus(Protocol):
+    """Tells who holds the memory of a machine's GPUs, as a `Driver` does."""
+
+    def uuids(self) -> list[str]: ...
+
+    def bytes_by_process(self, uuid: str) -> dict[int, int]: ...
+
+    def room(self, uuid: str) -> tuple[int, int]: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass
 class _Member:
     process: Process
@@ -57,17 +69,21 @@ class JobReader:
         pid: int,
         name_of: Callable[[Sequence[str]], str],
         is_an_orphan: Callable[[int], bool] = lambda pid: False,
+        gpus: Gpus | None = None,
     ) -> None:
-        """`is_an_orphan` recognises a process of the job whose parent has already ended."""
+        """`is_an_orphan` recognises a process of the job whose parent has already ended.
+
+        Without `gpus`, NVML is asked about the machine's own.
+        """
         self.unread_gpus = ""  # why GPU memory cannot be read, if there is a GPU
         self.gpu_rooms: dict[int, tuple[int, int]] = {}  # free and in all, on each pid's main GPU
         self._name_of, self._is_an_orphan = name_of, is_an_orphan
         self._members = {pid: _Member(Process(pid), 0)}
         self._seen: set[int] = set()
         self._began, self._spent_on_sharing = time.monotonic(), 0.0
-        self._driver: Driver | None = None
+        self._driver = gpus
         with suppressed(Unavailable):
-            self._driver = Driver()
+            self._driver = gpus or Driver()
 
     def close(self) -> None:
         if self._driver:

@@ -144,6 +144,10 @@ class ProbeSet:
         return replace(totals, notes=tuple(notes))
 
     @property
+    def our_resident_bytes(self) -> int:
+        return int(self._overhead.resident)
+
+    @property
     def our_live_bytes(self) -> int:
         """What diagnoses and other work of ours have allocated and not freed."""
         return int(self._overhead.live)

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from ..support.debug import suppressed
+from ..support.keywords import SIMULATION_FILE
 from ..support.unpatched import os, read_bytes
 from . import writers
 from .process import GONE, lineage
@@ -154,8 +155,8 @@ def _writable_files() -> Iterator[tuple[_FileKey, int]]:
     for name in os.listdir("/proc/self/fd"):
         link = f"/proc/self/fd/{name}"
         with suppressed(OSError):
-            in_ram = os.readlink(link).startswith(("/memfd:", f"{FOLDER}/"))
-            if in_ram and os.lstat(link).st_mode & stat.S_IWUSR:
+            in_ram = (path := os.readlink(link)).startswith(("/memfd:", f"{FOLDER}/"))
+            if in_ram and path != SIMULATION_FILE and os.lstat(link).st_mode & stat.S_IWUSR:
                 yield _key(os.stat(link)), int(name)
 
 

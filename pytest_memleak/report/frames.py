@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 _TEST_COLUMNS = (
     *("nodeid", "verdict", "outcome", "confirmed", "steps", "seconds"),
     *("host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb", "message"),
-    "step_is",
+    *("step_is", "simulated"),
 )
 
 

@@ -44,6 +44,8 @@ def _cells(row: Row, has_a_baseline: bool) -> list[str]:
     verdict = f"**{row.verdict}**" if fails(row.test) else row.verdict
     if row.test.outcome == "xfailed":
         verdict += " (expected)"
+    if row.test.simulated:
+        verdict += f" (simulated {_cell(row.test.simulated)})"
     cells = [_cell(row.test.nodeid), verdict, *row.figures, row.trend, _cell(row.test.step_is)]
     if has_a_baseline:
         cells.append(row.baseline if row.before else "new")

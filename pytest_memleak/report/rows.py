@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..result import Phase, Result, main_signal, worst_rank
 from ..support import text
-from ..verdict.baseline import is_compared
+from ..verdict.baseline import is_comparable, is_compared
 from .model import Report, budget
 
 UNITS = "Rates in MB per 1,000 steps, peaks in MB."
@@ -35,7 +35,7 @@ class Row(NamedTuple):
         """The baseline's figures in words."""
         if self.before is None:
             return ""
-        if not is_compared(self.test):
+        if not (is_compared(self.test) and is_comparable(self.before, self.test.simulated)):
             return "not compared"
         figures = {"host": self.before.host_mb_per_1k, "CUDA": self.before.cuda_mb_per_1k}
         figures["peak"] = _peak(self.before)

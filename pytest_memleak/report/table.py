@@ -44,6 +44,8 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
 def _remarks(row: Row, usual_step: str) -> Iterator[str]:
     """Yields the sentences under a row, without what the row itself shows."""
     test = row.test
+    if test.simulated:
+        yield f"This ran on a simulated {test.simulated}."
     if test.step_is not in ("", usual_step):
         yield text.step_sentence(test.step_is)
     if row.baseline and not (test.passed and is_compared(test)):

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from .errors import MemleakError
 
 REPORT_FOLDER = "memleak-report"
+# A process that runs over a simulated GPU has this variable, and once it uses that, this open file.
+SIMULATION_VARIABLE, SIMULATION_FILE = "PYTEST_MEMLEAK_SIMULATION", "/memfd:simulated-gpu (deleted)"
 
 KEYWORDS = {
     "max_mb_per_1k": "growth budget in MB per 1,000 steps, host and CUDA",
@@ -34,6 +36,7 @@ KEYWORDS = {
     "compare": "compare with the baseline; false accepts a change",
     "host_limit_mb": "memory of the machine that the job is meant for, in MB",
     "total_steps": "length of the real job, which the forecast is set against",
+    "simulate": "run on a simulated GPU, such as t4 or 8xa100-80gb",
 }
 
 _is_a_command_line = False

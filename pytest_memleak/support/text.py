@@ -110,5 +110,10 @@ def ending(code: int) -> str:
     return f"exited with code {code}"
 
 
+def simulated(model: str | None) -> str:
+    """Returns what follows a verdict or a headline that comes from a simulated GPU."""
+    return f" (simulated {model})" if model else ""
+
+
 def step_sentence(step_is: str) -> str:
     return f"A step is {step_is}."

@@ -38,7 +38,7 @@ _HOW_TO_ACCEPT = (
 # Settings that change what is measured, or for how long.
 _SETTINGS = (
     *("steps", "warmup", "min_steps", "max_steps", "period", "isolate", "ranks", "device"),
-    *("backend", "max_mb_per_1k", "max_host_mb_per_1k", "max_cuda_mb_per_1k"),
+    *("backend", "simulate", "max_mb_per_1k", "max_host_mb_per_1k", "max_cuda_mb_per_1k"),
 )
 # Whether these are loaded depends on which other tests were collected.
 _SOMETIMES_LOADED = ("transformers", "lightning", "accelerate")
@@ -64,6 +64,7 @@ def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> 
     if before and before.ranks and now.ranks and is_compared(now):
         now = _with_differences(before, now, ignore)
         comparable = now.verdict in ("pass", "unhealthy") and before.verdict != "error"
+        comparable &= is_comparable(before, now.simulated)
         if comparable and (worse := list(regressions(before, now))):
             now = _as_regression(before, now, worse)
     return gated(now)
@@ -73,10 +74,16 @@ def is_compared(test: Result) -> bool:
     return test.settings.get("compare") is not False
 
 
+def is_comparable(before: Result, simulated: str | None) -> bool:
+    """A simulated figure is never compared with a measured one."""
+    return bool(before.simulated) == bool(simulated)
+
+
 def of_rank(before: Result | None, rank: int, settings: Settings) -> RankResult | None:
     """Returns what a rank is compared with, if it is."""
-    ranks = before.ranks if before and settings.compare else ()
-    return next((one for one in ranks if one.rank == rank), None)
+    if not (before and settings.compare and is_comparable(before, settings.simulate)):
+        return None
+    return next((one for one in before.ranks if one.rank == rank), None)
 
 
 def differences(before: Result, now: Result) -> Iterator[str]:
@@ -176,12 +183,18 @@ def _with_differences(before: Result, now: Result, ignore: Collection[str]) -> R
             f"The baseline was measured differently ({'; '.join(differing)}), so a change may "
             "not be the code's doing. Record a new baseline the way this run was made."
         )
+        if not is_comparable(before, now.simulated):
+            message = (
+                "Only one of this run and the baseline used a simulated GPU, so they were not "
+                "compared. Record a new baseline the way this run was made."
+            )
         checks.append(Check("baseline-differs", message))
     return replace(now, checks=tuple(checks))
 
 
 def _as_regression(before: Result, now: Result, worse: list[Regression]) -> Result:
     headline, *lines = (one.sentence() for one in worse[:_MOST_LISTED])
+    headline += text.simulated(now.simulated)
     findings = now.findings
     if peak := next((one for one in worse if one.figure == "peak"), None):
         old, new = (next(r for r in test.ranks if r.rank == peak.rank) for test in (before, now))

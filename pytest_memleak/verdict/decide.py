@@ -275,7 +275,7 @@ def _steps_for_a_pass(shapes: Shapes) -> int:
     if shapes.settings.min_steps is not None:
         return shapes.schedule.min_steps
     needed: float = _COARSE_STEPS if shapes.recording.setup.misses_live_bytes else 0
-    for device in s.devices(shapes):
+    for device in () if shapes.settings.simulate else s.devices(shapes):  # Its driver is exact.
         driver = s.DRIVER.on(device)
         if driver in shapes or s.UNCLAIMED.on(device) in shapes:
             window = _DRIVER_GRAIN / max(shapes.budget(driver), 1)

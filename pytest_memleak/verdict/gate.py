@@ -1,6 +1,7 @@
 """Fails a result for the health checks that `fail_on` names."""
 
 from ..result import Result
+from ..support import text
 
 
 def gated(result: Result) -> Result:
@@ -14,5 +15,6 @@ def gated(result: Result) -> Result:
     failing = [check for check in result.checks if check.name in named or "all" in named]
     if not failing:
         return result
-    lines = ["A health check fired that `fail_on` names.", *(f"  {check}" for check in failing)]
+    headline = f"A health check fired that `fail_on` names.{text.simulated(result.simulated)}"
+    lines = [headline, *(f"  {check}" for check in failing)]
     return result.failed_as("unhealthy", "\n".join(lines))

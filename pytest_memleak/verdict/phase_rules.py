@@ -204,7 +204,7 @@ def _leaked_while_it_ran(shapes: Shapes) -> Iterator[PhaseLeak]:
         for phase in recording.phases.phases
         if phase.recent and phase.recent[-1].last_step - phase.first_step >= _SHORTEST_LOOP
     }
-    has_a_training = any(phase.kind == TRAIN for phase in long_enough.values())
+    has_a_training = any(phase.kind == TRAIN for phase in recording.phases.phases)
     for phase in long_enough.values():
         first, last = phase.first_step, phase.recent[-1].last_step
         is_all = last - first >= recording.steps - _SHORTEST_LOOP / 4

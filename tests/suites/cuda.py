@@ -5,7 +5,6 @@ import os
 import random
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -270,15 +269,14 @@ def test_uneven_steps(memleak):
     for step in memleak.steps():
         if step == 20 and not memleak.rank:
             break
-        for _ in range(1 if step < 20 else 10**6):  # on the stand-in, no collective waits
-            torch.distributed.all_reduce(tensor)
-            time.sleep(2 * (step >= 20))
+        torch.distributed.all_reduce(tensor)
+        tensor.cpu()  # A real collective only waits for its peers here.
 
 
-@pytest.mark.skipif("STANDIN_LEDGER" not in os.environ, reason="counts the stand-in's calls")
+@pytest.mark.skipif("PYTEST_MEMLEAK_SIMULATION" not in os.environ, reason="counts its calls")
 def test_sampling_neither_waits_nor_makes_a_context(memleak):
     held = block(1, f"cuda:{torch.cuda.device_count() - 1}")
-    counts = [ctypes.c_int.in_dll(runtime(), f"standin_{name}") for name in ("waits", "contexts")]
+    counts = [ctypes.c_int.in_dll(runtime(), f"simulator_{name}") for name in ("waits", "contexts")]
     torch.cuda.synchronize(held.device)
     before = [count.value for count in counts]
     assert all(before)

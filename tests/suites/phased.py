@@ -310,7 +310,7 @@ def images_from_workers_get_larger():
 
 def a_deque_will_not_fit():
     (model, optimizer), replay = parts(), collections.deque(maxlen=1_000_000)
-    for _ in range(400):
+    for _ in range(1000):
         replay.append(np.ones(50_000, np.uint8))
         train(model, optimizer, 1)
 

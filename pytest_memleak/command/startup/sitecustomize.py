@@ -11,5 +11,7 @@ import sys
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 del sys.modules[__name__]
 if "PYTEST_MEMLEAK_JOB" in os.environ and importlib.util.find_spec("pytest_memleak"):
+    if "PYTEST_MEMLEAK_SIMULATION" in os.environ:
+        importlib.import_module("pytest_memleak.simulate.activation").activate()
     importlib.import_module("pytest_memleak.command.hook").arm()
 importlib.import_module(__name__)  # Python ignores the error if there is none
