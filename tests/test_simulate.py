@@ -71,6 +71,10 @@ def test_a_made_up_shape_is_the_largest_and_is_named(suite):
     assert f"A shape at {line('shape')} " in case.checks[CHECK]
 
 
+def test_a_size_that_a_kernel_reads_back_is_not_silent(suite):
+    assert "was given zeros" in suite["a_sparse_gradient"].checks[CHECK]
+
+
 def test_a_branch_is_named_and_printing_is_none(suite):
     case = suite["a_branch"]
     case.assert_passed()

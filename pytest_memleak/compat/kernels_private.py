@@ -1,7 +1,8 @@
 """The private names of torch that the simulated GPU uses. Each has a contract test."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,10 @@ import torch
 TENSOR_PRINTER = "torch._tensor_str"
 
 without_python_overrides = torch._C.DisableTorchFunction
+_KEYS = ("Python", "PythonTLSSnapshot", "AutogradFunctionality", "ADInplaceOrView", "AutocastCPU")
+_OBSERVERS = functools.reduce(
+    or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in _KEYS)
+)
 
 
 class Parameter(NamedTuple):
@@ -45,24 +50,12 @@ def parameters(operator: Any) -> Iterator[Parameter]:
         yield Parameter(one.name, one.default_value, is_a_tensor, is_written, one.is_out)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+class Unobserved:
     """Keeps the operators in a block from autograd, autocast and the job's dispatch modes."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        torch._C._DisableAutocast(),
-    ):
-        yield
 
+    def __enter__(self) -> None:
+        self._guard = torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._guard.__enter__()
 
-def after_compiled_allocations(notice: Callable[[torch.Tensor], None]) -> None:
-    """Tells of each CUDA tensor that Inductor's code makes, which it does without an operator."""
-    guards: Any = torch._C._dynamo.guards
-    real = guards._empty_strided_cuda
-
-    def allocate(*arguments: Any) -> Any:
-        notice(tensor := real(*arguments))
-        return tensor
-
-    guards._empty_strided_cuda = allocate
+    def __exit__(self, *error: Any) -> None:
+        self._guard.__exit__(*error)

@@ -33,6 +33,7 @@ _HOST_DEFINES = """\
 #define __align__(n) __attribute__((aligned(n)))
 #define __builtin_align__(n) __align__(n)
 """
+_BLOCK_NOTICE = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"  # See native/memory.c.
 _SHOWN_CHARACTERS = 2000
 
 
@@ -67,12 +68,19 @@ def library(toolkit: Toolkit) -> Path:
 
 def _compile(toolkit: Toolkit, folder: Path) -> None:
     name, compiler = toolkit.runtime.name, _compiler()
+    allocator = toolkit.torch / "lib/libc10_cuda.so"
+    if _BLOCK_NOTICE not in _symbols(folder, "--dynamic", "--undefined-only", allocator):
+        raise MemleakError(
+            f"the simulated GPU cannot follow the allocator of torch {toolkit.version}; upgrade "
+            "pytest-memleak, or install an older torch"
+        )
     (folder / "crt").mkdir()
     (folder / "crt/host_defines.h").write_text(_HOST_DEFINES)
     _run(
         folder,
         *(*compiler, "-O3", "-fPIC", "-r", "-nostdlib", "-o", "provided.o"),
         *("-I.", "-isystem", toolkit.headers, f'-DLIBRARY_NAME="{name}"'),
+        f'-DBLOCK_NOTICE="{_BLOCK_NOTICE}"',
         f"-DRUNTIME_VERSION={toolkit.runtime_version}",
         f"-DCUDNN_VERSION_NUMBER={toolkit.cudnn_version}",
         *sorted(_SOURCES.glob("*.c")),

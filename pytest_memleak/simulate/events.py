@@ -39,7 +39,7 @@ class Tight(_Event, frozen=True):
 class MadeUp(_Event, frozen=True):
     """A line has used a value that was not computed."""
 
-    use: str  # "shape", "branch", "library branch" or "read"
+    use: str  # "shape", "branch", "kernel", "library branch" or "read"
     file: str
     line: int
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..compat import kernels_private, torch_private
+from ..compat.kernels_private import Unobserved
 from ..support.debug import suppressed
 from . import guesses, store
 from .reads import Reads
@@ -22,14 +23,25 @@ from .store import State
 
 # These leave every value as it is.
 _WRITES_NOTHING = re.compile(r"set_|record_stream|is_\w+|_?pin_memory|_assert_async")
-# What these return is either uninitialized or a product with weights. Making that up for models of
-# every size keeps a small model's verdict like a large one's, and the CPU's caches out of it.
-_NEVER_COMPUTED = re.compile(r"empty.*|.*(mm|mv|dot|conv\w*|attention\w*|rnn\w*|_cell\w*)_?")
+# What these return is uninitialized, or follows from weights. Making that up for models of every
+# size keeps a small model's verdict like a large one's, and the CPU's caches out of it.
+_NEVER_COMPUTED = re.compile(
+    r"empty.*|\w*(mm|mv|dot|conv\w*|attention\w*|rnn\w*|_cell\w*|batch_norm\w*)_?"
+)
+# These write only to new memory, which is blank. They are half of a step's calls.
+_NEED_NO_WRAPPER = re.compile(
+    r"empty.*|(add|b|badd|addb)?mm|(silu|gelu|native_layer_norm|native_dropout)(_backward)?"
+    r"|_(log_)?softmax_backward_data|(threshold|sigmoid|tanh)_backward|rsqrt"
+)
 _FILLS = ("fill_", "zero_")
-_OVERWRITES = (*_FILLS, "copy_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_")
+_OVERWRITES = (
+    *(*_FILLS, "normal_", "uniform_", "random_", "bernoulli_", "exponential_"),
+    *("_cummax_helper", "_cummin_helper"),
+)
 # Gradients are taken to be finite, or a GradScaler would never let the optimizer step.
 _LEFT_AS_IT_WAS = ("_amp_foreach_non_finite_check_and_unscale_", "found_inf")
 _SCATTERS = ("scatter_", "index_copy_", "_index_put_impl_")
+_OF_A_NUMBER = ("pow", "isin")
 _SIZED_BY_A_READ = ("bincount", "repeat_interleave")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -45,15 +57,24 @@ def install(folder: str) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of the first kernel that is replaced.
         for operator in kernels_private.cuda_operators():
-            if not (operator.is_view or _WRITES_NOTHING.fullmatch(kernels_private.name(operator))):
+            if _needs_a_wrapper(operator):
                 kernel = torch_private.without_compiler(_wrapper(operator, reads).run)
                 _library.impl(operator, kernel, "CUDA", with_keyset=True, allow_override=True)
-    kernels_private.after_compiled_allocations(store.forget)
+
+
+def _needs_a_wrapper(operator: Any) -> bool:
+    name = kernels_private.name(operator)
+    if operator.is_view or _WRITES_NOTHING.fullmatch(name):
+        return False
+    writes_an_argument = any(one.is_written for one in kernels_private.parameters(operator))
+    return writes_an_argument or not _NEED_NO_WRAPPER.fullmatch(name)
 
 
 def _wrapper(operator: Any, reads: Reads) -> "_Kernel":
     name = kernels_private.name(operator)
-    special = {"_local_scalar_dense": _Item, "copy_": _Copy, "resize_": _Resize}
+    if name in _OF_A_NUMBER and not next(kernels_private.parameters(operator)).is_a_tensor:
+        return _OfANumber(operator, reads)
+    special = {"_local_scalar_dense": _Item, "copy_": _Copy, "resize_": _Resize, "equal": _Equal}
     kind = _SizedByValues if name in guesses.SIZED_BY_VALUES else special.get(name, _Kernel)
     return kind(operator, reads)
 
@@ -73,7 +94,7 @@ class _Kernel:
             one.name for one in parameters if one.is_written and (name, one.name) != _LEFT_AS_IT_WAS
         ]
         self._unread = {one.name for one in parameters if one.is_out}
-        self._unread |= {"self"} if name in _OVERWRITES else set()
+        self._unread |= set(self._written) if name in _OVERWRITES else set()
         self._updates_in_place = not self._unread.issuperset(self._written)
         self._is_random = torch.Tag.nondeterministic_seeded in operator.tags
         takes_our_seed = not self._is_random or "generator" in self._names
@@ -99,24 +120,33 @@ class _Kernel:
         others = [one for one in others if one is not None]
         # The first tensor of `where` is its condition.
         other = others[-1 if self._name == "where" else 0] if others else number
-        with kernels_private.unobserved():
-            exact = torch.tensor(number, dtype=_NUMBERS[type(number)], device="cpu")
-            tensor = exact.to(torch.result_type(other, number))
+        tensor = _as_a_tensor(number, torch.result_type(other, number))
         return (*arguments[:place], tensor, *arguments[place + 1 :])
 
     def _run(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        given = dict(zip(self._names, arguments, strict=False), **keywords)
-        outputs = _on_the_gpu(map(given.get, self._written)) if self._written else None
-        # The real kernel may call other operators, which would change what this one reads.
-        values = self._values(given, outputs) if outputs and self._updates_in_place else None
+        if self._written:
+            return self._run_in_place(keys, arguments, keywords)
         result = self._real(keys, *arguments, **keywords)
-        if outputs is None:
-            outputs = _on_the_gpu(result if type(result) is tuple else (result,))
-        if not self._updates_in_place:
-            values = self._values(given, outputs)
-        _give(outputs, values)
+        if type(result) is Tensor and result.numel() > store.MOST_ITEMS:
+            return result  # This is the usual case, and such a tensor never has values.
+        outputs = _on_the_gpu(result if type(result) is tuple else (result,))
+        # A kernel may have begun its output as zeros, so even a new one is made blank.
+        _give(outputs, self._values(self._named(arguments, keywords), outputs))
         return result
+
+    def _run_in_place(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        given = self._named(arguments, keywords)
+        outputs = _on_the_gpu(map(given.get, self._written))
+        # The real kernel may call other operators, which would change what this one reads.
+        values = self._values(given, outputs) if self._updates_in_place else None
+        result = self._real(keys, *arguments, **keywords)
+        _give(outputs, values if self._updates_in_place else self._values(given, outputs))
+        return result
+
+    def _named(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._names, arguments, strict=False), **keywords)
 
     def _values(self, given: dict[str, Any], outputs: list[Tensor]) -> Values | None:
         """Returns None if the outputs are to be blank."""
@@ -173,7 +203,7 @@ class _Kernel:
         """Returns the outputs, or None if the CPU lacks this operator or refuses its inputs."""
         with (
             suppressed(RuntimeError, IndexError, TypeError, ValueError),
-            kernels_private.unobserved(),
+            Unobserved(),
         ):
             moved = {
                 name: _moved(value, _like if name in self._unread else store.load)
@@ -191,11 +221,12 @@ class _Item(_Kernel):
     """Reads one value, for `item()` and for `if tensor:`."""
 
     def _run(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        self._real(keys, *arguments, **keywords)
+        with store.ExpectedRead():
+            self._real(keys, *arguments, **keywords)
         (tensor,) = arguments
         if store.state(tensor) != _KNOWN:
             self._reads.note_a_read(decides=tensor.dtype is torch.bool)
-        with kernels_private.unobserved():
+        with Unobserved():
             return store.load(tensor).item()
 
 
@@ -211,18 +242,38 @@ class _Copy(_Kernel):
             if trust == _BLANK or not store.is_small(target):
                 store.forget(target)
             else:
-                with kernels_private.unobserved():
+                with Unobserved():
                     store.save(target, store.load(source) if source.is_cuda else source, trust)
             return result
-        result = self._real(keys, *arguments, **keywords)
+        with store.ExpectedRead():
+            result = self._real(keys, *arguments, **keywords)
         if (trust := store.state(source)) != _KNOWN:
             self._reads.note_a_read(decides=False)
-        with kernels_private.unobserved():
+        with Unobserved():
             if trust == _BLANK:
                 target.fill_(store.made_up_value(source))
             else:
                 target.copy_(store.load(source))
         return result
+
+
+class _OfANumber(_Kernel):
+    """Runs `2 ** x`. Its own kernel would put the 2 on the GPU in a form that Python cannot take."""
+
+    def _run(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        number, tensor = arguments[:2]
+        kind = torch.result_type(tensor, number)
+        first = torch.full((), number, dtype=kind, device=tensor.device)
+        return getattr(torch, self._name)(first, tensor, **keywords)
+
+
+class _Equal(_Kernel):
+    """Does what the real kernel does, which calls `eq` in a way that we would not see."""
+
+    def _run(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        first, second = arguments
+        return first.shape == second.shape and bool(first.eq(second).all())
 
 
 class _Resize(_Kernel):
@@ -232,13 +283,13 @@ class _Resize(_Kernel):
         __tracebackhide__ = True
         tensor = arguments[0]
         address, trust = tensor.data_ptr(), store.state(tensor) if tensor.numel() else _BLANK
-        with kernels_private.unobserved():
+        with Unobserved():
             old = None if trust == _BLANK else store.load(tensor).flatten()
         result = self._real(keys, *arguments, **keywords)
-        if tensor.data_ptr() != address:
+        if tensor.numel() and tensor.data_ptr() != address:
             values = None
             if old is not None and store.is_small(tensor):
-                with kernels_private.unobserved():
+                with Unobserved():
                     padding = old.new_zeros(tensor.numel() - len(old))
                     values = [torch.cat([old, padding]).view(tensor.shape)], trust
             _give([tensor], values)
@@ -250,8 +301,9 @@ class _SizedByValues(_Kernel):
 
     def _run(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        given = dict(zip(self._names, arguments, strict=False), **keywords)
-        result = self._real(keys, *arguments, **keywords)
+        given = self._named(arguments, keywords)
+        with store.ExpectedRead():
+            result = self._real(keys, *arguments, **keywords)
         outputs, source = _tensors(result if type(result) is tuple else [result]), given["self"]
         if (trust := store.state(source)) != _KNOWN:
             self._reads.note_a_shape()
@@ -276,13 +328,19 @@ def _give(outputs: list[Tensor], values: Values | None) -> None:
         for output in outputs:
             store.forget(output)
         return
-    with kernels_private.unobserved():
+    with Unobserved():
         for output, value in zip(outputs, values[0], strict=True):
             fits = value is not None and value.shape in (output.shape, ())
             if value is not None and fits and store.is_small(output):
                 store.save(output, value, values[1])
             else:
                 store.forget(output)
+
+
+@functools.lru_cache(maxsize=32, typed=True)
+def _as_a_tensor(number: complex, kind: torch.dtype) -> Tensor:
+    with Unobserved():
+        return torch.tensor(number, dtype=_NUMBERS[type(number)], device="cpu").to(kind)
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -296,7 +354,7 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _on_the_gpu(values: Iterable[Any]) -> list[Tensor]:
-    return [tensor for tensor in _tensors(values) if tensor.is_cuda]
+    return [tensor for tensor in _tensors(values) if tensor.is_cuda and store.is_dense(tensor)]
 
 
 def _moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:

@@ -21,6 +21,10 @@ _SENTENCES = {
         "What the job does next at {} depends on a value that the simulation did not compute. A "
         "real run may take another path."
     ),
+    "kernel": (
+        "Native code read a result back from the GPU, as a sparse operator does, and was given "
+        "zeros. A real run may need more."
+    ),
     "library branch": "A library that is called at {} branched on a made-up value.",
     "read": "The values that were read from the GPU at {} are made up.",
 }
@@ -39,7 +43,7 @@ def review(result: Result, events: Sequence[Event], settings: Settings, root: Pa
     elif result.passed and (doubt := next(_doubts(result, events, settings), None)):
         result = result.failed_as("inconclusive", doubt)
     uses = dict(_made_up(events, root))
-    warning = " ".join(uses.pop(use) for use in ("shape", "branch") if use in uses)
+    warning = " ".join(uses.pop(use) for use in ("shape", "branch", "kernel") if use in uses)
     if warning and _CHECK not in settings.ignore:
         result = replace(result, checks=(*result.checks, Check(_CHECK, warning)))
     notes = [*uses.values(), *_notes(result, events)]
@@ -92,7 +96,7 @@ def _made_up(events: Sequence[Event], root: Path) -> Iterator[tuple[str, str]]:
     made_up, named = [event for event in events if isinstance(event, MadeUp)], set[object]()
     for use, sentence in _SENTENCES.items():
         places = [(one.file, one.line) for one in made_up if one.use == use]
-        places = [place for place in places if place not in named]
+        places = [place for place in places if place not in named or use == "kernel"]
         named.update(places)
         shown = [
             f"{source.shown_name(file, root)}:{line}" if file else "the backward pass"

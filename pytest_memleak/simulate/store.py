@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # Masks, indices and lengths are whole numbers. Few floats steer memory, and most depend on weights.
-_MOST_WHOLE_NUMBERS, _MOST_FLOATS = 2**20, 2**16
+MOST_ITEMS, _MOST_FLOATS = 2**20, 2**16
 # A pickled object travels between ranks as a row of bytes. A view's gaps count towards this too.
 _MOST_BYTES = 2**24
 _MADE_UP_FLOAT = 0.5  # It is finite, not zero, and valid as a probability.
@@ -35,6 +35,20 @@ _read.argtypes = (_ADDRESS, _SIZE, _ADDRESS)
 _write.argtypes = (_ADDRESS, _SIZE, _ADDRESS, ctypes.c_int, _ADDRESS, _SIZE)
 
 
+class ExpectedRead:
+    """In this block a kernel may read from the GPU, since its caller then puts the values right."""
+
+    def __enter__(self) -> None:
+        _library.simulator_expect_reads(1)
+
+    def __exit__(self, *error: object) -> None:
+        _library.simulator_expect_reads(-1)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_whole(tensor: Tensor) -> bool:
     """Returns True for a tensor of integers or booleans."""
     kind = tensor.dtype
@@ -46,7 +60,7 @@ def is_small(tensor: Tensor) -> bool:
     count = tensor.numel()
     if count > _MOST_FLOATS:
         is_a_message = tensor.dtype is torch.uint8 and tensor.dim() == 1
-        if not is_whole(tensor) or count > (_MOST_BYTES if is_a_message else _MOST_WHOLE_NUMBERS):
+        if not is_whole(tensor) or count > (_MOST_BYTES if is_a_message else MOST_ITEMS):
             return False
     return tensor.is_contiguous() or _span(tensor) <= _MOST_BYTES
 

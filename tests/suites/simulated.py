@@ -34,11 +34,13 @@ def test_clean(memleak):
     memleak.train(net(), batch=torch.ones(8, 16))
 
 
+@pytest.mark.memleak(max_steps=600)
 def test_kept_values_are_not_host_memory(memleak):
     kept = []
     memleak(lambda: kept.append(torch.ones(12_800, device="cuda")))  # culprit: kept
 
 
+@pytest.mark.memleak(max_steps=400)
 def test_a_small_leak_outside_the_allocator(memleak):
     pointer, malloc = ctypes.c_void_p(), ctypes.CDLL("libcudart.so").cudaMalloc
     block(1)
@@ -60,6 +62,8 @@ def test_values(memleak):
             *(numbers.bincount(), numbers.repeat_interleave(numbers), F.one_hot(numbers), inverse),
             *(numbers.cumsum(0), torch.where(numbers > 1, 1.5, numbers), numbers.bool().all()),
             *(torch.cat([numbers, numbers.flip(0)]), table.tril(), F.pad(numbers, (1, 2))),
+            *(2**numbers, torch.isin(2, numbers), numbers.cummax(0).values),
+            torch.tensor([numbers.equal(numbers + 1), numbers.equal(numbers * 1)]),
             pickle.loads(pickle.dumps(numbers)),
         ]
 
@@ -88,6 +92,15 @@ def test_a_reused_block_has_no_old_values(memleak):
     for _ in memleak.steps():
         torch.zeros(100, device="cuda")
         assert len(made_up(100).nonzero()) == 100  # culprit: shape
+
+
+@briefly
+def test_a_sparse_gradient(memleak):
+    table = nn.Embedding(1000, 8, sparse=True).cuda()
+    for _ in memleak.steps():
+        table.zero_grad()
+        table(torch.arange(3, device="cuda")).sum().backward()
+        table.weight.grad.coalesce()
 
 
 @briefly

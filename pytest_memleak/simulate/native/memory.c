@@ -2,6 +2,7 @@
  * small ones. As on a real card, the host cannot touch a device's addresses. */
 #include "simulator.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #define PIECES (SPACE / PIECE)
@@ -87,12 +88,23 @@ int cudaFree(void *at) {
     struct piece *piece = piece_of(at), **small = &filling[piece->device][piece->is_charged];
     long gpu = gpu_of[piece->device], whole = piece->run * PIECE;
     if (piece->is_charged) add_unused(gpu, size_of(at));
+    simulator_forget(at, size_of(at));
     if (--piece->blocks) return OK;
     if (*small == piece) *small = 0;
     if (piece->is_charged) charge(gpu, -whole), add_unused(gpu, -whole);
-    simulator_forget(address_of(piece), whole);
     memset(piece, 0, piece->run * sizeof *piece);
     return OK;
+}
+
+/* torch's allocator tells its profiler of each block that it hands out or takes back. We listen in,
+ * so that a new tensor is blank however it was made. build.py checks that torch has this function. */
+void note_a_block(char *at, long bytes, size_t allocated, size_t reserved, short device) __asm__(BLOCK_NOTICE);
+
+void note_a_block(char *at, long bytes, size_t allocated, size_t reserved, short device) {
+    static __typeof__(note_a_block) *real;
+    if (!real) real = dlsym(dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD), BLOCK_NOTICE);
+    if (bytes < 0) simulator_forget(at, -bytes);
+    real(at, bytes, allocated, reserved, device);
 }
 
 int cudaMemGetInfo(size_t *left, size_t *all) {
@@ -110,7 +122,15 @@ int cudaMemset(char *at, int value, size_t bytes) {
     return OK;
 }
 
+static PER_THREAD int expected_reads;
+void simulator_expect_reads(int change) { expected_reads += change; }
+
 int cudaMemcpy(char *to, const char *from, size_t bytes) {
+    static bool has_reported;
+    if (bytes && is_on_a_device(from) && !is_on_a_device(to) && !expected_reads && !has_reported) {
+        has_reported = true;
+        report("{\"type\": \"MadeUp\", \"use\": \"kernel\", \"file\": \"\", \"line\": 0}\n");
+    }
     if (is_on_a_device(to) || is_on_a_device(from)) return cudaMemset(to, 0, bytes);
     memmove(to, from, bytes);
     return OK;
