@@ -17,11 +17,11 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_memleak import MemleakError
-from pytest_memleak.compat import pytest_private, python_private, torch_private
+from pytest_memleak.compat import kernels_private, pytest_private, python_private, torch_private
 from pytest_memleak.distributed.collectives import gloo_group
 
 
-@pytest.mark.parametrize("module", [torch_private, pytest_private, python_private])
+@pytest.mark.parametrize("module", [torch_private, pytest_private, python_private, kernels_private])
 def test_every_name_has_a_contract(module):
     names = re.findall(
         r"^(?:def )?([a-zA-Z]\w+)(?:\(| = )", inspect.getsource(module), re.MULTILINE
@@ -110,6 +110,23 @@ def test_tensors():
         torch_private.owners_of_storage(torch.ones(2)) == 1 < torch_private.owners_of_storage(view)
     )
     assert torch_private.local_part(torch.eye(3).to_sparse()).tolist() == [1, 1, 1]
+
+
+def test_operators():
+    operator = torch.ops.aten.add.out
+    assert kernels_private.name(operator) == "add"
+    assert torch.ops.aten.copy_.default in kernels_private.cuda_operators()
+    assert [*kernels_private.parameters(operator)][2:] == [
+        ("alpha", 1, False, False, False),
+        ("out", None, True, True, True),
+    ]
+    assert kernels_private.TENSOR_PRINTER in sys.modules
+    with torch.device("meta"), kernels_private.without_python_overrides():
+        assert torch.ones(1).is_cpu
+    weight = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), kernels_private.Unobserved():
+        product = weight @ weight
+    assert (product.dtype, product.requires_grad) == (torch.float32, False)
 
 
 def test_graphs():
