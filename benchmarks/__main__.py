@@ -20,6 +20,8 @@ NAMES = (
     "faults",
     "scale",
     "models",
+    "simulated",
+    "simulated_speed",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,16 +1,13 @@
 """Chosen GPUs, and a loader without a DistributedSampler."""
 
 import pytest
-import torch
 import torch.nn.functional as F
+from gpus import on_gpus
 from models import Classifier, dataset
 from torch.utils.data import DataLoader, DistributedSampler
 
 ON_THE_CPU = pytest.mark.memleak(device="cpu")
-ON_GPUS_1_AND_2 = [
-    pytest.mark.memleak(device=["cuda:1", "cuda:2"]),
-    pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs"),
-]
+ON_GPUS_1_AND_2 = on_gpus(3, device=["cuda:1", "cuda:2"])
 
 
 @pytest.mark.memleak(ranks=2)

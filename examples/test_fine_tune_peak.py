@@ -2,15 +2,13 @@
 
 import pytest
 import torch
+from gpus import on_gpus
 from torch import nn
 
 # The host's peak includes Python and torch, whose CUDA build is larger.
 HOST_MB = 1100 if torch.version.cuda else 750
 ON_THE_CPU = pytest.mark.memleak(device="cpu", max_peak_host_mb=HOST_MB)
-ON_A_GPU = [
-    pytest.mark.memleak(device="cuda", max_peak_cuda_mb=500),
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
+ON_A_GPU = on_gpus(1, device="cuda", max_peak_cuda_mb=500)
 
 
 @pytest.mark.memleak(warmup=2, steps=6, max_mb_per_1k=float("inf"))  # a peak takes few steps

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from gpus import on_gpus
 from torch import nn
 
 libc = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
@@ -49,17 +50,14 @@ class FixedOnDevice(BrokenOnDevice):
         return output
 
 
-a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 @pytest.mark.parametrize(
     "attention",
     [
         Plain,
         pytest.param(Broken, marks=pytest.mark.xfail),
         Fixed,
-        pytest.param(BrokenOnDevice, marks=[a_gpu, pytest.mark.xfail]),
-        pytest.param(FixedOnDevice, marks=a_gpu),
+        pytest.param(BrokenOnDevice, marks=[*on_gpus(1), pytest.mark.xfail]),
+        pytest.param(FixedOnDevice, marks=on_gpus(1)),
     ],
 )
 def test_attention(memleak, attention):

@@ -5,11 +5,12 @@ Health checks only warn. Asserting that there are none makes them a gate.
 
 import pytest
 import torch
+from gpus import on_gpus
 from models import Classifier
 from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.memleak(ranks=2)
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+TWO_GPUS = on_gpus(2, backend="gloo")  # NCCL refuses two ranks on one GPU.
 
 
 def assert_healthy(memleak, model, device):
@@ -31,9 +32,10 @@ def test_group_used(memleak):
     assert_healthy(memleak, model, memleak.device)
 
 
-@two_gpus
-@pytest.mark.memleak(backend="gloo")  # NCCL refuses two ranks on one GPU
-@pytest.mark.parametrize("index", [pytest.param(0, marks=pytest.mark.xfail), "rank"])
+@pytest.mark.parametrize(
+    "index",
+    [pytest.param(0, marks=[*TWO_GPUS, pytest.mark.xfail]), pytest.param("rank", marks=TWO_GPUS)],
+)
 def test_placement(memleak, index):
     device = torch.device("cuda", memleak.rank if index == "rank" else index)
     torch.cuda.set_device(device)

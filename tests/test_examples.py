@@ -4,14 +4,17 @@ import shutil
 
 import pytest
 import torch
-from harness import SUITES, run_pytest
+from harness import SUITES, needs_a_cuda_build, run_pytest
 
 
 @pytest.fixture(scope="module")
-def suite(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("copy") / "examples"
-    shutil.copytree(SUITES.parents[1] / "examples", folder)
-    return run_pytest(folder, "--memleak-report")
+def examples(tmp_path_factory):
+    return shutil.copytree(SUITES.parents[1] / "examples", tmp_path_factory.mktemp("a") / "examples")
+
+
+@pytest.fixture(scope="module")
+def suite(examples):
+    return run_pytest(examples, "--memleak-report")
 
 
 def test_the_run_is_green(suite):
@@ -51,11 +54,16 @@ def test_a_health_check_fires(suite, name, check):
     assert check in suite[name].checks
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs")
-def test_the_reasons_on_gpus(suite):
+@pytest.mark.cuda
+@needs_a_cuda_build
+def test_the_reasons_on_gpus(examples):
+    suite = run_pytest(examples, "-k", "OnDevice or placement or cuda")
+    assert suite.code == 0, suite.stdout
+    assert {case.outcome for case in suite.cases.values()} == {"passed", "xfailed"}
     assert "caching_allocator_alloc" in suite["attention[BrokenOnDevice]"].entry["message"]
     assert "shared-gpu" in suite["placement[0]"].checks
     assert "same-batches" in suite["loader[cuda-None]"].checks
     peak = suite["fine_tune[cuda-all]"]
     assert peak.verdict == "over_peak"
     assert peak.entry["peak_cuda_mb"] > peak.entry["settings"]["max_peak_cuda_mb"]
+    assert bool(peak.entry["simulated"]) != torch.cuda.is_available()

@@ -1,4 +1,4 @@
-"""What the stand-in for a GPU cannot show: other drivers, builds of torch and accelerators.
+"""What the simulated GPU cannot show: other drivers, builds of torch and accelerators.
 
 test_cuda_device.py has the rest.
 """
