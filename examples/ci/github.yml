@@ -1,6 +1,5 @@
-# Copy to .github/workflows/memory.yml. Pushes to main record a baseline in the Actions cache,
-# which pull requests can read. Until there is one, only the budgets are enforced. Main's reports
-# are kept on the branch memleak-reports, and their history is published on GitHub Pages.
+# Copy to .github/workflows/memory.yml. A push to main keeps a report, and a pull request is
+# compared with it and gets a comment. Until there is one, only the budgets are enforced.
 name: memory
 on:
   push:
@@ -13,39 +12,22 @@ permissions:
 jobs:
   memory:
     runs-on: ubuntu-latest
+    permissions: { contents: read, actions: read, pull-requests: write }
     steps:
       - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install -r requirements-test.txt # with pytest-memleak in it
-      - if: github.event_name == 'pull_request'
-        uses: actions/cache/restore@v5
-        with:
-          path: memleak-main.json
-          key: memleak-${{ github.event.pull_request.base.sha }}
-          restore-keys: memleak-
-      - name: Test
-        run: |
-          if [ -f memleak-main.json ]; then
-            pytest --memleak-report --memleak-baseline=memleak-main.json
-          else
-            pytest --memleak-report --memleak-json=memleak-main.json
-          fi
-      - if: github.event_name == 'push'
-        uses: actions/cache/save@v5
-        with:
-          path: memleak-main.json
-          key: memleak-${{ github.sha }}
-      - if: always()
-        uses: actions/upload-artifact@v6
-        with:
-          name: memleak-report
-          path: memleak-report
+      - run: pip install -r requirements-test.txt
+      - uses: OWNER/pytest-memleak@REF
 
+  # This job is optional, and runs only if the repository's variable MEMLEAK_PAGES is true. It keeps
+  # main's reports on the branch memleak-reports, and replaces the Pages site with their history.
   history:
     needs: memory
-    if: ${{ !cancelled() && github.event_name == 'push' }}
+    if: ${{ !cancelled() && github.event_name == 'push' && vars.MEMLEAK_PAGES == 'true' }}
     runs-on: ubuntu-latest
     concurrency: { group: memleak-history, queue: max } # or only the last waiting commit is kept
     environment: github-pages
@@ -55,10 +37,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install -r requirements-test.txt
+      - run: pip install -r requirements-test.txt # with pytest-memleak in it
       - uses: actions/download-artifact@v7
         with:
-          name: memleak-report
+          name: memleak-memory # the action's artifact, which is named for the job above
           path: memleak-report
       - name: Keep the report
         run: |
