@@ -53,6 +53,11 @@ class Finding:
     fix: str = ""
     share: Figure | None = None  # of the measured growth, 0 to 1
     rank: Count = 0
+    package: str | None = None  # the installed distribution whose call keeps the memory
+    version: str | None = None
+    call: str | None = None
+    evidence: tuple[str, ...] = ()  # further sentences on what keeps it
+    bug_report: tuple[str, ...] = ()  # lines to paste into that package's tracker
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ RAM_FILES = SignalSpec("ram_files")  # shared memory that is not mapped
 PINNED = SignalSpec("pinned")
 CHILDREN = SignalSpec("children")  # what child processes have gained
 LIVE_PARTS = (HEAP, TENSORS, OBJECTS, SHARED, RAM_FILES, PINNED, CHILDREN)
+STACKS = SignalSpec("stacks")  # of threads. It is only worked out for a report of leaking ones.
 
 RESIDENT = SignalSpec("resident", exact=False)
 CHILDREN_RESIDENT = SignalSpec("children_resident", exact=False)

@@ -9,7 +9,9 @@ from harness import SUITES, needs_a_cuda_build, run_pytest
 
 @pytest.fixture(scope="module")
 def examples(tmp_path_factory):
-    return shutil.copytree(SUITES.parents[1] / "examples", tmp_path_factory.mktemp("a") / "examples")
+    return shutil.copytree(
+        SUITES.parents[1] / "examples", tmp_path_factory.mktemp("a") / "examples"
+    )
 
 
 @pytest.fixture(scope="module")

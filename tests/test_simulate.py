@@ -145,7 +145,7 @@ while True:
 def test_a_command_is_stopped_and_saves_nothing(tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     (tmp_path / "weights.pt").write_text("real")
-    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=0"]
+    torchrun = ["torchrun", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     done = Watched(tmp_path, "--simulate=2xL4", "--set=max_steps=400", *torchrun, "job.py").wait()
     done.assert_ended(1, "leak", r"CUDA memory on rank 1 .*\(simulated l4\)", "job.py:13")
     assert (tmp_path / "weights.pt").read_text() == "real"

@@ -1,10 +1,13 @@
 """The private names of the standard library that we use. Each has a contract test."""
 
 import atexit
+import ctypes
 import multiprocessing
 import subprocess
 import warnings
 from pathlib import Path
+
+C_FUNCTION = vars(ctypes)["_CFuncPtr"]  # the class of every function that ctypes calls
 
 
 def interpreter_flags() -> list[str]:

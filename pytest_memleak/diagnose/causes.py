@@ -18,6 +18,28 @@ from ..tracing.ownership import Place
 _classes: dict[str, type[Cause]] = {}  # by name, to read causes back from JSON
 
 
+@dataclass(frozen=True)
+class LongLived:
+    """A library's object that a leaking line uses at every step, and that may own the memory."""
+
+    variable: str
+    type_name: str
+    frees: float | None = None  # the bytes that deleting it freed in a copy, if it is the owner
+
+
+@dataclass(frozen=True)
+class Call:
+    """The call of foreign code that keeps the memory, out of those on one line."""
+
+    name: str | None  # None if it is one of several calls of the same package
+    package: str | None = None  # None for an extension that was not installed
+    version: str | None = None
+    function: str = ""  # the compiled one
+    times: float | None = None  # a step
+    closer: str = ""  # a method such as "Writer.close", of what it is given or returns
+    long_lived: LongLived | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cause:
     """One cause of growth. A subclass gives its `kind`, its `description` and its `advice`."""
@@ -29,6 +51,8 @@ class Cause:
     holder: str | None = None  # the name of what keeps the memory, as `allow` takes it
     explains_all: bool = False  # it accounts for the whole leak, though its bytes are unknown
     worker: int | None = None  # the DataLoader worker in which it was found
+    made_at: Place | None = None  # where what it keeps was made
+    call: Call | None = None
 
     def __init_subclass__(cls) -> None:
         _classes[cls.__name__] = cls
@@ -40,6 +64,21 @@ class Cause:
     def advice(self) -> str:
         """Returns what the user can do about it."""
         raise NotImplementedError
+
+    def kept_by_a_library(self) -> str:
+        """Returns what its call keeps, if that may be the library's fault and not the user's."""
+        return ""
+
+    def first_remedy(self) -> str:
+        """Returns what to try before the library is blamed."""
+        call = self.call or Call(None)
+        if call.closer:
+            return f"Call `{call.closer}()` when you are done with each one, or make only one."
+        if owner := call.long_lived:
+            return (
+                f"`{owner.variable}` may own it, so see whether a new {owner.type_name} frees it."
+            )
+        return ""
 
     def exemption(self, leak_rate: float) -> Exemption:
         """Returns what would be subtracted from the samples if this cause were accepted."""
@@ -114,6 +153,11 @@ class Specimen:
     def noun(self) -> str:
         details = self.details()
         return f"{self.type} ({details})" if details else f"{self.type} object"
+
+    def one(self) -> str:
+        """Returns the noun with its article."""
+        noun = self.noun()
+        return f"{'an' if noun[0].lower() in 'aeio' or noun.startswith('nd') else 'a'} {noun}"
 
 
 def to_json(causes: Iterable[Cause]) -> bytes:

@@ -7,12 +7,15 @@ import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import signals as s
 from ..lookahead.predictor import Limit
+from ..probes import heap
 from ..probes.collector import collector_on
 from ..support import debug
 from ..support.unpatched import time
+from ..tracing.ownership import Place
 from ..verdict.shape import STRAIGHT, Bend
 from .causes import Cause
 from .objects import forget_types
@@ -62,6 +65,9 @@ class Leak:
     within_epoch: bool = False  # the test passed, as the memory is freed once a cycle
     family: str = "cuda"
     bend: Bend = STRAIGHT
+    is_reserved_ahead: bool = (
+        False  # It fills blocks that double, so only resident memory shows it.
+    )
 
     @property
     def device(self) -> str:
@@ -70,7 +76,8 @@ class Leak:
     @property
     def in_malloc(self) -> bool:
         """Whether most of it shows in this process's malloc or Python's own allocator."""
-        return self.is_mostly(self.rate_of(s.HEAP) + self.rate_of(s.OBJECTS))
+        in_allocators = self.rate_of(s.HEAP) + self.rate_of(s.OBJECTS)
+        return self.is_mostly(in_allocators) and not self.is_reserved_ahead
 
     @property
     def in_our_heap(self) -> bool:
@@ -147,6 +154,18 @@ class Terms:
     overran: frozenset[str] = frozenset()  # holders that grew on past their supposed limit
 
 
+class Gauge(NamedTuple):
+    """A number that rises while a cause takes hold of memory. It shows which call does that."""
+
+    read: Callable[[], float]
+    rate: float | None = None  # the bytes by which it should rise in a step, if it counts bytes
+    is_coarse: bool = False  # It moves by pages, and not with each argument and result.
+
+    @classmethod
+    def of_live_bytes(cls, rate: float) -> Gauge:
+        return cls(heap.live_bytes, rate)
+
+
 @dataclass
 class Clues:
     """What searches have learned short of a cause. The conditions of later searches read it."""
@@ -157,6 +176,8 @@ class Clues:
     long_gaps_tried: set[int] = field(default_factory=set)
     suspects: list[Cause] = field(default_factory=list)  # reported if nothing better is found
     slight_holders: set[str] = field(default_factory=set)  # they grow too little to be reported
+    # The lines whose objects survive only because a later line takes them. None if not looked for.
+    only_make: set[Place | None] | None = None
 
 
 @dataclass
@@ -184,6 +205,7 @@ class Diagnosis:
     stopped: bool = False
     # For each container that was found, by its name: a function that counts its items anew.
     counters: dict[str, Callable[[], int | None]] = field(default_factory=dict)
+    gauges: dict[Cause, Gauge] = field(default_factory=dict)
 
     @property
     def explained(self) -> bool:
@@ -217,12 +239,19 @@ class Diagnosis:
         """Whether the job has turned the collector off, and we may not run it either."""
         return not (collector_on() or self.may_experiment)
 
-    def add(self, cause: Cause) -> None:
-        """Adds a cause, unless it has been found before."""
+    def add(self, cause: Cause, gauge: Gauge | None = None) -> None:
+        """Adds a cause, unless it has been found before. With a gauge, its call is looked for."""
         if self._is_known(cause):
             debug.log(f"diagnosis: the {cause.kind} at {cause.place} is known already")
-        else:
-            self.causes.append(cause)
+            return
+        self.causes.append(cause)
+        if gauge:
+            self.gauges[cause] = gauge
+
+    def gauge_if_its_maker_keeps_it(self, place: Place, rate: float) -> Gauge | None:
+        """Returns None if a line may have made objects that something else keeps."""
+        only_make = self.clues.only_make
+        return None if only_make is None or place in only_make else Gauge.of_live_bytes(rate)
 
     def accept_suspects(self) -> None:
         """Adds the causes for which the evidence is weak, if the leak is still unexplained."""

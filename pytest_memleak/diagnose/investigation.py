@@ -331,6 +331,7 @@ def _leak(decision: Decision) -> Leak:
         fragmented=signal.on(None) in s.CEILINGS or (signal == s.RESIDENT and shapes.fragmented),
         family=shapes.family,
         bend=shapes.gross[s.LIVE.on(signal.device)].bend,
+        is_reserved_ahead=shapes.is_reserved_ahead and signal == s.LIVE,
     )
 
 

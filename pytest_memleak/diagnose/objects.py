@@ -33,6 +33,7 @@ EdgeKind = Literal["name", "attribute", "item", "unnamed"]
 CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 # These grow by rare large reallocations, so they are weighed by what has been written to them.
 BUFFERS = (bytearray, array.array, io.BytesIO, io.StringIO)
+LRU_CACHE = type(functools.lru_cache(print))
 
 # Longer than most walks take. A thread that waits for the interpreter gets it after this long.
 _PAUSE_SECONDS = 1.0
@@ -273,7 +274,7 @@ def _named(kind: EdgeKind, table: Mapping[Any, Any]) -> list[Part]:
     return [
         (Edge(kind, name), value)
         for name, value in list(table.items())
-        if type(name) is str and not name.startswith(("__", "@"))
+        if type(name) is str and (not name.startswith(("__", "@")) or type(value) is LRU_CACHE)
     ]
 
 

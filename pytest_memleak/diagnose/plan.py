@@ -16,13 +16,15 @@ from ..support import debug
 from ..support.errors import from_a_signal_handler
 from ..support.unpatched import time
 from . import evenness, objects, workers
-from .by_line import cuda, handles, native, python_heap
+from .by_line import cuda, figures, handles, native, python_heap
+from .calls import attribution
 from .diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, FurtherSteps, OutOfBudget
 from .heap_diff import post_mortem
 from .heap_diff import search as holders
-from .survivors import garbage, retained, storages
+from .survivors import garbage, gradients, references, retained, storages
 
 _MIN_STEPS = 3  # With fewer steps to spare, only the post-mortem is possible.
+_OWNERS = (retained.OpaqueObject, references.TakenReference)  # of memory that Python cannot weigh
 
 
 def always(diagnosis: Diagnosis) -> bool:
@@ -81,6 +83,16 @@ def is_live_host_memory(diagnosis: Diagnosis) -> bool:
     return diagnosis.leak.device == "cpu" and is_live_memory(diagnosis)
 
 
+def is_reserved_ahead(diagnosis: Diagnosis) -> bool:
+    return diagnosis.leak.is_reserved_ahead
+
+
+def has_small_blocks(diagnosis: Diagnosis) -> bool:
+    """Returns True if malloc keeps something at each step, in a heap that fragments."""
+    leak = diagnosis.leak
+    return leak.device == "cpu" and leak.fragmented and leak.rate_of(s.HEAP) > 0
+
+
 def profiler_is_on(diagnosis: Diagnosis) -> bool:
     return is_live_host_memory(diagnosis) and profiler_records()
 
@@ -100,7 +112,7 @@ def has_suspects(diagnosis: Diagnosis) -> bool:
 
 def may_be_unowned(diagnosis: Diagnosis) -> bool:
     """Returns True unless a compiled object was found to be kept, which owns the memory."""
-    has_an_owner = any(isinstance(cause, retained.OpaqueObject) for cause in diagnosis.causes)
+    has_an_owner = any(isinstance(cause, _OWNERS) and not cause.rate for cause in diagnosis.causes)
     return is_live_host_memory(diagnosis) and not has_an_owner
 
 
@@ -126,21 +138,26 @@ SEARCHES = (
     Search("holders of batches", holders.of_batches, may_keep_batches),
     Search("handles", handles.find, leaves_unexplained_handles),
     Search("garbage", garbage.find, collector_is_off, "uncollected garbage"),
+    Search("figures", figures.find, figures.are_piling_up),
     # Most leaks are held by an object that the user's code can reach.
     Search("holders", holders.over_a_short_gap, always, _A_HOLDER),
     Search("holders over a cycle", holders.over_a_cycle, passes_through_a_buffer),
     Search("profiler", native.find_profiler, profiler_is_on),
     Search("evenness", evenness.check, has_no_buffer_in_the_way),
+    Search("gradients", gradients.find, gradients.may_exist),
     Search("holders over long gaps", holders.over_long_gaps, is_not_shown_to_be_even),
     # Compiled code keeps Python's objects.
     Search("surviving tensors", storages.find, is_live_memory, _A_SURVIVOR),
     Search("holders in old items", holders.in_old_items, has_suspects),
+    Search("references", references.find, has_no_garbage_in_the_way, _A_SURVIVOR),
     Search("retained objects", retained.find, has_no_garbage_in_the_way, _A_SURVIVOR),
     Search("suspected tensors", Diagnosis.accept_suspects, has_suspects),
     # No owner shows, so only the line that allocates can be named.
     Search(
         "Python's heap", python_heap.find, may_be_unowned, "Python objects held by an extension"
     ),
+    Search("reserved blocks", native.find_in_reserved_blocks, is_reserved_ahead),
+    Search("small blocks", native.find_small_blocks, has_small_blocks),
     Search("malloc", native.find, may_be_unowned, "a single line or module that leaks natively"),
     Search("holders over untried gaps", holders.over_untried_gaps, always),
 )
@@ -165,6 +182,7 @@ def diagnose(diagnosis: Diagnosis) -> FurtherSteps:
                     break
         finally:
             diagnosis.accept_suspects()
+        yield from attribution.attribute(diagnosis)
 
 
 def diagnose_without_steps(

@@ -90,10 +90,12 @@ def line_that_starts_a_profiler() -> Place | None:
                 return "prof" in _name_of(owner)
         return False
 
-    def makes(node: ast.AST) -> bool:
-        return isinstance(node, ast.Call) and _name_of(node.func) == "profile"
+    return _only_line(starts) or line_that_calls("profile")
 
-    return _only_line(starts) or _only_line(makes)
+
+def line_that_calls(name: str) -> Place | None:
+    """Returns the only line that calls a function of this name."""
+    return _only_line(lambda node: isinstance(node, ast.Call) and _name_of(node.func) == name)
 
 
 def length_limit(path: str, file: str) -> int | None:

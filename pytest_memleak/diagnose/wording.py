@@ -4,7 +4,7 @@ Each cause words itself. What is added here depends on the leak, or on the other
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from ..result import Finding
 from ..support import text
 from ..support.keywords import named
 from ..tracing import source
-from .causes import Cause, HeldGrowth
+from .calls import advice
+from .causes import Call, Cause, HeldGrowth
 from .diagnosis import MAX_SHARE, Diagnosis, Leak, Terms
 
 _COUNT = re.compile(r"` holds [\d,]+ (?:item|hook)s?")  # as a container's cause words it
@@ -22,10 +23,12 @@ _COUNT = re.compile(r"` holds [\d,]+ (?:item|hook)s?")  # as a container's cause
 def explanation(diagnosis: Diagnosis, root: Path, rank: int) -> Explanation:
     """Returns what has been found so far. Files under `root` are named relative to it."""
     findings, doubt = [], ""
+    blames_a_library = any(advice.bug_report(one) for one in diagnosis.causes if not one.holder)
     for cause in diagnosis.causes:
         finding = _finding(cause, diagnosis, root, rank)
         findings.append(finding if cause.holder else replace(finding, fix=doubt + finding.fix))
-        if isinstance(cause, HeldGrowth) and cause.rate is None:
+        # A holder that seems light may keep more than Python could weigh.
+        if isinstance(cause, HeldGrowth) and (cause.rate is None or blames_a_library):
             doubt = text.printable(f"`{cause.holder}` may be what keeps it. If not: ")
     remarks = list(diagnosis.remarks)
     if diagnosis.ruled_out and not diagnosis.causes:
@@ -58,6 +61,7 @@ def _finding(cause: Cause, diagnosis: Diagnosis, root: Path, rank: int) -> Findi
     if (cause.rate or 0) > MAX_SHARE * leak.rate and not leak.fragmented:
         cause = replace(cause, rate=leak.rate)
     kind, holds, fix = cause.kind, cause.description(), cause.advice()
+    call, fix = cause.call or Call(None), advice.for_a_library(cause) or fix
     if cause.worker is not None:
         holds = f"In DataLoader worker {cause.worker}: {holds}"
     if isinstance(cause, HeldGrowth):
@@ -76,7 +80,20 @@ def _finding(cause: Cause, diagnosis: Diagnosis, root: Path, rank: int) -> Findi
         fix=text.printable(fix),
         share=_share(cause, leak),
         rank=rank,
+        package=call.package,
+        version=call.version,
+        call=call.name,
+        evidence=tuple(map(text.printable, _evidence(cause, root))),
+        bug_report=tuple(map(text.printable, advice.bug_report(cause))),
     )
+
+
+def _evidence(cause: Cause, root: Path) -> Iterator[str]:
+    if cause.call:
+        yield f"{advice.whose(cause.call)}."
+    if cause.made_at and cause.made_at != cause.place:
+        made = source.shown_line(cause.made_at, root)
+        yield f"The object was made at {made} ({made.source})."
 
 
 def _bounded_at(diagnosis: Diagnosis) -> float | None:

@@ -32,7 +32,7 @@ def describe(probes: ProbeSet) -> dict[str, Any]:
         **{
             name: str(vars(sys.modules[name]).get("__version__"))
             for name in _LIBRARIES
-            if name in sys.modules
+            if sys.modules.get(name)
         },
         "cuda": torch and torch.version.cuda,
         "allocator": heap.name if heap and heap.sees_tensors else "unknown",

@@ -14,7 +14,7 @@ from ..signals import LIVE, Sample
 from ..support import debug
 from ..support.unpatched import time
 from ..verdict import coverage
-from ..verdict.decide import decide, runaway_from, warm_up_numpy
+from ..verdict.decide import decide, may_start_to_fragment, runaway_from, warm_up_numpy
 from ..verdict.rules import Judgement
 from ..verdict.schedule import DENSE_STEPS, Schedule
 from .guard import Guard, Pressure
@@ -26,6 +26,9 @@ _CHECK_SECONDS = 0.04  # A process can fill about `_SURGE_BYTES` in this time.
 _UNGUARDED_CHECK_SECONDS = 0.16  # where the loop would not be stopped anyway
 _JUDGE_EVERY = 1.05  # times the length of the run when it was last judged
 _FREEZE_AFTER = (1, DENSE_STEPS)  # Most lasting objects are made by these steps.
+# A pass whose heap gains a little at every step goes on to this step, if that takes no more than
+# this share of `max_seconds`. Fragmentation has been seen to begin at about step 1,500.
+_STEPS_FOR_FRAGMENTATION, _SHARE_FOR_FRAGMENTATION = 3000, 0.25
 _SHORTEST_STEP_SECONDS = 1e-9
 
 
@@ -76,6 +79,7 @@ class Sampler:
         self._surge_at_bytes = math.inf
         self._deadline = math.inf
         self._awaits_extension = False  # An extension has raised `min_steps`, which lies ahead.
+        self._looks_longer = False  # It has passed, and goes on in case the heap fragments.
 
     @property
     def now(self) -> float:
@@ -223,7 +227,8 @@ class Sampler:
         wish = self._wanted_extension()
         is_late, is_capped = time.monotonic() > self._deadline, self._runs_away(pressure)
         # No `_replace` on this path: each leaves a tuple in a free list, which reads as growth.
-        mine = Ballot(not self._passed, is_capped, is_late, pressure.hurry, wish.period, wish.start)
+        wants_more = not self._passed or self._looks_longer
+        mine = Ballot(wants_more, is_capped, is_late, pressure.hurry, wish.period, wish.start)
         try:
             agreed = self._vote(mine) if self._vote else mine
         except PeerLeft:
@@ -256,6 +261,9 @@ class Sampler:
             self._passed and decide(replace(recording, ending=Ending.LENGTH), self._settings).leaks
         )
         self._passed = judgement is Judgement.UNDER and not has_grown_since
+        self._looks_longer = (
+            self._passed and self._can_look_longer() and may_start_to_fragment(shapes)
+        )
         if judgement is not Judgement.TOO_FEW:
             self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
             self._judge_at_measured = int(self._measured * _JUDGE_EVERY) + 1
@@ -265,6 +273,11 @@ class Sampler:
                 f"step {self.steps}: {judgement.name} on {signal.name}, which gains "
                 f"{shapes.rate(signal):.4g} a step"
             )
+
+    def _can_look_longer(self) -> bool:
+        seconds = _SHARE_FOR_FRAGMENTATION * self._settings.max_seconds
+        is_cheap = _STEPS_FOR_FRAGMENTATION * self.pace <= seconds
+        return is_cheap and self._setup.fresh and self._measured < _STEPS_FOR_FRAGMENTATION
 
     def _wanted_extension(self) -> RunExtension:
         if not self._schedule.adaptive:

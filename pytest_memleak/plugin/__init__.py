@@ -69,6 +69,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="also measure every test that has no marker, with its body as the step",
     )
+    add(
+        "--memleak-only",
+        action="store_true",
+        help="run only the tests that measure memory, whether they have the marker or not",
+    )
     add("--memleak-skip", action="store_true", help="skip memory tests")
     for keyword, meaning in KEYWORDS.items():
         parser.addini(f"memleak_{keyword}", f"memory tests: {meaning}", default=None)
@@ -107,6 +112,12 @@ def pytest_make_collect_report(
     if collector.get_closest_marker("memleak"):
         collector.stash[options.COLLECTED] = list(report.result)
     return report
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.option.memleak_only:
+        config.hook.pytest_deselected(items=[i for i in items if not options.is_memory_test(i)])
+        items[:] = filter(options.is_memory_test, items)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -65,8 +65,9 @@ def load(config: pytest.Config) -> None:
     if defaults and config.inipath and config.inipath.suffix == ".toml":
         defaults |= _ambiguous_numbers(defaults, config.inipath.read_text("utf-8"))
     overrides = pairs(config.option.memleak_set, "--memleak-set")
-    if config.option.memleak_all and config.option.memleak_skip:
-        raise MemleakError("--memleak-all and --memleak-skip contradict each other")
+    chosen = [name for name in ("all", "only", "skip") if config.getoption(f"memleak_{name}")]
+    if len(chosen) > 1:
+        raise MemleakError(f"--memleak-{chosen[0]} and --memleak-{chosen[1]} contradict each other")
     source = f"memleak_* options in {config.inipath or 'the configuration'}"
     config.stash[_DEFAULTS] = _parse(defaults, source)
     config.stash[_OVERRIDES] = _parse(overrides, "--memleak-set")

@@ -258,7 +258,7 @@ class _Copy(_Kernel):
 
 
 class _OfANumber(_Kernel):
-    """Runs `2 ** x`. Its own kernel would put the 2 on the GPU in a form that Python cannot take."""
+    """Runs `2 ** x`. Its own kernel would put the 2 on the GPU in a form that Python rejects."""
 
     def _run(self, keys: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         __tracebackhide__ = True

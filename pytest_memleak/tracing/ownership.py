@@ -78,6 +78,11 @@ def is_our_file(path: str) -> bool:
     return path.startswith(_OUR_FOLDER)
 
 
+def is_pythons_file(path: str) -> bool:
+    """Returns True for a file of the standard library."""
+    return path.startswith(_PYTHON_FOLDERS) and not _IN_SITE_PACKAGES.match(path)
+
+
 def is_our_frame(frame: FrameType) -> bool:
     """Returns True if a frame runs the code of this package."""
     return is_ours(_module_name(frame))
@@ -98,7 +103,7 @@ def is_user_file(path: str) -> bool:
     """Returns True for a source file of the user's."""
     if path.startswith((*_adopted, _IPYTHON_CELL)):
         return True
-    if path.startswith("<") or _COMPILER_CACHE in path or _installed_package(path):
+    if path.startswith("<") or _COMPILER_CACHE in path or installed_package(path):
         return False
     return not os.path.realpath(path).startswith(_PYTHON_FOLDERS + _TORCH_FOLDERS + _OUR_FOLDER)
 
@@ -135,7 +140,7 @@ def adopt_the_trainer(frame: FrameType) -> None:
     if any(user.f_code.co_name != "<module>" for user in user_frames(frame)):
         return
     files = (outer.f_code.co_filename for outer in frames.stack(frame))
-    for folder, package in set(filter(None, map(_installed_package, files))):
+    for folder, package in set(filter(None, map(installed_package, files))):
         if package and not package.startswith((*FRAMEWORKS, _OUR_PACKAGE)):
             debug.log(f"the installed package {package} counts as the user's code")
             _adopted.extend((f"{folder}{package}.", f"{folder}{package}{os.sep}"))
@@ -151,8 +156,7 @@ def may_steer_the_job(frame: FrameType) -> bool:
         or _COMPILER_CACHE in file
         or package.startswith("namedtuple_")
     )
-    is_pythons = file.startswith(_PYTHON_FOLDERS) and not _IN_SITE_PACKAGES.match(file)
-    return not (is_generated or is_pythons or package in _WITHOUT_A_TRAINING_LOOP)
+    return not (is_generated or is_pythons_file(file) or package in _WITHOUT_A_TRAINING_LOOP)
 
 
 def job_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -189,7 +193,7 @@ def _module_name(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def _installed_package(path: str) -> tuple[str, str] | None:
+def installed_package(path: str) -> tuple[str, str] | None:
     """Returns the folder that a file was installed into, with its separator, and its package.
 
     Any folder on `sys.path` may have packages, as after `pip install --target`.

@@ -46,10 +46,15 @@ class Subscriber(Protocol):
         """Takes an error that `follow` or a follower has raised, which the job must not see."""
 
 
-def subscribe(subscriber: Subscriber, running: Iterable[FrameType] = ()) -> "Subscription":
-    """Offers a subscriber the `running` frames, and then every frame that this thread calls."""
+def subscribe(
+    subscriber: Subscriber, running: Iterable[FrameType] = (), by_instruction: bool = False
+) -> "Subscription":
+    """Offers a subscriber the `running` frames, and then every frame that this thread calls.
+
+    Only one that goes `by_instruction` gets the events that a frame's `f_trace_opcodes` turns on.
+    """
     tracer = next(filter(_Tracer.is_installed, list(_tracers)), None) or _Tracer()
-    return tracer.add(subscriber, running)
+    return tracer.add(Subscription(tracer, subscriber, by_instruction), running)
 
 
 @contextlib.contextmanager
@@ -75,8 +80,8 @@ def lines(observe: Observer, also: str = "", overrides: bool = False) -> Iterato
 
 
 def at_work() -> bool:
-    """Returns True while a `lines` block is open on any thread."""
-    return bool(_open_blocks)
+    """Returns True while a diagnosis traces lines or instructions on any thread."""
+    return bool(_open_blocks) or any(tracer.goes_by_instruction() for tracer in list(_tracers))
 
 
 def is_entering(frame: FrameType) -> bool:
@@ -124,8 +129,8 @@ class _LineSubscriber:
 class Subscription:
     """Sends events to one subscriber until it is closed."""
 
-    def __init__(self, tracer: "_Tracer", subscriber: Subscriber) -> None:
-        self.tracer, self.subscriber = tracer, subscriber
+    def __init__(self, tracer: "_Tracer", subscriber: Subscriber, by_instruction: bool) -> None:
+        self.tracer, self.subscriber, self.by_instruction = tracer, subscriber, by_instruction
         self.is_open = True
 
     def close(self) -> None:
@@ -148,6 +153,8 @@ class Subscription:
 
     def notify(self, follower: Follower, frame: FrameType, event: str, value: object) -> bool:
         """Gives a follower an event. Returns True if it is to get the frame's next one too."""
+        if event == "opcode" and not self.by_instruction:
+            return self.is_open
         try:
             return self.is_open and follower.on_event(frame, event, value) and self.is_open
         except Exception as error:
@@ -202,8 +209,10 @@ class _Tracer:
         """Returns False on another thread, and once a debugger has taken the tracer's place."""
         return sys.gettrace() is self._hook
 
-    def add(self, subscriber: Subscriber, running: Iterable[FrameType]) -> Subscription:
-        subscription = Subscription(self, subscriber)
+    def goes_by_instruction(self) -> bool:
+        return any(subscription.by_instruction for subscription in self._subscriptions)
+
+    def add(self, subscription: Subscription, running: Iterable[FrameType]) -> Subscription:
         for frame in running:
             subscription.follow(frame, is_running=True)
         self._subscriptions += (subscription,)
@@ -237,7 +246,8 @@ class _Tracer:
         return frame.f_trace
 
     def _on_frame_event(self, link: _Link, frame: FrameType, event: str, value: object) -> Any:
-        if link.previous is not None:
+        has_not_asked = event == "opcode" and not isinstance(link.previous, _Link)
+        if link.previous is not None and not has_not_asked:
             frame.f_trace = link.previous
             self._pass_on(link.previous, frame, event, value)
             link.previous = frame.f_trace

@@ -6,6 +6,7 @@ ending that the run does not have, to ask what would be concluded if it had. `En
 whether growth is a leak as it stands, and `Ending.NONE` whether the run could stop with a pass.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ from ..recording import UNLIMITED, Ending, Loop, Recording, Room, Setup
 from ..settings import MB, Settings
 from ..signals import SignalSpec
 from ..support import debug
-from . import excuses
+from . import excuses, touched
 from .exemptions import subtracted
 from .fit import FEWEST_SAMPLES, PERIODS_IN_WINDOW, WINDOW_OPENS, window_start
 from .rules import (
@@ -42,6 +43,8 @@ _COARSE_STEPS = 1024
 _DRIVER_GRAIN = 1.1 * 2 * 2**20
 # If the step keeps this many bytes, its small blocks could stop malloc from reusing free space.
 _PINNING_RATE = 4
+_SMALLEST_BLOCK = 32  # of malloc's, in bytes
+_EXACT_SHARE = 0.25  # A rate is exact if its margin is under this share of it.
 # A sawtooth that is lower than this would not matter even if the epoch were 1,000 times as long.
 _LEAST_TOOTH_BYTES = 1_000_000
 # A sawtooth with a short cycle shows only in this first share of a run, where samples lie closest.
@@ -79,7 +82,19 @@ class Shapes(dict[SignalSpec, Shape]):
             outside = self.gross.get(s.OUTSIDE.on(device))
             if outside and len(self.x) >= FEWEST_SAMPLES and outside.drift.rate < 0:
                 self.gross[s.LIVE.on(device)] = self.gross[s.ALLOCATED.on(device)]
+        self.is_reserved_ahead = touched.is_reserved_ahead(self.gross)
+        if self.is_reserved_ahead:
+            self.gross |= touched.by_resident_memory(self.gross, s.HEAP)
         self.update(subtracted(self.gross, recording.exemptions))
+
+    def with_stacks(self) -> "Shapes":
+        """Returns the shapes to report a leak by. If threads pile up, their stacks count too."""
+        if self.recording.exemptions or not touched.has_growing_stacks(self):
+            return self
+        shapes, corrected = copy.copy(self), touched.by_resident_memory(self, s.STACKS)
+        shapes.gross = self.gross | corrected
+        shapes.update(corrected)
+        return shapes
 
     @property
     def family(self) -> str:
@@ -175,6 +190,14 @@ def decide(recording: Recording, settings: Settings) -> Decision:
     if debug.is_on():
         debug.log(_described(decision, reason))
     return decision
+
+
+def may_start_to_fragment(shapes: Shapes) -> bool:
+    """Whether malloc keeps a little at every step. Such blocks can pin large holes much later."""
+    if s.FREE_HEAP not in shapes or shapes.budget(s.LIVE) == math.inf:
+        return False
+    heap = shapes[s.HEAP].drift
+    return heap.low >= _SMALLEST_BLOCK and heap.margin < _EXACT_SHARE * heap.rate
 
 
 def late_growth(shapes: Shapes) -> Decision | None:

@@ -24,6 +24,7 @@ _NAMES = {
     s.SHARED: "shared memory",
     s.RAM_FILES: "files that live in RAM (/dev/shm, memfd, System V)",
     s.PINNED: "pinned memory",
+    s.STACKS: "the stacks of threads",
     s.DESCRIPTORS: "open descriptors",
     s.THREADS: "threads",
     s.PROCESSES: "child processes",
@@ -201,7 +202,7 @@ def _where(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
 
 def _where_in_live_bytes(shapes: Shapes) -> Iterator[str]:
     names = _NAMES | {s.CHILDREN: _children(shapes)}
-    parts = [part for part in s.LIVE_PARTS if _is_worth_naming(shapes, part, s.LIVE)]
+    parts = [part for part in (*s.LIVE_PARTS, s.STACKS) if _is_worth_naming(shapes, part, s.LIVE)]
     parts.sort(key=shapes.rate, reverse=True)
     if len(parts) == 1:
         yield f"The growth is in {names[parts[0]]}."

@@ -129,7 +129,9 @@ def _signal(spec: SignalSpec, x: Array, y: Array, shape: Shape | None) -> Signal
 
 def _leak(decision: Decision, result: RankResult) -> RankResult:
     """Reports the rate of the signal that leaks, which need not be live bytes."""
-    judgement, spec, shapes = decision
+    judgement, spec, shapes = decision = decision._replace(shapes=decision.shapes.with_stacks())
+    if s.STACKS in shapes:
+        result = figures(shapes)
     rate, name = _per_1k(spec, shapes.rate(spec)), _reported_as(shapes, spec).name
     if spec.device is not None:
         result = replace(result, cuda_mb_per_1k=rate, cuda_signal=name)
@@ -175,9 +177,11 @@ def _with_a_forecast(shapes: Shapes, result: RankResult) -> RankResult:
     if forecast.cuts_the_job_short(result, shapes):
         head = f"{messages.headline(shapes, spec)} That is within it, but too much for this job."
         return replace(result, verdict="leak", message="\n  ".join([head, *lines]))
+    grows = f"{messages.subject(shapes, spec)} grows {text.rate(shapes.gross_rates[spec])}."
     if lines and (total or settings.host_limit_mb or shapes.recording.totals.step_seconds):
-        grows = f"{messages.subject(shapes, spec)} grows {text.rate(shapes.gross_rates[spec])}."
         return replace(result, notes=(*result.notes, " ".join([grows, *lines])))
+    if not shapes.has_exemption(spec):
+        return replace(result, notes=(*result.notes, f"{grows} That is within the budget."))
     return result
 
 

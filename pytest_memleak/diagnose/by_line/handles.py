@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 
 from ... import signals as s
@@ -24,6 +24,7 @@ from ..diagnosis import (
     SHORT_GAP,
     Diagnosis,
     FurtherSteps,
+    Gauge,
     SearchBudget,
 )
 from .counters import Rates, lasting, rates_by_line
@@ -44,7 +45,7 @@ class Handles(Cause):
 
     kind = "handles"
 
-    handles: dict[str, float]  # how many a step, of each kind
+    handles: dict[str, float] = field(hash=False)  # how many a step, of each kind
     bytes_with_them: float  # a step, which `allow` subtracts too
 
     def description(self) -> str:
@@ -52,6 +53,12 @@ class Handles(Cause):
 
     def advice(self) -> str:
         return _ADVICE[next(iter(self.handles))]
+
+    def kept_by_a_library(self) -> str:
+        return " and ".join(self.handles)
+
+    def first_remedy(self) -> str:
+        return super().first_remedy() or "If your code keeps what the call returns, let go of that."
 
     def exemption(self, leak_rate: float) -> Exemption:
         return Exemption(self.name, self.bytes_with_them, handles=self.handles)
@@ -71,6 +78,9 @@ class ProcessGroups(Handles):
 
     def advice(self) -> str:
         return "Make the group once and reuse it, or call dist.destroy_process_group(group)."
+
+    def kept_by_a_library(self) -> str:
+        return ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +129,8 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
     for place, handles in sorted(by_line.items(), key=lambda line: -sum(line[1].values())):
         size = max(byte_rates.get(place, 0), 0) + _THREAD_BYTES * handles.get(s.THREADS.kind, 0)
         kind, size = (ProcessGroups, leak.rate) if makes_groups else (Handles, size)
-        diagnosis.add(
-            kind(place=place, explains_all=explains_all, handles=handles, bytes_with_them=size)
-        )
+        cause = kind(place=place, explains_all=explains_all, handles=handles, bytes_with_them=size)
+        diagnosis.add(cause, Gauge(open_handles.count))
 
 
 class _OpenHandles:
@@ -141,6 +150,9 @@ class _OpenHandles:
                 del known[closed]
             known.update(dict.fromkeys(now - known.keys(), (place, self._budget.steps_taken)))
         return heap.live_bytes()
+
+    def count(self) -> int:
+        return sum(len(self._identities(spec)) for spec in self._open)
 
     def openings(self, spec: s.SignalSpec, left_out: set[Place | None]) -> dict[Place, list[int]]:
         """Returns the steps for each line, without the last, whose handles the next may close."""

@@ -1,35 +1,28 @@
 """Finds the line, the submodule and the C function that leak native memory."""
 
-import importlib.util
 import os
-import tempfile
 import tracemalloc
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any, NamedTuple
 
+from ... import signals as s
 from ...compat.torch_private import loaded, profiler_records
 from ...probes import heap
 from ...probes.objects import python_objects
-from ...probes.process import Process
+from ...probes.process import Process, quick_sample
 from ...support import debug, text
-from ...support.unpatched import temporary_folder
-from ...tracing import ownership, threads
+from ...tracing import threads
 from ...tracing.ownership import Place
 from .. import syntax_search
 from ..causes import Cause
-from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis, FurtherSteps, Leak, matches
+from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis, FurtherSteps, Gauge, Leak, matches
 from ..survivors.storages import Storages, tensors_in
-from . import python_heap, submodules
+from . import python_heap, sites, submodules
 from .counters import Rates, Reader, lasting, rates_by_line
 
 _PROFILED_STEPS = 32  # A profiler that records for so many steps is taken to record for ever.
 _MAX_OTHER_MODULES = 3  # that a finding names
-_MAX_SITES = 8  # of memray's, whose stacks are slow to read
-_MAX_FUNCTION_LENGTH = 120  # The name of a C++ template can fill a page.
-# A leaking site allocates at least once a cycle, or if there is none, once in so many steps.
-_MAX_STEPS_BETWEEN = 64
 _ADVICE = (
     "Free it in the extension, or update that; until then, call it in a process that you restart."
 )
@@ -54,7 +47,7 @@ class Profiler(Cause):
 
 @dataclass(frozen=True, kw_only=True)
 class NativeAllocation(Cause):
-    """A line whose native memory is never freed."""
+    """A line whose native memory stays allocated."""
 
     kind = "native"
 
@@ -62,27 +55,55 @@ class NativeAllocation(Cause):
 
     def description(self) -> str:
         module = f" by `{self.holder}`" if self.holder else ""
-        where = f"here{module}{_in(self.function)}"
-        return f"Native memory allocated {where} is never freed: {self.per_step}"
+        return (
+            f"Native memory allocated here{module} is kept: {self.per_step}{_from(self.function)}"
+        )
 
     def advice(self) -> str:
         return _ADVICE
 
+    def kept_by_a_library(self) -> str:
+        return f"native memory{_allocated_in(self.function)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmallAllocation(NativeAllocation):
+    """A line whose small native blocks stay, in a heap that fragments."""
+
+    kind = "fragmentation"
+
+    def description(self) -> str:
+        return f"{super().description()}. Each small block can pin the free space around it"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReservedBlocks(NativeAllocation):
+    """A line that fills an arena or a buffer which doubles whenever it is full."""
+
+    def description(self) -> str:
+        return f"This line fills memory that is reserved in ever larger blocks: {self.per_step}"
+
+    def advice(self) -> str:
+        return "Replace or empty the object that it writes to, now and then."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Allocation(Cause):
-    """A line whose memory is never freed, and may be either native or Python's."""
+    """A line whose memory stays allocated, and may be either native or Python's."""
 
     kind = "allocation"
 
     def description(self) -> str:
         return (
-            f"Memory allocated here is never freed: {self.per_step}. With other threads running, "
+            f"Memory allocated here is kept: {self.per_step}. With other threads running, "
             "it could not be told whether that is native memory or Python objects"
         )
 
     def advice(self) -> str:
         return "Look at the extension that this line calls, and at what it makes or is passed."
+
+    def kept_by_a_library(self) -> str:
+        return "memory that the call allocates"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,23 +122,22 @@ class LeakingModule(Cause):
             others = f"so do `{'`, `'.join(self.others)}`"
         return (
             f"`{self.holder}` leaks {text.size(self.bytes_per_call)} a call; {others}. The memory "
-            f"is native{_in(self.function)}"
+            f"is native{_from(self.function)}"
         )
 
     def advice(self) -> str:
         return _ADVICE
 
+    def kept_by_a_library(self) -> str:
+        return f"native memory{_allocated_in(self.function)}"
 
-def _in(function: str) -> str:
-    return f", in {function}()" if function else ""
+
+def _from(function: str) -> str:
+    return f", from {function}()" if function else ""
 
 
-class _Site(NamedTuple):
-    """A stack from which memray has seen memory allocated and not freed."""
-
-    place: Place | None
-    function: str  # the compiled one, if it has a name
-    rate: float
+def _allocated_in(function: str) -> str:
+    return f" that {function}() allocates" if function else ""
 
 
 def find_profiler(diagnosis: Diagnosis) -> FurtherSteps:
@@ -134,11 +154,11 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
     rates, is_native = yield from _native_bytes_by_line(diagnosis)
     lines = _lines_that_match(rates, diagnosis.leak)
     leakers = yield from submodules.find(diagnosis)
-    sites = yield from _memray_sites(diagnosis)
-    function = sites[0].function if sites else ""
+    found = yield from sites.find(diagnosis, diagnosis.leak)
+    function = found[0].function if found else ""
     # Another thread's allocations are charged to whichever line is running here.
     if not lines or threads.other_threads_run_user_code():
-        lines = [(site.place, site.rate) for site in sites if site.place] or lines
+        lines = [(site.place, site.rate) for site in found if site.place] or lines
     if leakers:
         first, *others = leakers
         module = LeakingModule(
@@ -149,17 +169,42 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
             others=tuple(other.name for other in others[:_MAX_OTHER_MODULES]),
             function=function,
         )
-        diagnosis.add(module)
+        diagnosis.add(module, Gauge.of_live_bytes(module.rate or 0))
     for place, rate in lines:
+        cause: Cause = Allocation(place=place, rate=rate)
         if is_native or function:
             holder = yield from submodules.running(diagnosis, place)
-            diagnosis.add(
-                NativeAllocation(place=place, rate=rate, function=function, holder=holder)
-            )
-        else:
-            diagnosis.add(Allocation(place=place, rate=rate))
+            cause = NativeAllocation(place=place, rate=rate, function=function, holder=holder)
+        only_makes_it = place in (diagnosis.clues.only_make or ())
+        diagnosis.add(cause, None if only_makes_it else Gauge.of_live_bytes(rate))
     if loaded() and loaded().cuda.is_initialized() and loaded().backends.cudnn.enabled:
         diagnosis.remarks.append(_CUDNN_REMARK)
+
+
+def find_small_blocks(diagnosis: Diagnosis) -> FurtherSteps:
+    """Adds the lines whose small allocations stay, in a heap that fragments."""
+    small = replace(diagnosis.leak, rate=diagnosis.leak.rate_of(s.HEAP))
+    found = yield from sites.find(diagnosis, small)
+    if not any(site.place for site in found):
+        rates, _ = yield from _native_bytes_by_line(diagnosis)
+        found = [sites.Site(place, "", rate) for place, rate in _lines_that_match(rates, small)]
+    for place, function, rate in (site for site in found if site.place):
+        cause = SmallAllocation(place=place, rate=rate, function=function)
+        diagnosis.add(cause, Gauge.of_live_bytes(rate))
+
+
+def find_in_reserved_blocks(diagnosis: Diagnosis) -> FurtherSteps:
+    """Adds the line that makes resident memory grow, where malloc's count moves only seldom."""
+    budget = diagnosis.budget
+    rates = yield from rates_by_line(budget, budget.fitting(diagnosis.gap, 4), _resident)
+    for place, rate in _lines_that_match(rates, diagnosis.leak):
+        diagnosis.add(
+            ReservedBlocks(place=place, rate=rate), Gauge(_resident, rate, is_coarse=True)
+        )
+
+
+def _resident(*_: object) -> float:
+    return quick_sample()[1]
 
 
 def _native_bytes_by_line(diagnosis: Diagnosis) -> Generator[None, None, tuple[Rates, bool]]:
@@ -209,42 +254,3 @@ def _lines_that_match(rates: Rates, leak: Leak) -> list[tuple[Place, float]]:
         if matches(sum(rate for _, rate in lines), leak.rate):
             return lines
     return []
-
-
-def _memray_sites(diagnosis: Diagnosis) -> Generator[None, None, list[_Site]]:
-    """Returns where most of the leak is allocated, on any thread, if memray is installed."""
-    if not diagnosis.may_experiment or not importlib.util.find_spec("memray"):
-        return []
-    import memray
-
-    leak, steps = diagnosis.leak, diagnosis.budget.fitting(diagnosis.gap, 2)
-    min_allocations = max(steps / (leak.cycle or _MAX_STEPS_BETWEEN), 2)
-    with tempfile.TemporaryDirectory(prefix="memleak-", dir=temporary_folder()) as folder:
-        path = os.path.join(folder, "trace")
-        tracker = memray.Tracker(path, native_traces=True)
-        try:
-            tracker.__enter__()
-        except RuntimeError as error:  # pytest-memray is tracking already.
-            debug.log_suppressed(error)
-            return []
-        try:
-            yield from diagnosis.budget.advance(steps)
-        finally:
-            tracker.__exit__(None, None, None)
-        with memray.FileReader(path) as reader:
-            records: list[Any] = list(reader.get_leaked_allocation_records())
-            sites = [
-                _site(record.hybrid_stack_trace(), record.size / steps)
-                for record in sorted(records, key=lambda record: -record.size)[:_MAX_SITES]
-                if record.n_allocations >= min_allocations
-                and leak.may_include(record.size / steps, MIN_COUNTED_SHARE)
-            ]
-    return sites if leak.is_mostly(sum(site.rate for site in sites)) else []
-
-
-def _site(stack: list[tuple[str, str, int]], rate: float) -> _Site:
-    """Describes a stack of functions, files and lines, whose innermost frame comes first."""
-    places = ((file, line) for _, file, line in stack if file.endswith(".py"))
-    place = next((place for place in places if ownership.is_user_file(place[0])), None)
-    function = stack[0][0].partition("(")[0][:_MAX_FUNCTION_LENGTH] if stack else ""
-    return _Site(place, "" if function.startswith("<") else function, rate)

@@ -55,6 +55,9 @@ class PythonAllocation(Cause):
             )
         return "Look at what they are passed to: an extension may be missing a Py_DECREF."
 
+    def kept_by_a_library(self) -> str:
+        return "Python objects that the call makes"
+
 
 def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines at which Python's and numpy's allocators hand out what they never get back."""
@@ -69,9 +72,8 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
     may_be_garbage = diagnosis.garbage_piles_up
     for place, size in grown.most_common(_MAX_CAUSES):
         if diagnosis.leak.may_include(size / steps, MIN_COUNTED_SHARE):
-            diagnosis.add(
-                PythonAllocation(place=place, rate=size / steps, may_be_garbage=may_be_garbage)
-            )
+            cause = PythonAllocation(place=place, rate=size / steps, may_be_garbage=may_be_garbage)
+            diagnosis.add(cause, diagnosis.gauge_if_its_maker_keeps_it(place, size / steps))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from ...compat.torch_private import node_number
 from ...tracing import source, threads, tracer
 from ...tracing.ownership import Place
 from .. import objects, syntax_search
-from ..diagnosis import Diagnosis, FurtherSteps, OutOfBudget, SearchBudget
+from ..diagnosis import Diagnosis, FurtherSteps, Gauge, OutOfBudget, SearchBudget
 from ..tensors import storage_of
 from . import tables
 from .holder import Growth, Holder, Owner
@@ -96,6 +96,16 @@ def find_lines(diagnosis: Diagnosis, holders: Sequence[Holder], gap: int) -> Fur
         holder.place = holder.place or _winner(votes.sure)
         if not holder.place:
             _place_by_source(holder, votes.doubtful, observer.lines_run)
+
+
+def gauge(holder: Holder) -> Gauge | None:
+    """Returns its size, unless it is a tensor, which any operator of torch's may feed."""
+
+    def size() -> float:
+        state = _state(holder, Finder())
+        return state.size if state else 0.0
+
+    return None if holder.contents.specimen.is_tensor else Gauge(size)
 
 
 def _winner(votes: collections.Counter[Place]) -> Place | None:

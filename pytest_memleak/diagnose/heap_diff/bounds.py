@@ -6,7 +6,6 @@ looking ahead has found.
 
 import collections
 import copy
-import functools
 import itertools
 import math
 import threading
@@ -25,7 +24,6 @@ from . import tables
 from .holder import Growth, Holder
 from .routes import Finder
 
-_LRU_CACHE = type(functools.lru_cache(print))
 _SAME_STEP = 0.02  # An estimate of when a buffer is full is this exact.
 # A trial in a copy shows that a full holder frees memory if its growth falls by the first share,
 # and that it frees none if that falls by no more than the second.
@@ -41,7 +39,7 @@ def capacity(value: Any) -> int | None:
     if issubclass(type(value), collections.deque):
         maxlen: int | None = vars(collections.deque)["maxlen"].__get__(value)
         return maxlen
-    return value.cache_info().maxsize if type(value) is _LRU_CACHE else None
+    return value.cache_info().maxsize if type(value) is objects.LRU_CACHE else None
 
 
 def may_evict(terms: Terms, value: Any) -> bool:
@@ -80,16 +78,16 @@ def _containers(holder: Holder) -> list[Any]:
     """Returns a holder's parts. An `lru_cache` stands for its table, as it knows the limit."""
     finder = Finder()
     values = [finder.find(route) for route in holder.location.parts]
-    return [value for value in values if type(value) is _LRU_CACHE] or values
+    return [value for value in values if type(value) is objects.LRU_CACHE] or values
 
 
 def _count(holder: Holder) -> int:
     if holder.gain.growth is Growth.PLACES_FILL:
         return sum(map(tables.count_taken, _containers(holder)))
     return sum(
-        value.cache_info().currsize if type(value) is _LRU_CACHE else objects.length(value)
+        value.cache_info().currsize if type(value) is objects.LRU_CACHE else objects.length(value)
         for value in _containers(holder)
-        if type(value) is _LRU_CACHE or objects.is_container(value)
+        if type(value) is objects.LRU_CACHE or objects.is_container(value)
     )
 
 
@@ -137,7 +135,7 @@ def _bound_by_capacity(
     if holder.gain.growth is Growth.PLACES_FILL:
         # A table enforces nothing: the code may lengthen it, or keep what it overwrites.
         return Bound(size, step, f"a length of {most:,}")
-    keyword = "maxsize" if type(value) is _LRU_CACHE else "maxlen"
+    keyword = "maxsize" if type(value) is objects.LRU_CACHE else "maxlen"
     bound = Bound(size, step, f"`{keyword}={most}`")
     # Other code may wake when it is full, such as code that keeps what is about to be evicted.
     wakes_code = any(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -248,7 +249,11 @@ class _Comparison:
             return
         if (gained := objects.length(value) - before) <= 0:
             return
-        freed = sandbox.result_in_a_copy(self._diagnosis, float, lambda: _freed_per_item(value))
+        cache = holder.library_cache()
+        weigh = (
+            functools.partial(_freed_per_entry, cache) if cache else lambda: _freed_per_item(value)
+        )
+        freed = sandbox.result_in_a_copy(self._diagnosis, float, weigh)
         rate = self._per_step((freed or 0) * gained)
         debug.log(f"diagnosis: emptying `{holder.name}` in a copy frees {freed} bytes an item")
         if rate >= MIN_SHARE * self._leak.rate:  # With less, something else may keep them too.
@@ -292,3 +297,10 @@ def _freed_per_item(container: Any) -> float:
     before = heap.live_bytes()
     objects.container_base(type(container)).clear(container)
     return (before - heap.live_bytes()) / sole_items
+
+
+def _freed_per_entry(cache: Any) -> float:
+    """The same for an `lru_cache`, which also links its entries outside its table."""
+    entries, before = int(cache.cache_info().currsize), heap.live_bytes()
+    cache.cache_clear()
+    return (before - heap.live_bytes()) / entries

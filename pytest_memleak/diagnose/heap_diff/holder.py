@@ -152,6 +152,12 @@ class Holder:
         """Returns its value at this moment, or None if that cannot be reached any more."""
         return self.location.route.find()
 
+    def library_cache(self) -> Any:
+        """Returns the `lru_cache` of a library's whose table it is, or None."""
+        above = self.location.route.parent
+        cache = above.find() if above and self.location.owner is Owner.LIBRARY else None
+        return cache if type(cache) is objects.LRU_CACHE else None
+
     def count_items(self) -> int | None:
         """Returns its length at this moment, if it is a container that can still be reached."""
         value = None if self.gain.growth is Growth.PLACES_FILL else self.find()
@@ -172,8 +178,12 @@ class Holder:
         return self.is_unweighed and self.location.owner is not Owner.USER and not is_fed
 
     def cause(self) -> HeldGrowth:
+        kind = self.recognised
+        if (cache := self.library_cache()) is not None:
+            info = cache.cache_info()
+            kind = causes.LibraryCache(items=info.currsize, maxsize=info.maxsize)
         return replace(
-            self.recognised or self._kind_of_cause(),
+            kind or self._kind_of_cause(),
             place=self.place,
             rate=None if self.is_unweighed else self.gain.rate,
             holder=self.name,

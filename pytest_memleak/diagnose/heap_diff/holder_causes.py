@@ -50,8 +50,7 @@ class Container(HeldGrowth):
             contents = f"holds {text.plural(self.items, 'item')}"
             joint = ", with such things as" if self.example_is_nested else ", such as"
         if self.example:
-            noun = self.example.noun()
-            contents += f"{joint} {'an' if noun[0].lower() in 'aeio' else 'a'} {noun}"
+            contents += f"{joint} {self.example.one()}"
         return contents
 
     def advice(self) -> str:
@@ -69,6 +68,20 @@ class Container(HeldGrowth):
                 "Bound the cache, as with functools.lru_cache(maxsize=...), or evict old entries."
             )
         return "Clear it each epoch, bound it with deque(maxlen=...), or keep a running figure."
+
+    def kept_by_a_library(self) -> str:
+        """What torch's calls keep is the user's own model, and what a tensor keeps comes first."""
+        is_plain = self.feeding in (Feeding.PLAIN, Feeding.THROUGH_A_LIBRARY)
+        has_advice = self.example and _advice_on_a_tensor(self.example)
+        if not is_plain or has_advice or (self.call and self.call.package == "torch"):
+            return ""
+        is_the_librarys = self.feeding is Feeding.THROUGH_A_LIBRARY
+        return f"items in {self.holder if is_the_librarys else f'a {self.type_name}'}"
+
+    def first_remedy(self) -> str:
+        if self.feeding is Feeding.THROUGH_A_LIBRARY:
+            return "Make this call once, outside the step, or release what it returns."
+        return "Reset or empty the object that has it now and then, or make a new one."
 
 
 def _advice_on_a_tensor(tensor: Specimen) -> str | None:
@@ -98,6 +111,45 @@ class OpaqueItems(HeldGrowth):
 
     def advice(self) -> str:
         return "Let each go once it has been used."
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryCache(HeldGrowth):
+    """An `lru_cache` on a library's function."""
+
+    kind = "cache"
+
+    items: int
+    maxsize: int | None
+
+    def description(self) -> str:
+        gain = f"gains {self.per_step}" if self.rate else "Python cannot weigh their native memory"
+        return (
+            f"`{self.holder}` holds {text.plural(self.items, 'item')} in a cache with "
+            f"maxsize={self.maxsize}, and {gain}"
+        )
+
+    def advice(self) -> str:
+        return (
+            f"Call `{self.holder}.cache_clear()` now and then, or reuse the objects that the "
+            "function is given, so that it finds them in its cache."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tee(HeldGrowth):
+    """The items that `itertools.tee` keeps for a branch that has not read them."""
+
+    kind = "tee"
+
+    def description(self) -> str:
+        return (
+            "itertools.tee keeps each item until every branch has read it, and one branch does "
+            f"not keep up: {self.per_step}"
+        )
+
+    def advice(self) -> str:
+        return "Delete the branch that you do not read, or read all branches at the same pace."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Recognises holders that only follow suit, where the line that changes them is not the cause.
 
-They are a chain of objects, the traceback of an exception, and the state of an optimizer.
+They are a chain of objects, the traceback of an exception, the buffer of `itertools.tee`, and
+the state of an optimizer.
 """
 
 import itertools
@@ -43,6 +44,9 @@ def recognise_a_chain(
     head = holder.find()
     if issubclass(type(head), BaseException) and types.TracebackType in kinds:
         holder.recognised, holder.place = causes.Traceback(), _raised_at(head)
+        return holder
+    if any(kind.__name__ == "_tee_dataobject" for kind in (type(head), *kinds)):
+        holder.recognised, holder.place = causes.Tee(), syntax_search.line_that_calls("tee")
         return holder
     branch = snapshot.branch_of(head)
     if not branch or snapshot.depth_below[branch] < _CHAIN_DEPTH:

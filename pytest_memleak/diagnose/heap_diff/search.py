@@ -117,7 +117,7 @@ def _find(diagnosis: Diagnosis, gap: int, reach: Reach = Reach.LIBRARIES) -> Fur
     finally:
         for holder in holders:
             if not holder.lacks_evidence:
-                diagnosis.add(holder.cause())
+                diagnosis.add(holder.cause(), blame.gauge(holder))
                 diagnosis.counters[holder.name] = holder.count_items
 
 

@@ -53,6 +53,9 @@ class RetainedObject(Cause):
     def advice(self) -> str:
         return "Unregister or clear each one when you are done with it, or do this only once."
 
+    def kept_by_a_library(self) -> str:
+        return self.noun
+
 
 @dataclass(frozen=True, kw_only=True)
 class OpaqueObject(RetainedObject):
@@ -214,10 +217,11 @@ def _add_causes(diagnosis: Diagnosis, groups: _Survivors, steps: int) -> None:
         rates[key] = statistics.median(sizes) * len(kept) / steps
     for place, kind in sorted(groups, key=lambda key: -rates[key]):
         rate, example = rates[place, kind], groups[place, kind][-1]
+        gauge = diagnosis.gauge_if_its_maker_keeps_it(place, min(rate, diagnosis.leak.rate))
         if diagnosis.leak.may_include(rate):
-            diagnosis.add(RetainedObject(place=place, rate=rate, noun=_noun(example)))
+            diagnosis.add(RetainedObject(place=place, rate=rate, noun=_noun(example)), gauge)
         elif not diagnosis.explained and _leads_to_a_compiled_type(example):
-            diagnosis.add(OpaqueObject(place=place, noun=_noun(example)))
+            diagnosis.add(OpaqueObject(place=place, noun=_noun(example)), gauge)
 
 
 def _pick(container: Any, parent: Any, edge: Edge) -> Pick:

@@ -59,7 +59,7 @@ _WORDING = {
         "Do this once, outside the step, or release what it makes or caches.",
     ),
     Evidence.MADE: (
-        "A tensor allocated here is never freed, though no Python object was found to keep it",
+        "A tensor allocated here stays alive, though no Python object was found to keep it",
         "Look at the extension, hook or autograd Function that it is passed to.",
     ),
 }

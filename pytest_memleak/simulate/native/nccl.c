@@ -183,7 +183,16 @@ int ncclGroupEnd(void) { return --depth ? OK : run_the_queue(); }
 #define SUBMIT(...) return submit((struct transfer){group, from, to, count, type, __VA_ARGS__})
 #define IF_ROOT(choice) (group->rank == root ? choice : NOBODY)
 
+/* torch lets go of DDP's first buckets only once its watchdog, which looks every 100 ms, has seen
+   them reduced. A real first step gives it that time. DDP broadcasts before it makes new ones. */
+static bool has_reduced;
+static void wait_once_for_the_watchdog(void) {
+    static bool has_waited;
+    if (has_reduced && !has_waited) has_waited = true, usleep(250000);
+}
+
 int ncclAllReduce(char *from, char *to, size_t count, int type, int how, struct communicator *group) {
+    has_reduced |= count > 1024;
     SUBMIT(EVERYONE, EVERYONE, how, .reduces = true);
 }
 int ncclReduce(char *from, char *to, size_t count, int type, int how, int root, struct communicator *group) {
@@ -193,6 +202,7 @@ int ncclReduceScatter(char *from, char *to, size_t count, int type, int how, str
     SUBMIT(EVERYONE, EVERYONE, how, .reduces = true, .sends_slots = true);
 }
 int ncclBroadcast(char *from, char *to, size_t count, int type, int root, struct communicator *group) {
+    wait_once_for_the_watchdog();
     SUBMIT(IF_ROOT(EVERYONE), root);
 }
 int ncclBcast(char *at, size_t count, int type, int root, struct communicator *group) {
