@@ -163,7 +163,7 @@ class Gauge(NamedTuple):
 
     @classmethod
     def of_live_bytes(cls, rate: float) -> Gauge:
-        return cls(heap.live_bytes, rate)
+        return cls(heap.exact_live_bytes, rate)
 
 
 @dataclass

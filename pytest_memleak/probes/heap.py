@@ -22,6 +22,8 @@ TEST_BYTES = 100_000
 _TEST_SHARE = 0.9
 _TEST_TRIES = 3
 
+_CACHED_SIZES, _CACHED_BLOCKS = range(24, 1033, 16), 7  # in glibc's cache for a thread
+
 OLD_GLIBC = "glibc before 2.33"
 _MALLINFO_FIELDS = (
     *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
@@ -87,6 +89,22 @@ def live_bytes() -> int:
     """Returns all that this process has allocated and not freed, as far as its allocators tell."""
     heap = find_heap()
     return (heap.read().used if heap else 0) + python_objects().read().used
+
+
+def exact_live_bytes() -> int:
+    """The same, but slower, and right to the block.
+
+    glibc counts the freed blocks in a thread's cache as being in use. So that cache is filled first,
+    and then counts the same at every reading.
+    """
+    in_objects, heap = python_objects().read().used, find_heap()
+    if heap and heap.name.startswith("glibc"):
+        c = libc()
+        c.malloc.restype, c.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        for size in _CACHED_SIZES:
+            for block in [c.malloc(size) for _ in range(_CACHED_BLOCKS)]:
+                c.free(block)
+    return (heap.read().used if heap else 0) + in_objects
 
 
 def trim() -> None:

@@ -20,9 +20,10 @@ from .operations import Moment, Operation
 
 _STEPS = 4
 _TIME_SHARE = 1 / 10  # for one cause
+_MEASURED_RUNS = 32  # of one site in a step
 _MAX_CAUSES = 3
 _MAX_LONG_LIVED = 2  # Each takes a copy of the process.
-_CLOSERS = ("close", "shutdown", "stop", "join", "terminate", "release")
+_CLOSERS = ("close", "shutdown", "stop", "terminate", "release")
 _SOLE_REFERENCES = 3  # of an operand: the stack's, our list's, and the argument of getrefcount
 # An object owns the growth if deleting it frees between these shares of it. An arena that doubles
 # may have reserved twice what it holds.
@@ -58,13 +59,18 @@ class _Site:
     """What the operations at one place of a line have done."""
 
     callees: collections.Counter[Callee] = field(default_factory=collections.Counter)
-    gain: float = 0.0
+    runs: collections.Counter[int] = field(default_factory=collections.Counter)  # by step
+    measured_gain: float = 0.0  # in those runs that `callees` counts
     closer: str = ""
     steps_by_operand: dict[_Operand, set[int]] = field(default_factory=dict)
 
     @property
     def callee(self) -> Callee:
         return self.callees.most_common(1)[0][0]
+
+    @property
+    def gain(self) -> float:
+        return self.measured_gain * self.runs.total() / self.callees.total()
 
 
 class _Observer:
@@ -75,8 +81,11 @@ class _Observer:
         self._gauge, self._budget = gauge, diagnosis.budget
 
     def before(self, operation: Operation, moment: Moment) -> None:
-        self._note_the_operands(operation, moment)
-        operation.notes = self._gauge.read()  # What we made meanwhile has been freed by now.
+        site, step = self.sites[operation.offset], self._budget.steps_taken
+        site.runs[step] += 1
+        if site.runs[step] <= _MEASURED_RUNS:
+            self._note_the_operands(operation, moment)
+            operation.notes = self._gauge.read()  # What we made meanwhile has been freed by now.
 
     def _note_the_operands(self, operation: Operation, moment: Moment) -> None:
         site, operands = self.sites[operation.offset], moment.operands(operation)
@@ -86,7 +95,7 @@ class _Observer:
             for index in range(len(operands))
             if sys.getrefcount(operands[index]) <= _SOLE_REFERENCES
         ]
-        site.gain += self._bytes_of(dying)
+        site.measured_gain += self._bytes_of(dying)
         for value in _with_receivers(operands):
             site.closer = site.closer or _closer_of(value)
             if objects.is_opaque(type(value)) or callees.of_method(type(value), "").is_foreign:
@@ -94,12 +103,14 @@ class _Observer:
                 site.steps_by_operand.setdefault(operand, set()).add(self._budget.steps_taken)
 
     def after(self, operation: Operation, moment: Moment) -> None:
+        if operation.notes is None:
+            return
         site = self.sites[operation.offset]
-        site.gain += self._gauge.read() - operation.notes
+        site.measured_gain += self._gauge.read() - operation.notes
         site.callees[operation.callee] += 1
         result = [moment.result(operation)]
         if sys.getrefcount(result[0]) <= _SOLE_REFERENCES:
-            site.gain -= self._bytes_of(result)
+            site.measured_gain -= self._bytes_of(result)
         for value in result[0] if type(result[0]) is tuple else result:
             site.closer = _closer_of(value) or site.closer
 
@@ -120,10 +131,11 @@ def _call_behind(
     with operations.traced(observer, _TIME_SHARE * budget.seconds, cause.place):
         yield from budget.advance(steps)
     sites = [site for site in observer.sites.values() if site.callees]
+    debug.log(f"diagnosis: the line's calls gain {[(one.callee.name, one.gain) for one in sites]}")
     suspects = _suspects(sites, None if gauge.rate is None else gauge.rate * steps)
     if not suspects or not all(site.callee.is_foreign for site in suspects):
         return None
-    times = sum(site.callees.total() for site in suspects) / steps
+    times = sum(site.runs.total() for site in suspects) / steps
     call, *others = dict.fromkeys(call_of(site.callee, times) for site in suspects)
     if others:
         is_one_package = call.package and all(one.package == call.package for one in others)

@@ -167,6 +167,7 @@ class _Follower:
     def _on_instruction(self, observer: Observer, moment: Moment) -> None:
         if ended := self._take_the_operation():
             observer.after(ended, moment)
+        del ended  # An observer that counts bytes would see it freed during the next operation.
         (frame, instruction), only = moment, self._subscriber.only
         place, count = (frame.f_code.co_filename, frame.f_lineno), _operand_count(instruction)
         if not count or (only and place != only):
@@ -176,8 +177,8 @@ class _Follower:
             self._operation = Operation(
                 place, frame.f_lasti, id(frame), callee, count, has_a_result
             )
-            self._subscriber.running.append(self._operation)
             observer.before(self._operation, moment)
+            self._subscriber.running.append(self._operation)
 
     def _take_the_operation(self) -> Operation | None:
         operation, self._operation = self._operation, None

@@ -92,7 +92,7 @@ class _Comparison:
     ) -> None:
         self._diagnosis, self._leak, self._gap = diagnosis, diagnosis.leak, gap
         self._in_libraries, self._addresses = in_libraries, addresses
-        self._first, _, self._last = snapshots
+        self._first, self._second, self._last = snapshots
         self._old = _lasting_branches(snapshots, in_libraries)
         self._tallies = [snapshot.tally(self._old) for snapshot in snapshots]
         self._names = Names()
@@ -245,6 +245,8 @@ class _Comparison:
         """Learns the weight of a container's items from what emptying it frees in a copy."""
         value, gain = holder.find(), holder.gain
         before = self._first.lengths.get(id(value))
+        if before is None and (midway := self._second.lengths.get(id(value))):  # It is a library's.
+            before = 2 * midway - objects.length(value)
         if before is None or len(holder.location.parts) > 1 or not objects.is_container(value):
             return
         if (gained := objects.length(value) - before) <= 0:

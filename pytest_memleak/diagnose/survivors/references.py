@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ...compat import frames
 from ...compat.object_header import Headers
+from ...support import debug
 from ...support.unpatched import time
 from ...tracing.ownership import Place
 from .. import objects, tensors
@@ -195,6 +196,7 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
         yield from _follow(counter, diagnosis)
         counter.read(counter.followed, {})
     survivors, steps = counter.followed, counter.steps
+    debug.log(f"diagnosis: {len(survivors)} objects survive, such as {[*survivors.values()][-3:]}")
     for part in [part for one in survivors.values() for part in one.parts if part in survivors]:
         survivors[part].loose -= 1
     taken_later = (one for one in survivors.values() if one.was_taken_later and one.made_at)
