@@ -10,7 +10,7 @@ ON_THE_CPU = pytest.mark.memleak(device="cpu")
 ON_GPUS_1_AND_2 = on_gpus(3, device=["cuda:1", "cuda:2"])
 
 
-@pytest.mark.memleak(ranks=2)
+@pytest.mark.memleak(ranks=2, fail_on="same-batches")
 @pytest.mark.parametrize(
     "sampler", [pytest.param(None, marks=pytest.mark.xfail), DistributedSampler]
 )
@@ -20,5 +20,4 @@ ON_GPUS_1_AND_2 = on_gpus(3, device=["cuda:1", "cuda:2"])
 def test_loader(memleak, where, sampler):
     data = dataset()
     loader = DataLoader(data, batch_size=32, sampler=sampler and sampler(data))
-    result = memleak.train(Classifier(), data=loader, loss_fn=F.cross_entropy)
-    assert not result.checks
+    memleak.train(Classifier(), data=loader, loss_fn=F.cross_entropy)

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .command import attach, cli, nodes, unfinished
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pytest-memleak")
-    verbs = parser.add_subparsers(required=True, metavar="{run,attach,report,history}")
+    verbs = parser.add_subparsers(required=True, metavar="{run,fit,attach,report,history}")
     run = verbs.add_parser(
         "run",
         help="watch an unmodified command",
@@ -53,10 +54,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODULE:FUNCTION|FILE.py:LINE",
         help="default: an optimizer step, or else a call of a module",
     )
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the marker")
-    add("--simulate", metavar="GPU", help="such as t4 or 8xa100-80gb; implies --stop")
-    add("--keep-writes", action="store_true", help="keep the files that a simulated job writes")
-    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    fit = verbs.add_parser(
+        "fit",
+        help="find the largest batch that fits",
+        usage="%(prog)s [options] -- COMMAND ... {} ...",
+        description="Run a command with several whole numbers in place of {}, and print the "
+        "largest with which it fits the GPU. Exits with 1 if none fits, and with 2 on bad input or "
+        "if a trial fails for another reason.",
+        allow_abbrev=False,
+    )
+    add = fit.add_argument
+    add("--min", type=_whole, default=1, metavar="N", help="the least number; default: 1")
+    add("--max", type=_whole, default=10**6, metavar="N", help="the greatest; default: 1000000")
+    fit.set_defaults(action=_fit, step=None, stop=False, name=None)
+    for add in (run.add_argument, fit.add_argument):
+        add(
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="a keyword of the marker",
+        )
+        add("--simulate", metavar="GPU", help="run on a simulated GPU, such as t4 or 8xa100-80gb")
+        add(
+            "--keep-writes", action="store_true", help="keep what a simulated job or a trial writes"
+        )
+        add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     running = verbs.add_parser(
         "attach",
         help="measure a job that is already running",
@@ -107,19 +130,29 @@ def _path(given: str) -> Path:
 
 
 def _run(options: argparse.Namespace) -> int:
+    command = _command(options, "run -- bash train.sh")
+    if command.settings.simulate:
+        command = replace(command, stop=True)
+    elif options.keep_writes:
+        raise MemleakError("--keep-writes needs --simulate; a real job's writes are always kept")
+    return cli.run(command, options.json, _folder(options), options.baseline)
+
+
+def _fit(options: argparse.Namespace) -> int:
+    from .fit import cli
+
+    return cli.run(_command(options, "fit -- python train.py --batch {}"), options.min, options.max)
+
+
+def _command(options: argparse.Namespace, example: str) -> Command:
     words = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not words:
-        raise MemleakError("give the command to watch: pytest-memleak run -- bash train.sh")
+        raise MemleakError(f"give the command to watch: pytest-memleak {example}")
     simulate = {} if options.simulate is None else {"simulate": options.simulate}
     keywords = parse(pairs(options.set, "--set") | simulate)
     refuse_launch_keywords(keywords)
-    settings = merge(keywords)
-    if options.keep_writes and not settings.simulate:
-        raise MemleakError("--keep-writes needs --simulate; a real job's writes are always kept")
-    name = options.name or script_name(words)
-    how = options.stop or bool(settings.simulate), options.step
-    command = Command(words, name, settings, Path.cwd(), *how, keeps_writes=options.keep_writes)
-    return cli.run(command, options.json, _folder(options), options.baseline)
+    name, how = options.name or script_name(words), (options.stop, options.step)
+    return Command(words, name, merge(keywords), Path.cwd(), *how, keeps_writes=options.keep_writes)
 
 
 def _attach(options: argparse.Namespace) -> int:
@@ -141,6 +174,12 @@ def _positive(given: str) -> float:
         if 0 < (number := float(given)) < math.inf:
             return number
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {given!r}")
+
+
+def _whole(given: str) -> int:
+    if given.isdecimal() and int(given) > 0:
+        return int(given)
+    raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {given!r}")
 
 
 def _report(options: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .phase_log import PhaseLog, SourceLine
-from .result import Finding, StepPeak
+from .result import Finding, PeakPart, StepPeak
 from .signals import SignalSpec, with_derived
 
 Array = NDArray[np.float64]
@@ -120,6 +120,26 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class ModelSizes:
+    """The state of a job's models and optimizers, in bytes."""
+
+    parameters: int = 0  # with the buffers
+    gradients: int = 0  # once all have been computed
+    optimizer_state: int = 0
+    buckets: int = 0  # of DDP
+    state_to_come: int = 0  # of an optimizer that has not stepped yet
+    present_gradients: int = 0
+    in_float32: int = 0  # of the parameters
+    is_sharded: bool = False
+    is_on_the_host: bool = True
+
+    @property
+    def total(self) -> int:
+        state = self.optimizer_state + self.state_to_come
+        return self.parameters + self.gradients + state + self.buckets
+
+
+@dataclass(frozen=True)
 class Totals:
     """What is read once, when a verdict is wanted."""
 
@@ -131,7 +151,7 @@ class Totals:
     growing_children: tuple[str, ...] = ()
     copying: Copying | None = None
     notes: tuple[str, ...] = ()  # what could not be measured
-    parts: dict[str, int] = field(default_factory=dict)  # known pieces of the peak
+    model: ModelSizes = field(default_factory=ModelSizes)
     step_seconds: float | None = None  # of a watched job
     pace: float | None = None  # seconds a step, with the sampling
     others_rate: float = 0.0  # resident bytes a step that the job's other processes gain
@@ -180,6 +200,9 @@ class OutOfMemory:
     request: float | None = None  # bytes, if the error states them
     gpu: FullGpu | None = None
     line: SourceLine | None = None  # of the user's, which was running
+    is_in_the_optimizer: bool = False
+    model: ModelSizes = field(default_factory=ModelSizes)
+    holders: tuple[PeakPart, ...] = ()  # of the GPU's blocks, if their stacks were recorded
 
 
 @dataclass(frozen=True, eq=False)

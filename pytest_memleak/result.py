@@ -83,6 +83,20 @@ class PeakPart:
 
 
 @dataclass(frozen=True)
+class StepCurve:
+    """Memory through one step, in the order of its lines. The three series have equal lengths."""
+
+    start_mb: Figure = 0.0  # what stays throughout, such as the parameters
+    gradients_mb: tuple[Figure, ...] = ()
+    activations_mb: tuple[Figure, ...] = ()  # and whatever else outlasts its line
+    temporaries_mb: tuple[Figure, ...] = ()
+    peaks_in_the_optimizer: bool = False
+
+    def points(self) -> list[tuple[float, float, float]]:
+        return list(zip(self.gradients_mb, self.activations_mb, self.temporaries_mb, strict=False))
+
+
+@dataclass(frozen=True)
 class StepPeak:
     """How far a step rises above its start, from a few steps after the measured ones."""
 
@@ -93,6 +107,7 @@ class StepPeak:
     live_mb: Figure | None = None  # of the host, between steps and without the growth
     kept_mb: Figure | None = None  # the part of that which came with the test
     idle_mb: Figure | None = None  # the most that malloc kept of freed blocks between steps
+    curve: StepCurve | None = None
 
 
 @dataclass(frozen=True)
@@ -237,6 +252,9 @@ class Result:
     out_of_memory: MemoryFailure | None = None
     unfinished: Unfinished | None = None  # The job was still running.
     simulated: str | None = None  # the model of the simulated GPU that it ran on
+    peak_mb: Figure | None = None  # the one that is gated
+    peak_of: str | None = None  # "cuda", "step", "kept" or "process"
+    peak_change_mb: Figure | None = None  # against the baseline
 
     @property
     def passed(self) -> bool:

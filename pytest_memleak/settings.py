@@ -66,6 +66,12 @@ def _number(value: object, *, zero: bool = True) -> float:
     return number
 
 
+def _share(value: object) -> float:
+    if isinstance(value, str) and _text(value).endswith("%"):
+        return _number(_text(value)[:-1]) / 100
+    return _number(value)
+
+
 def _count(value: object, *, least: int, most: int = MOST_STEPS) -> int:
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", _text(value)):
         digits = re.sub(r"\D", "", value)
@@ -168,6 +174,10 @@ class Settings:
     allow: Annotated[tuple[str, ...], _patterns] = ()
     fail_on: Annotated[tuple[str, ...], _checks_or_all] = ()
     compare: Annotated[bool, _flag] = True
+    rate_tolerance: Annotated[float, _share] = 0.1
+    peak_tolerance: Annotated[float, _share] = 0.1
+    rate_floor_mb_per_1k: Annotated[float, _number] = 1.0
+    peak_floor_mb: Annotated[float, _number] = 10.0
     host_limit_mb: Annotated[float | None, partial(_number, zero=False)] = None
     total_steps: Annotated[int | None, partial(_count, least=1, most=_MOST_TOTAL_STEPS)] = None
     simulate: Annotated[str | None, _gpu] = None

@@ -52,7 +52,7 @@ def test_the_peak_is_the_optimizers(suite):
     ("name", "check"), [("group_unused", "group-unused"), ("loader[cpu-None]", "same-batches")]
 )
 def test_a_health_check_fires(suite, name, check):
-    assert suite[name].outcome == "xfailed"
+    assert (suite[name].outcome, suite[name].verdict) == ("xfailed", "unhealthy")
     assert check in suite[name].checks
 
 

@@ -332,7 +332,7 @@ def test_lines_charges_a_library_to_the_line_that_calls_it():
         if frame.f_code.co_filename != __file__:
             seen.append((frame.f_code.co_name, place, tracer.is_leaving(frame)))
 
-    with tracer.lines(observe, also="dumps"):
+    with tracer.lines(observe, also=["dumps"]):
         line = json.dumps([]) and sys._getframe().f_lineno
     assert seen == [("dumps", (__file__, line), False), ("dumps", (__file__, line), True)]
 

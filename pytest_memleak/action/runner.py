@@ -1,10 +1,10 @@
 """Writes to the runner's log and files, and keeps what one step leaves for the next."""
 
 import os
-import re
 from pathlib import Path
 from typing import Literal
 
+from ..report import markdown
 from ..support import text
 
 Level = Literal["notice", "warning", "error"]
@@ -30,10 +30,7 @@ class Folder:
 
 def quoted(words: object) -> str:
     """Returns a code span of one line, inside which nothing is markup, a link or a mention."""
-    content = text.printable(str(words))[:_MAX_QUOTED]
-    fence = "`" * (1 + max(map(len, re.findall("`+", content)), default=0))
-    padding = " " if "`" in content else ""
-    return f"{fence}{padding}{content}{padding}{fence}"
+    return markdown.code(text.printable(str(words))[:_MAX_QUOTED])
 
 
 def log(sentence: str, level: Level | None = None) -> None:

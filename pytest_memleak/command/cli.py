@@ -28,6 +28,7 @@ def run(command: Command, json: Path | None, folder: Path | None, earlier: Path 
     """Watches a command and reports on it. It returns our exit status."""
     reports, signals = ReportFiles(json, folder, earlier, command.settings.ignore), SignalRelay()
     if reports.earlier:
+        reports.earlier = reports.earlier.only(lambda nodeid: nodeid == command.name)
         command = replace(command, baseline=reports.earlier.by_name().get(command.name))
     with Watcher.prepared(command) as watcher, signals.caught():
         say([_announcement(command)])

@@ -19,7 +19,7 @@ from ..steps.marks import StepMarks
 from ..support.debug import log_suppressed, suppressed
 from ..support.errors import from_a_signal_handler
 from ..support.unpatched import io, os, read_bytes
-from . import faults
+from . import faults, quiet_stop
 from .driver import Driver
 from .faults import FOLDER_VARIABLE
 from .names import script_name
@@ -27,6 +27,7 @@ from .names import script_name
 if TYPE_CHECKING:
     from ..distributed.link import Link
     from ..phases.tracker import PhaseTracker
+    from ..probes.model_state import ModelState
     from ..tracing.loops import Position
     from .rank import WatchedRank
 
@@ -49,6 +50,7 @@ def arm() -> None:
         step = os.fsdecode(read_bytes(f"{folder}/step"))
         process = WatchedProcess(folder, script, instrument.Target.parse(step) if step else None)
         after_import("torch", process.hook_torch)
+        after_import(quiet_stop.LAUNCHER, functools.partial(quiet_stop.install, folder))
 
 
 class WatchedProcess:
@@ -69,7 +71,7 @@ class WatchedProcess:
         # These three are known once torch has been imported.
         self._link: Link | None = None
         self._start_bytes: int | None = None
-        self._parts: Callable[[], dict[str, int]] = dict
+        self._model: ModelState | None = None
         self._phases: PhaseTracker | None = None  # from the first step or call of a module on
         self._driver = Driver(folder, is_a_rank=lambda: self._rank is not None)
         atexit.register(self._driver.answer)
@@ -107,7 +109,7 @@ class WatchedProcess:
             hooks = TorchHooks(on_step, self, counts_any_module=True)
             hooks.tells_of_steps = not self._marks
             self._hooks.enter_context(hooks.installed())
-            self._parts = hooks.parts
+            self._model = hooks.model
             # The first step may run out of memory, in this process or in one that it starts.
             self._register_exit()
             multiprocessing.util.register_after_fork(self, WatchedProcess._register_exit)
@@ -207,7 +209,8 @@ class WatchedProcess:
 
         if self._rank:
             self._rank.discard()
-        workload = Workload(step_is, parts=lambda: self._parts(), phases=self._phases)
+        workload = Workload(step_is, phases=self._phases)
+        workload.model = self._model or workload.model
         self._rank = WatchedRank(
             self._folder, self._script, workload, self._link or Link(), self._start_bytes
         )

@@ -34,6 +34,7 @@ class JobProcesses:
         cwd: Any,
         env: Mapping[str, str] | None,
         writes: "ThrowawayWrites | None" = None,
+        output: int | None = None,
     ) -> None:
         self._folder = folder
         self.was_signalled = False  # The watcher has had a signal.
@@ -43,6 +44,8 @@ class JobProcesses:
                 command,
                 cwd=cwd,
                 env=env,
+                stdout=output,
+                stderr=output,
                 close_fds=False,
                 preexec_fn=writes.enter if writes else None,
             )
@@ -142,6 +145,7 @@ class SignalRelay:
     """
 
     def __init__(self) -> None:
+        self.last: int | None = None  # that was passed on, or that the whole group has had
         self._pending: list[int] = []
         self._canary: Any = None
 
@@ -159,6 +163,7 @@ class SignalRelay:
     def pass_on(self, job: JobProcesses) -> None:
         while self._pending and self._canary:
             number, job.was_signalled = self._pending.pop(0), True
+            self.last = number
             try:
                 self._canary.wait(_DELIVERY_SECONDS)
             except subprocess.TimeoutExpired:

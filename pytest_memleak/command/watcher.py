@@ -18,7 +18,7 @@ from ..support.debug import suppressed
 from ..support.errors import MemleakError
 from ..support.unpatched import read_bytes, temporary_folder, time
 from ..verdict.conclude import conclude
-from . import faults
+from . import faults, quiet_stop
 from .assemble import STILL_RUNNING, Outcome, assemble
 from .deaths import Deaths
 from .folder import JobFolder
@@ -26,7 +26,7 @@ from .journal import Instructions, RankState, Status
 from .leftovers import Leftovers
 from .outside import Outside
 from .processes import JobProcesses, is_alive
-from .simulated import SimulatedJob
+from .surroundings import Surroundings
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 5.0  # for ranks that outlive a script which a signal has ended
@@ -47,7 +47,8 @@ class Command:
     cwd: Any = None
     env: Mapping[str, str] | None = None
     baseline: Result | None = None
-    keeps_writes: bool = False  # on a simulated GPU
+    keeps_writes: bool = False  # on a simulated GPU, or in a trial
+    is_a_trial: bool = False  # of `fit`
 
 
 def refuse_launch_keywords(keywords: Mapping[str, object]) -> None:
@@ -61,10 +62,10 @@ class Watcher:
     While `run` is under way, `states` and `result` tell how far the job has come.
     """
 
-    def __init__(self, command: Command, folder: JobFolder, simulated: SimulatedJob | None) -> None:
+    def __init__(self, command: Command, folder: JobFolder, surroundings: Surroundings) -> None:
         self.exit_code = 0  # the command's own, or 0 if we ended it
         self.states: list[RankState] = []  # Those of running ranks are without their samples.
-        self._command, self._folder, self._simulated = command, folder, simulated
+        self._command, self._folder, self._surroundings = command, folder, surroundings
         self._began = time.monotonic()
         self._outside: Outside | None = None  # once the job has been started
         self._decided_at: float | None = None
@@ -98,11 +99,11 @@ class Watcher:
                 folder = JobFolder(path, files, functools.partial(_has_passed, command.settings))
             except OSError as error:
                 raise MemleakError(f"cannot write a temporary folder: {error.strerror}") from None
-            simulated = None
-            if command.settings.simulate:
+            surroundings = Surroundings(command.env)
+            if command.settings.simulate or command.is_a_trial:
                 made_for = command.settings.simulate, command.env, path, command.keeps_writes
-                simulated = stack.enter_context(SimulatedJob.prepared(*made_for))
-            watcher = cls(command, folder, simulated)
+                surroundings = stack.enter_context(Surroundings.without_consequences(*made_for))
+            watcher = cls(command, folder, surroundings)
             stack.callback(watcher._close)
             yield watcher
 
@@ -115,17 +116,22 @@ class Watcher:
         self,
         meanwhile: Callable[[JobProcesses], None],
         before_stopping: Callable[[], None] = lambda: None,
+        until: Callable[[Sequence[RankState]], bool] = lambda states: False,
+        output: int | None = None,
     ) -> None:
-        """Starts the job, and calls `meanwhile` again and again until the job is over."""
-        command, simulated = self._command, self._simulated
-        env, writes = (
-            (simulated.environment, simulated.writes) if simulated else (command.env, None)
-        )
-        job = JobProcesses(command.words, self._folder.path, command.cwd, env, writes)
+        """Starts the job, and calls `meanwhile` again and again until the job is over.
+
+        The job is ended once `until` returns True. A descriptor for its `output` replaces ours.
+        """
+        command, (env, simulation, writes) = self._command, self._surroundings
+        job = JobProcesses(command.words, self._folder.path, command.cwd, env, writes, output)
+        is_enough = False
         try:
-            gpus = simulated.simulation.ledger if simulated else None
+            gpus = simulation.ledger if simulation else None
             self._outside = Outside(job, self._folder.path, command.root, gpus)
             while self._goes_on(job) and not (command.stop and self._may_stop()):
+                if is_enough := not job.was_signalled and until(self.states):
+                    break
                 time.sleep(_POLL_SECONDS)
                 self._poll()
                 meanwhile(job)
@@ -133,10 +139,13 @@ class Watcher:
             job.stop()
             raise
         self._poll()
-        is_stopped = command.stop and (self._goes_on(job) or self._was_stopped_elsewhere())
+        may_stop = command.stop or is_enough
+        is_stopped = may_stop and (self._goes_on(job) or self._was_stopped_elsewhere())
         if is_stopped:
             debug.log("every rank has its verdict, so the job is ended")
             before_stopping()
+            with suppressed(OSError):
+                Path(self._folder.path, quiet_stop.MARK).touch()
             job.stop()
         deadline = time.monotonic() + _LINGER_SECONDS
         while any(is_alive(state.pid) for state in self.states) and time.monotonic() < deadline:
@@ -200,9 +209,21 @@ class Watcher:
             base = replace(base, unfinished=self._outside.unfinished(states))
         timeline = self._outside.timeline
         result = assemble(base, states, command.settings, outcome, timeline, command.baseline)
-        if self._simulated:
-            return self._simulated.simulation.review(result, command.settings, command.root)
-        return result
+        return self._reviewed(result)
+
+    def review_as_a_pass(self, result: Result) -> Result:
+        """Returns what the simulation would say if nothing else were wrong with the result."""
+        return self._reviewed(replace(result, verdict="pass", message="", simulated=None))
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the command or one of its ranks has, once `run` has returned."""
+        have_raised = any(state.failure for state in self.states) and not self._outcome.stopped
+        return bool(self.exit_code or self._failures or have_raised)
+
+    def _reviewed(self, result: Result) -> Result:
+        command, simulation = self._command, self._surroundings.simulation
+        return simulation.review(result, command.settings, command.root) if simulation else result
 
     @property
     def resident(self) -> int:

@@ -273,6 +273,10 @@ def record_cuda_history(**options: object) -> None:
     loaded().cuda.memory._record_memory_history(**options)
 
 
+def when_cuda_starts(call: Callable[[], None]) -> None:
+    loaded().cuda._lazy_call(call)
+
+
 def cuda_snapshot() -> Any:
     return loaded().cuda.memory._snapshot()
 

@@ -1,6 +1,5 @@
 """Measures how far a step rises above its start, and which lines and modules take it there."""
 
-import collections
 import contextlib
 import re
 import sys
@@ -12,19 +11,14 @@ from typing import Any, NamedTuple
 
 from ..compat import frames
 from ..compat.torch_private import is_torch
+from ..probes.model_state import ModelState
 from ..probes.peak_readers import PeakReader
 from ..result import PeakPart, StepPeak
 from ..settings import MB
 from ..tracing import ownership, source, tracer
 from ..tracing.ownership import Place
 from .naming import HIDDEN, Names
-
-
-class _Origin(NamedTuple):
-    """Where memory was allocated: the user's line, and the innermost module that was running."""
-
-    place: Place | None
-    module: str
+from .peak_curve import OPTIMIZER, Origin, Reading, curve, holders_at_the_peak
 
 
 class _Readings(NamedTuple):
@@ -41,10 +35,9 @@ class _Readings(NamedTuple):
 _OF_STEPS = _Readings(2, 57)
 _OF_PERIODS = _Readings(3, 19)  # Each of these is the highest step of a period.
 _STANDS_OUT = 5 * MB  # This is half of the least change that is a regression.
-_MAX_PARTS, _MIN_PART_BYTES = 12, 100_000
-_NOISE_BYTES = 10_000  # A smaller change is not charged to any line.
-_SAME_SIZE = 1 / 20  # A block that is freed was one that was allocated, if they are this close.
+_MAX_PARTS, _MIN_PART_BYTES = 32, 100_000
 _MAX_EVENTS = 20_000  # in a step; each one costs a reading
+_ALSO = ("forward", "backward", "step", "zero_grad")  # the functions of libraries that are read
 _LAYER_NUMBER = re.compile(r"\.\d+(?=\.)")
 _KEY_MARK = "\0"  # stands before a key of a ModuleDict, which may be a value of the run
 _KEY = re.compile(_KEY_MARK + r"([^.]*)")
@@ -60,13 +53,17 @@ def most_steps(period: int, may_rise: bool) -> int:
 
 
 def measure(
-    reader: PeakReader, roots: Mapping[str, object], suspect_mb: float, period: int
+    reader: PeakReader,
+    roots: Mapping[str, object],
+    model: ModelState,
+    suspect_mb: float,
+    period: int,
 ) -> Generator[None, None, StepPeak]:
     """Yields for each step, and takes more of them while each rises by over `suspect_mb`.
 
     If one step of each `period` stands out, only the highest of a period counts.
     """
-    recorder = _RiseRecorder(reader, roots)
+    recorder = _RiseRecorder(reader, roots, model)
     with reader.at_work():
         yield from recorder.steps(1)  # The allocator settles in this one.
         rises = yield from recorder.steps(period, traced=0)
@@ -79,10 +76,11 @@ def measure(
             rises.append(max((yield from recorder.steps(period))))
     parts = (
         PeakPart(_mb(size), place[0] if place else None, place[1] if place else None, "", module)
-        for (place, module), size in recorder.parts.most_common(_MAX_PARTS)
+        for (place, module), size in holders_at_the_peak(recorder.traced).most_common(_MAX_PARTS)
         if size > _MIN_PART_BYTES
     )
-    return StepPeak(reader.side, _mb(min(rises)), _mb(max(rises)), tuple(parts))
+    low, high = _mb(min(rises)), _mb(max(rises))
+    return StepPeak(reader.side, low, high, tuple(parts), curve=curve(recorder.traced))
 
 
 def with_sources(peak: StepPeak, root: Path) -> StepPeak:
@@ -100,64 +98,50 @@ def with_sources(peak: StepPeak, root: Path) -> StepPeak:
 
 
 class _RiseRecorder:
-    """Follows memory through a step, and notes which origins held it when it was highest."""
+    """Reads memory at the ends of a step, or after each of its lines and modules."""
 
-    def __init__(self, reader: PeakReader, roots: Mapping[str, object]) -> None:
-        self.parts = collections.Counter[_Origin]()  # at the peak of the last traced step
-        self._reader, self._modules = reader, _ModuleNames(roots)
+    def __init__(self, reader: PeakReader, roots: Mapping[str, object], model: ModelState) -> None:
+        self.traced: list[Reading] = []  # of the last step that was traced
+        self._reader, self._modules, self._model = reader, _ModuleNames(roots), model
+        self._readings: list[Reading] = []
         self._module = ""  # the one that is running
 
     def steps(self, count: int, traced: int | None = None) -> Generator[None, None, list[int]]:
         """Yields for each step, and returns their rises. One of them may be traced by line."""
         rises = []
         for step in range(count):
-            self._begin_a_step()
-            tracing = tracer.lines(self._after_a_line, "forward") if step == traced else None
+            self._reader.before_a_step()
+            self._readings, self._module = [], ""
+            self._read(Origin(None, ""), weighs_gradients=step == traced)
+            tracing = tracer.lines(self._after_a_line, _ALSO) if step == traced else None
             with tracing or contextlib.nullcontext():
                 yield
-            self._charge(_Origin(ownership.user_place(sys._getframe()), ""))
-            rises.append(self._rise)
+            self._read(Origin(ownership.user_place(sys._getframe()), ""), step == traced)
+            first, *others = readings = self._with_exact_highs()
+            rises.append(max(0, *(one.highest - first.level for one in others)))
             if tracing:
-                self.parts = self._at_the_peak
+                self.traced = readings
         return rises
 
-    def _begin_a_step(self) -> None:
-        self._reader.before_a_step()
-        self._rise, self._events = 0, 0
-        self._at_the_peak = collections.Counter[_Origin]()
-        self._held: list[tuple[_Origin, int]] = []  # what was added and is not freed yet
-        self._start = self._level = self._reader.read()[0]
-
     def _after_a_line(self, place: Place | None, frame: FrameType, returned: object) -> None:
-        self._events += 1
-        if self._events < _MAX_EVENTS:
-            self._charge(_Origin(place, self._module))
+        if len(self._readings) < _MAX_EVENTS:
+            ended = self._module
             running = frame.f_back if tracer.is_leaving(frame) else frame
+            self._read(Origin(place, ended), weighs_gradients=ended in ("", OPTIMIZER))
             self._module = self._modules.innermost(running)
 
-    def _charge(self, origin: _Origin) -> None:
-        """Charges what has changed since the last reading to `origin`."""
-        before, (self._level, highest) = self._level, self._reader.read()
-        if highest - self._start > self._rise:
-            self._rise, self._at_the_peak = highest - self._start, collections.Counter()
-            for holder, size in (*self._held, (origin, highest - before)):
-                self._at_the_peak[holder] += size
-        if self._level - before > _NOISE_BYTES:
-            self._held.append((origin, self._level - before))
-        else:
-            self._release(before - self._level)
+    def _read(self, origin: Origin, weighs_gradients: bool) -> None:
+        level, highest = self._reader.read()
+        last = self._readings[-1] if self._readings else None
+        gradients = last.gradients if last else 0
+        has_moved = not last or max(highest, last.level) - min(level, last.level) > _MIN_PART_BYTES
+        if weighs_gradients and has_moved:
+            gradients = self._model.gradient_bytes()
+        self._readings.append(Reading(origin, level, highest, gradients))
 
-    def _release(self, freed: int) -> None:
-        """Takes freed bytes off an entry of that size, or else off the latest entries."""
-        while freed > _NOISE_BYTES and self._held:
-            sizes = enumerate(size for _, size in self._held)
-            if alike := [at for at, size in sizes if abs(size - freed) < _SAME_SIZE * freed]:
-                del self._held[alike[-1]]
-                return
-            origin, size = self._held.pop()
-            if size > freed:
-                self._held.append((origin, size - freed))
-            freed -= size
+    def _with_exact_highs(self) -> list[Reading]:
+        highs = self._reader.exact_highs([one.highest for one in self._readings])
+        return [one._replace(highest=high) for one, high in zip(self._readings, highs, strict=True)]
 
 
 class _ModuleNames:
@@ -173,7 +157,12 @@ class _ModuleNames:
         """Returns the name of the innermost module whose `forward` is running."""
         running: list[Any] = []
         for outer in frames.stack(frame):
-            if outer.f_code.co_name == "forward":
+            if outer.f_code.co_name == "backward" and not running:
+                return ""  # An optimizer's closure may have called it.
+            if outer.f_code.co_name == "step" and not running:
+                if is_torch(type(frames.variables(outer).get("self")), "optim.Optimizer"):
+                    return OPTIMIZER
+            elif outer.f_code.co_name == "forward":
                 module = frames.variables(outer).get("self")
                 if id(module) in self._names and not running:
                     return self._names[id(module)]

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+import types
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..compat import python_private
 from ..support.debug import suppressed
 from ..support.unpatched import io, json, os, subprocess, temporary_folder
-from ..tracing.ownership import FRAMEWORKS
+from ..tracing import ownership
 
 if TYPE_CHECKING:
     from ..simulate.session import Simulation
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # This variable names another one, which was set for the server and which ranks must not inherit.
 SERVER_ONLY = "PYTEST_MEMLEAK_SERVER_ONLY"
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_REWRITTEN = "@pytest_ar"  # pytest adds this name to a module whose assertions it rewrites.
 _CHANGES_WITH_EACH_TEST = "PYTEST_CURRENT_TEST"
 # The server needs two seconds to end its ranks. If it has not left after this long, it is killed.
 _EXIT_SECONDS = 5
@@ -31,7 +33,21 @@ class ServerDied(Exception):
 
 def heavy_imports() -> list[str]:
     """Returns the modules of large frameworks that this process has imported."""
-    return [name for name in list(sys.modules) if name.partition(".")[0] in FRAMEWORKS]
+    return [name for name in list(sys.modules) if name.partition(".")[0] in ownership.FRAMEWORKS]
+
+
+def _libraries_and_tests() -> tuple[list[str], list[str]]:
+    """Returns the imported modules that are not Python's own, and those that pytest has loaded."""
+    libraries, tests = list[str](), list[str]()
+    for name, module in list(sys.modules.items()):
+        file = issubclass(type(module), types.ModuleType) and ownership.file_of(module)
+        if not file or name.startswith("__") or ownership.is_pythons_file(file):
+            continue
+        if _REWRITTEN not in object.__getattribute__(module, "__dict__"):
+            libraries.append(name)
+        elif ownership.is_user_file(file):
+            tests.append(name)
+    return libraries, tests
 
 
 def _environment() -> dict[str, str]:
@@ -80,6 +96,7 @@ class Launcher:
                 start_new_session=True,  # Ctrl-C goes to pytest, which ends the ranks in order
             )
         self._modules_sent: set[str] = set()
+        self._has_libraries = False
         self._takes_requests = True  # It is open, and every request has had its answer.
         # A forked child of pytest would hold the server's input open after pytest is killed.
         _close_in_forked_children(self._process.stdin)
@@ -100,6 +117,13 @@ class Launcher:
         if self.simulation:
             self.simulation.start_over()
         return list(self._ask("start", [str(folder) for folder in folders], new))
+
+    def preload_libraries(self) -> None:
+        """Has the server import all that the tests have, if that does no harm. It does so once."""
+        if not self._has_libraries:
+            self._has_libraries = True
+            self.start([], heavy_imports())
+            self._ask("preload_if_harmless", *_libraries_and_tests())
 
     def poll(self) -> list[int | None]:
         """Returns each rank's exit code: negative for a signal, and None while it runs."""

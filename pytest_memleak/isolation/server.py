@@ -34,6 +34,7 @@ from ..compat import python_private, torch_private
 from ..support import debug
 from ..support.debug import suppressed
 from ..support.keywords import SIMULATION_FILE, SIMULATION_VARIABLE
+from . import preloading
 from .folder import STREAMS, RankFolder
 from .launcher import SERVER_ONLY
 
@@ -47,7 +48,7 @@ _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", SIMULATION_FILE)
 
 
 class Server:
-    """Answers a `Launcher`, whose requests are the methods `start`, `poll` and `stop`.
+    """Answers a `Launcher`, whose requests are the names of its methods.
 
     Where a fork is not safe, it starts each rank as a new Python, which is only slower.
     """
@@ -71,6 +72,11 @@ class Server:
         finally:
             self.stop(gently=True)
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def preload_if_harmless(self, modules: list[str], tests: list[str]) -> None:
+        missing = [name for name in modules if name not in sys.modules]
+        if self._may_fork and missing:
+            self._preload(preloading.harmless(missing, tests, _obstacle_to_a_fork))
 
     def start(self, folders: list[str], modules: list[str]) -> list[int]:
         if self._may_fork:

@@ -235,10 +235,13 @@ class Explainer:
         recording, schedule, on_host = shapes.recording, shapes.schedule, reader.side == "host"
         live = heap.live_bytes() - max(shapes.gross[s.LIVE].drift.rate, 0) * recording.steps
         before = self._context.baseline and self._context.baseline.step_peak
-        suspect_mb = baseline.highest_alike(before) if before and on_host else math.inf
+        tolerances = baseline.Tolerances.of(self._settings.to_json())
+        suspect_mb = baseline.highest_alike(before, tolerances) if before and on_host else math.inf
         period = _period_of_peaks(shapes)
         most_steps = peak.most_steps(period, may_rise=suspect_mb < math.inf)
-        search = peak.measure(reader, self._workload.roots, suspect_mb, period)
+        search = peak.measure(
+            reader, self._workload.roots, self._workload.model, suspect_mb, period
+        )
         found = None
         # A copy takes the steps if it can, so that a test which passes takes none beyond its own.
         if not has_failed and isinstance(reader, HostPeakReader) and self._may_fork(shapes):

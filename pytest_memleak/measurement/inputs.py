@@ -8,12 +8,13 @@ from pathlib import Path
 from ..distributed.link import Link
 from ..phases.tracker import PhaseTracker
 from ..probes import process
+from ..probes.model_state import ModelState
 from ..recording import Loop
 from ..result import RankResult, Result
 from ..settings import Settings
 from ..signals import Sample
 from ..timeline import Track
-from ..verdict.gate import gated
+from ..verdict.baseline import review
 
 A_CALL = "a call of the given function"
 
@@ -63,6 +64,10 @@ class Policy:
         )
 
 
+def _without_a_baseline(result: Result) -> Result:
+    return review(None, result)
+
+
 def _ignore(*_: object) -> None:
     pass
 
@@ -81,7 +86,7 @@ class Context:
     baseline: RankResult | None = None  # this rank's earlier result, if the two are compared
     is_recorded: bool = False  # The result may become a baseline, which needs the step's own peak.
     is_rank: Callable[[int], bool] = lambda pid: False  # Such a child is measured by itself.
-    review: Callable[[Result], Result] = gated  # Rank 0 applies it to the merged result.
+    review: Callable[[Result], Result] = _without_a_baseline  # of the merged result, by rank 0
     # This is entered for as long as the measurement wants steps.
     harness: Callable[[], contextlib.AbstractContextManager[AfterStep | None]] = (
         contextlib.nullcontext
@@ -97,7 +102,7 @@ class Workload:
     step_is: str = ""  # completes "A step is ..."
     roots: Mapping[str, object] = field(default_factory=dict)  # where to look for holders, by name
     epoch: int | None = None  # its length in steps
-    parts: Callable[[], dict[str, int]] = dict  # returns the bytes of known parts of the peak
+    model: ModelState = field(default_factory=ModelState)
     communicates: bool = True  # Ranks are expected to use their process group.
     step: Callable[[], object] | None = None  # takes a step, if that can be done by a call
     phases: PhaseTracker | None = None  # of a loop that we do not run

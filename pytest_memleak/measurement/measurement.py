@@ -17,10 +17,11 @@ from ..support import debug
 from ..support.debug import suppressed
 from ..support.unpatched import time
 from ..tracing import tracer
+from ..tracing.ownership import running_user_frames
 from ..verdict.decide import Decision, decide
 from ..verdict.ongoing import GrowthSoFar
 from ..verdict.schedule import Schedule
-from . import environment, out_of_memory
+from . import environment, nearby, out_of_memory
 from .explainer import Explainer, wants_a_step
 from .inputs import Context, Policy, Workload
 from .sampler import Sampler
@@ -145,6 +146,10 @@ class Measurement:
         self._after_step = self._harness.enter_context(self.context.harness())
         self._collectives_before = collectives.started()
         self._explainer.note_other_threads()
+        if self.workload.model.is_empty and not self.policy.is_a_real_job:
+            nearby.note_models(
+                self.workload.model, self.workload.roots.values(), running_user_frames()
+            )
         self._sampler.start()
         if phases := self.workload.phases:
             phases.restart(lambda: self._ticks, self._probes)
@@ -189,7 +194,7 @@ class Measurement:
             self._enter(Stage.CUT_SHORT)
         if error is not None:
             self._out_of_memory = out_of_memory.read(
-                error, self.steps + 1, self._probes.cuda, self.context
+                error, self.steps + 1, self._probes.cuda, self.context, self.workload.model
             )
 
     def stop_tracing(self) -> None:
@@ -329,7 +334,7 @@ class Measurement:
         totals = self._probes.totals(sampler.steps)
         totals = replace(
             totals,
-            parts=self.workload.parts(),
+            model=self.workload.model.sizes(),
             used_group=communicated or not self.workload.communicates,
             batches=self.context.link.batches,
             notes=(*totals.notes, *sampler.notes),

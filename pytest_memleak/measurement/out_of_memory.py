@@ -2,13 +2,16 @@
 
 import re
 import traceback
+from collections.abc import Iterable
+from dataclasses import replace
 
 from ..compat.torch_private import is_torch
-from ..phase_log import SourceLine
 from ..probes.cuda import CudaProbe
+from ..probes.model_state import ModelState
 from ..recording import FullGpu, OutOfMemory
 from ..support.unpatched import os
 from ..tracing import ownership, source
+from . import live_blocks, nearby
 from .inputs import Context
 
 # torch raises a plain RuntimeError for most of these, so only its text tells.
@@ -25,21 +28,39 @@ def is_one(error: BaseException) -> bool:
     return _is_of_the_host(error) or _is_of_cuda(error)
 
 
-def read(error: BaseException, step: int, cuda: CudaProbe, context: Context) -> OutOfMemory | None:
+def read(
+    error: BaseException, step: int, cuda: CudaProbe, context: Context, model: ModelState
+) -> OutOfMemory | None:
     """Returns the facts of an out-of-memory error, or None for any other error."""
     if not is_one(error):
         return None
-    request, line = _size_in(error, _REQUEST), _users_line(error, context)
-    if _is_of_the_host(error):
-        return OutOfMemory(step, False, request, line=line)
-    return OutOfMemory(step, True, request, _full_gpu(error, cuda, context), line)
+    stack = list(traceback.walk_tb(error.__traceback__))
+    users = [
+        (frame, line) for frame, line in stack if ownership.is_user_file(frame.f_code.co_filename)
+    ]
+    if model.is_empty:  # It has failed while the model was built, or before its first call ended.
+        nearby.note_models(model, (), (frame for frame, _ in users))
+    place = users and (users[-1][0].f_code.co_filename, users[-1][1])
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
+    failure = OutOfMemory(
+        step,
+        on_cuda=not _is_of_the_host(error),
+        request=_size_in(error, _REQUEST),
+        line=source.shown_line(place, context.root) if place else None,
+        is_in_the_optimizer=_is_in_an_optimizer(modules),
+        model=model.sizes(),
+    )
+    if not (gpu := _full_gpu(error, cuda, context) if failure.on_cuda else None):
+        return failure
+    return replace(failure, gpu=gpu, holders=live_blocks.by_origin(gpu.number, context.root))
 
 
-def _users_line(error: BaseException, context: Context) -> SourceLine | None:
-    stack = traceback.walk_tb(error.__traceback__)
-    places = [(frame.f_code.co_filename, line) for frame, line in stack]
-    users = [place for place in places if ownership.is_user_file(place[0])]
-    return source.shown_line(users[-1], context.root) if users else None
+def _is_in_an_optimizer(modules: Iterable[str]) -> bool:
+    """An optimizer may run the forward pass too, through a closure, so the last module counts."""
+    of_torch = [
+        name for name in modules if name.startswith(("torch.optim", "torch.nn", "torch.autograd"))
+    ]
+    return bool(of_torch) and of_torch[-1].startswith("torch.optim")
 
 
 def _is_of_the_host(error: BaseException) -> bool:

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 # These fields of a result become properties in JUnit's XML.
 _PROPERTIES = (
     *("verdict", "steps", "host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb"),
-    *("step_is", "simulated"),
+    *("step_is", "simulated", "peak_mb", "peak_of", "peak_change_mb"),
 )
 _NEVER_USED = (
     "the memleak fixture was never used, so nothing was measured; call memleak(step), "

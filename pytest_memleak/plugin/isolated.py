@@ -44,6 +44,7 @@ class _Server(NamedTuple):
     """What tests must agree on to share a server."""
 
     preloads: bool  # It imports the frameworks that this process has imported.
+    preloads_all: bool  # It also imports the library under test, as tests come by the hundred.
     simulate: str | None
     ranks: int | None  # only if they are simulated
 
@@ -91,7 +92,10 @@ class IsolatedRunner:
             cancel(item=item)
         # An absolute peak must not depend on what other test files happen to import.
         preloads = settings.max_peak_host_mb is None
-        server = _Server(preloads, settings.simulate, settings.ranks if settings.simulate else None)
+        preloads_all = preloads and options.UNMARKED in item.stash
+        server = _Server(
+            preloads, preloads_all, settings.simulate, settings.ranks if settings.simulate else None
+        )
         began = time.time()
         try:
             launcher = self._launcher(server)
@@ -102,6 +106,8 @@ class IsolatedRunner:
         try:
             _assign(item, settings, attempt, folders)
             try:
+                if preloads_all:
+                    launcher.preload_libraries()
                 end = self._supervise(launcher, folders, settings, preloads)
             except ServerDied as log:
                 end = WaitResult(failure=f"The server that starts test processes died.\n{log}")

@@ -6,6 +6,7 @@ import atexit
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from ..result import Result
 from ..support import text
 from ..support.errors import MemleakError
 from ..support.unpatched import os
-from . import options, records
+from . import options, records, selection
 
 # Under --memleak-all, the summary lists this many unmeasured tests. The JSON report has them all.
 _MAX_LISTED = 20
@@ -49,6 +50,7 @@ class Reporter:
         option = config.option
         self._config, self._baseline = config, baseline
         self._results: dict[str, Result] = {}
+        self._deselected: set[str] = set()
         self._report = Report(())
         self._closing_lines: list[str] = []
         self._has_printed = False
@@ -62,6 +64,9 @@ class Reporter:
 
     def pytest_sessionstart(self) -> None:
         self._sigterm.install()
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected.update(item.nodeid for item in items if options.is_memory_test(item))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         result = records.attached(report)
@@ -77,6 +82,11 @@ class Reporter:
             self._count_measured(session)
         if not (self._results or self._json or self._folder):
             return
+        if self._baseline:  # What this run has left out is not gone.
+            was_due = selection.due(session, self._deselected)
+            self._baseline = self._baseline.only(
+                lambda name: name in self._results or was_due(name)
+            )
         root = self._config.rootpath
         within = repository.within(root)
         results = (replace(result, root=within) for result in self._results.values())
@@ -101,7 +111,10 @@ class Reporter:
         results, lines = self._results.values(), self._closing_lines
         measured = sum(result.verdict not in ("skipped", "error") for result in results)
         skipped = [r for r in results if (r.verdict, r.outcome) == ("skipped", "passed")]
-        lines.append(f"--memleak-all: {measured:,} measured, {len(skipped):,} skipped.")
+        share = f"{measured / max(len(results), 1):.0%} of {text.plural(len(results), 'test')}"
+        lines.append(
+            f"--memleak-all: {measured:,} measured, {len(skipped):,} skipped. That is {share}."
+        )
         for result in skipped[:_MAX_LISTED]:
             lines.append(text.printable(f"  {result.nodeid}: {result.message:.200}"))
         if not measured:

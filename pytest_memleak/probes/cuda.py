@@ -14,7 +14,7 @@ from ..compat.torch_private import loaded
 from ..recording import UNLIMITED, Gpu, Totals
 from ..support import debug
 from ..support.debug import suppressed
-from . import accelerators
+from . import accelerators, block_stacks
 from .driver import Driver, Unavailable
 from .probe import Probe
 
@@ -73,6 +73,8 @@ class CudaProbe(Probe):
             self._patches.enter_context(torch_private.before_peak_resets(self._keep_peaks))
 
     def add_to_sample(self, step: int, sample: s.Sample) -> None:
+        if step >= block_stacks.STEPS:
+            block_stacks.stop()
         sample.update(self.read())
 
     def read(self) -> s.Sample:

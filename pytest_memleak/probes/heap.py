@@ -94,17 +94,23 @@ def live_bytes() -> int:
 def exact_live_bytes() -> int:
     """The same, but slower, and right to the block.
 
-    glibc counts the freed blocks in a thread's cache as being in use. So that cache is filled first,
-    and then counts the same at every reading.
+    glibc counts the freed blocks in a thread's cache as being in use. So that cache is filled
+    first, and then counts the same at every reading.
     """
     in_objects, heap = python_objects().read().used, find_heap()
     if heap and heap.name.startswith("glibc"):
-        c = libc()
-        c.malloc.restype, c.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        c = _malloc_and_free()
         for size in _CACHED_SIZES:
             for block in [c.malloc(size) for _ in range(_CACHED_BLOCKS)]:
                 c.free(block)
     return (heap.read().used if heap else 0) + in_objects
+
+
+@functools.cache
+def _malloc_and_free() -> Any:
+    c = libc()
+    c.malloc.restype, c.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    return c
 
 
 def trim() -> None:

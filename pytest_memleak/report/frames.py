@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .. import result
 from ..support.errors import MemleakError
+from ..verdict import peaks
 from . import files, history
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ PathLike = str | os.PathLike[str]
 _TEST_COLUMNS = (
     *("nodeid", "verdict", "outcome", "confirmed", "steps", "seconds"),
     *("host_mb_per_1k", "cuda_mb_per_1k", "peak_host_mb", "peak_cuda_mb", "message"),
-    *("step_is", "simulated"),
+    *("step_is", "simulated", "peak_mb", "peak_of", "peak_change_mb"),
 )
 
 
@@ -50,6 +51,6 @@ def load_history(paths: PathLike | Iterable[PathLike]) -> pandas.DataFrame:
 def _frame(tests: Iterable[result.Result]) -> pandas.DataFrame:
     import pandas
 
-    rows = [[getattr(test, name) for name in _TEST_COLUMNS] for test in tests]
+    rows = [[getattr(test, name) for name in _TEST_COLUMNS] for test in map(peaks.completed, tests)]
     frame = pandas.DataFrame(rows, columns=list(_TEST_COLUMNS))
     return frame.astype({name: float for name in _TEST_COLUMNS if "_mb" in name})

@@ -3,13 +3,11 @@ const inert = (words) => words.replaceAll("&", "&amp;").replaceAll("<", "&lt;").
 const MARKS = { step: ["bad", "solid"], creep: ["fit", "dash"], change: ["muted", "dot"] };
 
 function lines(figure, test, labels) {
-  const exact = test.peak["the step's own"];
-  const dwarfs = exact && !exact.includes(null) && !test.marks.some(([, , of]) => of === "peak");
   return Object.entries(test[figure]).flatMap(([name, values], index) => {
     const color = colour(index ? "good" : "line");
     const line = { name, x: test.at, text: test.at.map((at) => labels[at]), hovertemplate: "%{text}: %{y}" };
     Object.assign(line, { mode: test.at.length > 60 ? "lines" : "lines+markers", line: { color, width: 1.5 } });
-    if (figure === "peak") return [{ ...line, y: values, visible: name === "the whole process" && dwarfs ? "legendonly" : true }];
+    if (figure === "peak") return [{ ...line, y: values }];
     const known = values.flatMap((value, i) => (value ? [[test.at[i], ...value]] : []));
     const outline = [...known.map(([x, , low]) => [x, low]), ...known.map(([x, , , high]) => [x, high]).reverse()];
     const band = { x: outline.map(([x]) => x), y: outline.map(([, y]) => y), mode: "none", fill: "toself" };

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..result import RankResult, Result
 from ..support import text
 from ..support.errors import MemleakError
-from ..verdict import baseline
+from ..verdict import baseline, peaks
 from . import files
 
 _UNDATED = datetime.datetime.min.replace(tzinfo=datetime.timezone.utc)
@@ -138,7 +138,7 @@ def _time(written: str) -> datetime.datetime | None:
 def _slim(test: Result, shared: Any, messages: bool) -> Result:
     """Drops what a history does not show, so that thousands of reports fit in memory."""
     return replace(
-        test,
+        peaks.completed(test),
         message=test.message if messages else "",
         findings=(),
         checks=(),
@@ -149,5 +149,5 @@ def _slim(test: Result, shared: Any, messages: bool) -> Result:
 
 
 def _slim_rank(rank: RankResult) -> RankResult:
-    peak = rank.step_peak and replace(rank.step_peak, parts=())
+    peak = rank.step_peak and replace(rank.step_peak, parts=(), curve=None)
     return replace(rank.without_samples(), message="", notes=(), step_peak=peak)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..result import RankResult, Result
+from ..verdict import peaks
 from . import html
 from .history import History, Mark, Point
-from .rows import cell
+from .rows import cell, peak_cell
 
 
 class Summary(NamedTuple):
@@ -46,7 +47,13 @@ def render(history: History, found: Sequence[Summary], problems: Sequence[str]) 
         "dates": [f"{c.created:%Y-%m-%d %H:%M}" if c.created else "" for c in history.commits],
         "tests": [_chart(history.points[row.name], row.marks) for row in found],
     }
-    words = {"history": history, "rows": found, "problems": problems, "cell": cell}
+    words = {
+        "history": history,
+        "rows": found,
+        "problems": problems,
+        "cell": cell,
+        "peak": peak_cell,
+    }
     return html.page("history", data, bool(found), words)
 
 
@@ -56,15 +63,16 @@ def _chart(points: Sequence[Point], marks: Sequence[Mark]) -> dict[str, Any]:
         name: [_rate(test.ranks, side) for test in tests]
         for name, side in (("host", "host"), ("CUDA", "cuda"))
     }
-    peaks = {
-        "the step's own": [_step_peak(test.ranks) for test in tests],
-        "CUDA": [test.peak_cuda_mb for test in tests],
-        "the whole process": [test.peak_host_mb for test in tests],
+    kinds = {test.peak_of for test in tests}  # Only what was gated at some commit is drawn.
+    gated = {
+        label: [peaks.of_test(test, kind) for test in tests]
+        for kind, (label, _) in peaks.LABELS.items()
+        if kind in kinds
     }
     return {
         "at": [point.at for point in points],
         "rate": {name: values for name, values in rates.items() if any(values)},
-        "peak": {name: values for name, values in peaks.items() if {*values} != {None}},
+        "peak": gated,
         "marks": [mark[:3] for mark in marks],
     }
 
@@ -75,8 +83,3 @@ def _rate(ranks: Sequence[RankResult], side: str) -> list[float | None] | None:
     fitted = [signal for signal in signals if signal and signal.rate is not None]
     worst = max(fitted, key=lambda signal: signal.rate or 0, default=None)
     return [worst.rate, worst.low, worst.high] if worst else None
-
-
-def _step_peak(ranks: Sequence[RankResult]) -> float | None:
-    peaks = (rank.step_peak for rank in ranks)
-    return max((peak.high_mb for peak in peaks if peak and peak.side == "host"), default=None)

@@ -11,13 +11,14 @@ import jinja2
 
 from ..result import RankResult, Result, Signal, worst_rank
 from .model import Report, budget, changes, fails
-from .rows import PHASE_HEADER, cell, phase_rows, rows
+from .rows import PHASE_HEADER, cell, legend, phase_rows, rows
 
 _OPEN_AT_FIRST = 3
 # All charts together get about this many points, which keeps 500 tests under 10 MB.
 _POINTS = 400_000
 _MIN_POINTS_OF_A_SIGNAL = 12
 _MOMENTS, _NAMED_PROCESSES = 600, 12  # of a timeline
+_STATE = ("parameters", "optimizer state", "DDP buckets")
 
 
 def render(report: Report, earlier: Report | None) -> str:
@@ -25,7 +26,11 @@ def render(report: Report, earlier: Report | None) -> str:
     signals = sum(bool(s.steps) for row in found for r in row.test.ranks for s in r.signals)
     most = max(_POINTS // max(signals, 1), _MIN_POINTS_OF_A_SIGNAL)
     charts = [
-        {"ranks": _charts(row.test, row.before, most), "timeline": _timeline(row.test)}
+        {
+            "ranks": _charts(row.test, row.before, most),
+            "timeline": _timeline(row.test),
+            "step": _step(row.test),
+        }
         for row in found
     ]
     words = {
@@ -34,6 +39,7 @@ def render(report: Report, earlier: Report | None) -> str:
         "rows": found,
         "failed": sum(fails(row.test) for row in found),
         "changes": changes(report, earlier),
+        "legend": legend(found),
         "fails": fails,
         "cell": cell,
         "phase_header": PHASE_HEADER,
@@ -81,6 +87,27 @@ def _charts(test: Result, before: Result | None, most: int) -> list[dict[str, An
         for rank in test.ranks
         if any(signal.steps for signal in rank.signals)
     ]
+
+
+def _step(test: Result) -> dict[str, Any] | None:
+    """Returns the memory through one step of the rank that peaks highest, as layers to stack."""
+    traced = [(rank, rank.step_peak) for rank in test.ranks if rank.step_peak]
+    if not traced:
+        return None
+    rank, peak = max(traced, key=lambda pair: pair[1].high_mb)
+    if not (peak.curve and (points := peak.curve.points())):
+        return None
+    is_its_breakdown = (peak.side == "cuda") == (rank.peak_cuda_mb is not None)
+    state = {name: rank.breakdown_mb.get(name, 0) * is_its_breakdown for name in _STATE}
+    state["other lasting memory"] = round(max(peak.curve.start_mb - sum(state.values()), 0), 2)
+    layers = [(name, [mb] * len(points)) for name, mb in state.items()]
+    moving = ("gradients", "activations", "temporaries")
+    layers += zip(moving, map(list, zip(*points, strict=True)), strict=True)
+    return {
+        "side": "CUDA" if peak.side == "cuda" else "host",
+        "rank": rank.rank,
+        "layers": [layer for layer in layers if any(layer[1])],
+    }
 
 
 def _timeline(test: Result) -> dict[str, Any] | None:

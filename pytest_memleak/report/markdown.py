@@ -4,14 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .model import Report, changes, fails
-from .rows import UNITS, Row, rows
+from .rows import Row, legend, rows
 
 _MAX_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536.
 _MAX_DETAILED = 10  # failures, health checks, and changes of each kind
-_HEADER = (
-    "| Test | Verdict | Host | CUDA | Budget | Peak | Steps | Trend | A step is |",
-    "|---|---|--:|--:|--:|--:|--:|---|---|",
-)
 
 
 def render(report: Report, earlier: Report | None) -> str:
@@ -27,8 +23,12 @@ def render(report: Report, earlier: Report | None) -> str:
 
 def _table(found: Sequence[Row], has_a_baseline: bool, room: int) -> list[str]:
     """Returns as many rows as fit into `room` characters."""
-    titles, rule = _HEADER
-    lines = [f"{titles} Baseline |", f"{rule}---|"] if has_a_baseline else [titles, rule]
+    figures = ["Host", "CUDA", "Budget", "Peak", *(["Change"] if has_a_baseline else []), "Steps"]
+    words = ["Trend", "A step is", *(["Baseline"] if has_a_baseline else [])]
+    lines = [
+        f"| {' | '.join(['Test', 'Verdict', *figures, *words])} |",
+        f"|---|---|{'--:|' * len(figures)}{'---|' * len(words)}",
+    ]
     room -= sum(len(line) + 1 for line in lines)
     for shown, row in enumerate(found):
         line = f"| {' | '.join(_cells(row, has_a_baseline))} |"
@@ -37,7 +37,7 @@ def _table(found: Sequence[Row], has_a_baseline: bool, room: int) -> list[str]:
             lines += ["", f"{len(found) - shown:,} more tests are in the full report."]
             break
         lines.append(line)
-    return [*lines, "", UNITS]
+    return [*lines, "", legend(found)]
 
 
 def _cells(row: Row, has_a_baseline: bool) -> list[str]:
@@ -46,7 +46,13 @@ def _cells(row: Row, has_a_baseline: bool) -> list[str]:
         verdict += " (expected)"
     if row.test.simulated:
         verdict += f" (simulated {_cell(row.test.simulated)})"
-    cells = [_cell(row.test.nodeid), verdict, *row.figures, row.trend, _cell(row.test.step_is)]
+    cells = [
+        _cell(row.test.nodeid),
+        verdict,
+        *row.figures(has_a_baseline),
+        row.trend,
+        _cell(row.test.step_is),
+    ]
     if has_a_baseline:
         cells.append(row.baseline if row.before else "new")
     return cells
@@ -54,7 +60,7 @@ def _cells(row: Row, has_a_baseline: bool) -> list[str]:
 
 def _failures(found: Sequence[Row]) -> Iterator[str]:
     for test in [row.test for row in found if fails(row.test)][:_MAX_DETAILED]:
-        yield from ("", f"### {_code(test.nodeid)}", "", _block(test.message[:3000]))
+        yield from ("", f"### {code(test.nodeid)}", "", _block(test.message[:3000]))
 
 
 def _health_checks(found: Sequence[Row]) -> Iterator[str]:
@@ -62,13 +68,13 @@ def _health_checks(found: Sequence[Row]) -> Iterator[str]:
     if fired:
         yield from ("", "### Health checks", "")
     for test, check in fired[:_MAX_DETAILED]:
-        yield f"- {_code(test.nodeid)}: {_code(f'{check.name}: {check.message}'[:600])}"
+        yield f"- {code(test.nodeid)}: {code(f'{check.name}: {check.message}'[:600])}"
 
 
 def _changes(report: Report, earlier: Report | None) -> Iterator[str]:
     for label, names in changes(report, earlier).items():
         if names:
-            listed = ", ".join(map(_code, names[:_MAX_DETAILED]))
+            listed = ", ".join(map(code, names[:_MAX_DETAILED]))
             if len(names) > _MAX_DETAILED:
                 listed += f" and {len(names) - _MAX_DETAILED:,} more"
             yield from ("", f"{label}: {listed}")
@@ -78,7 +84,7 @@ def _fence(content: str, min_length: int) -> str:
     return "`" * max([min_length, *(len(run) + 1 for run in re.findall("`+", content))])
 
 
-def _code(content: str) -> str:
+def code(content: str) -> str:
     """Returns a code span, inside which nothing is markup, a link or a mention."""
     content = re.sub(r"[\r\n]+", " ", content)[:1000]
     fence = _fence(content, 1)
@@ -87,7 +93,7 @@ def _code(content: str) -> str:
 
 
 def _cell(content: str) -> str:
-    return _code(content).replace("|", "\\|") if content else "-"
+    return code(content).replace("|", "\\|") if content else "-"
 
 
 def _block(content: str) -> str:

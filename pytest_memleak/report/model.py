@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
@@ -43,6 +43,10 @@ class Report:
     def by_name(self) -> dict[str, Result]:
         """Returns the results by node id, each with its commit, which a report may state once."""
         return {t.nodeid: replace(t, commit=t.commit or self.commit) for t in self.tests}
+
+    def only(self, is_wanted: Callable[[str], bool]) -> Report:
+        """Returns the report with those tests whose node ids are wanted."""
+        return replace(self, tests=tuple(test for test in self.tests if is_wanted(test.nodeid)))
 
     def worst_first(self) -> list[Result]:
         def key(test: Result) -> tuple[bool, int, float, str]:

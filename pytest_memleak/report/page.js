@@ -37,6 +37,8 @@ const frame = () => ({
   font: { color: colour("muted"), size: 11 },
 });
 
+const axis = (text) => ({ title: { text }, gridcolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "none" });
+
 function plot(grid, signal, warmup) {
   const figure = add(grid, "figure", signal.main ? "main" : "");
   const caption = add(figure, "figcaption", "");
@@ -45,13 +47,13 @@ function plot(grid, signal, warmup) {
     const rate = signal.fit[1].toLocaleString("en", { maximumFractionDigits: 2, signDisplay: "exceptZero" });
     add(caption, "span", "muted", ` ${rate}${signal.counted ? "" : " MB"} per 1,000 steps`);
   }
-  const axis = (title) => ({ title: { text: signal.main ? title : "" }, gridcolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "none" });
+  const titled = (title) => axis(signal.main ? title : "");
   const shade = { type: "rect", x0: 0, x1: warmup, yref: "paper", y0: 0, y1: 1, layer: "below", line: { width: 0 }, fillcolor: colour("muted") + "26" };
   const label = { text: "warm-up", x: 0, xanchor: "left", yref: "paper", y: 1, yanchor: "top", showarrow: false };
   const layout = {
     ...frame(),
-    xaxis: axis("step"),
-    yaxis: axis(signal.counted ? "count" : "MB"),
+    xaxis: titled("step"),
+    yaxis: titled(signal.counted ? "count" : "MB"),
     shapes: [shade],
     annotations: signal.main && warmup ? [label] : [],
     showlegend: signal.main,
@@ -77,7 +79,6 @@ function stack(holder, { seconds, sides, phases }, side) {
     const y = ends.map((end) => (end === null ? null : 0));
     return { name: kind, x: ends, y, yaxis: "y2", mode: "lines", line: { width: 12, color: colour(name) }, hoverinfo: "name" };
   });
-  const axis = (text) => ({ title: { text }, gridcolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "none" });
   const layout = {
     ...frame(),
     xaxis: axis(unit),
@@ -90,11 +91,27 @@ function stack(holder, { seconds, sides, phases }, side) {
   return () => Plotly.newPlot(add(figure, "div", "plot"), drawn, layout, { displayModeBar: false, responsive: true });
 }
 
+function throughAStep(holder, { side, rank, layers }) {
+  const figure = add(holder, "figure", "main step");
+  add(add(figure, "figcaption", ""), "b", "", `${side} memory through one step, on rank ${rank}`);
+  const drawn = layers.map(([name, y]) => ({ name, y, stackgroup: "step", mode: "lines", line: { width: 0.5 } }));
+  const layout = {
+    ...frame(),
+    xaxis: { ...axis("from the step's start to its end"), showticklabels: false, showgrid: false },
+    yaxis: axis("MB"),
+    hovermode: "x",
+    showlegend: true,
+    legend: { orientation: "h", y: -0.2, yanchor: "top", traceorder: "normal" },
+  };
+  return () => Plotly.newPlot(add(figure, "div", "plot"), drawn, layout, { displayModeBar: false, responsive: true });
+}
+
 async function draw(test) {
-  const { ranks, timeline } = (await charts)[test.dataset.index];
+  const { ranks, timeline, step } = (await charts)[test.dataset.index];
   const holder = test.querySelector(".charts");
   if (!test.open || holder.childElementCount) return;
   const stacks = Object.keys(timeline?.sides ?? {}).map((side) => stack(holder, timeline, side));
+  if (step) stacks.push(throughAStep(holder, step));
   const pending = ranks.flatMap(({ rank, warmup, signals }) => {
     if (ranks.length > 1) add(holder, "h2", "", `Rank ${rank}`);
     const grid = add(holder, "div", "grid");

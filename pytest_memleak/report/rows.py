@@ -1,14 +1,15 @@
 """Makes the cells of a test's row, which are the same in the terminal, Markdown and the page."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..result import Phase, Result, main_signal, worst_rank
 from ..support import text
+from ..verdict import peaks
 from ..verdict.baseline import is_comparable, is_compared
 from .model import Report, budget
 
-UNITS = "Rates in MB per 1,000 steps, peaks in MB."
 PHASE_HEADER = ("phase", "line", "runs", "steps", "rate", "kept MB", "peak")
 _MAX_DRAWN_BUDGET = 100  # MB per 1,000 steps. Against a higher one, any trend would look flat.
 
@@ -23,12 +24,13 @@ class Row(NamedTuple):
     cuda: str
     budget: str
     peak: str
+    change: str  # of the peak, against the baseline
     steps: str
     trend: str
 
-    @property
-    def figures(self) -> tuple[str, ...]:
-        return self.host, self.cuda, self.budget, self.peak, self.steps
+    def figures(self, with_change: bool) -> tuple[str, ...]:
+        change = (self.change,) if with_change else ()
+        return self.host, self.cuda, self.budget, self.peak, *change, self.steps
 
     @property
     def baseline(self) -> str:
@@ -38,13 +40,13 @@ class Row(NamedTuple):
         if not (is_compared(self.test) and is_comparable(self.before, self.test.simulated)):
             return "not compared"
         figures = {"host": self.before.host_mb_per_1k, "CUDA": self.before.cuda_mb_per_1k}
-        figures["peak"] = _peak(self.before)
+        figures["peak"] = peaks.of_test(self.before, self.test.peak_of or peaks.PROCESS)
         return ", ".join(f"{name} {cell(v)}" for name, v in figures.items() if v is not None)
 
 
 def rows(report: Report, earlier: Report | None) -> list[Row]:
     before = {test.nodeid: test for test in earlier.tests} if earlier else {}
-    return [_row(test, before.get(test.nodeid)) for test in report.worst_first()]
+    return [_row(peaks.completed(test), before.get(test.nodeid)) for test in report.worst_first()]
 
 
 def phase_rows(test: Result) -> list[tuple[str, ...]]:
@@ -74,8 +76,28 @@ def cell(value: float | None) -> str:
     return "none" if value == math.inf else text.number(round(value, 2))
 
 
-def _peak(test: Result) -> float | None:
-    return test.peak_host_mb if test.peak_cuda_mb is None else test.peak_cuda_mb
+def legend(found: Sequence[Row]) -> str:
+    """Says what the figures of these rows are."""
+    kinds = {row.test.peak_of for row in found}
+    named = [
+        f'"{label}" is {meaning}'
+        for kind, (label, meaning) in peaks.LABELS.items()
+        if kind in kinds
+    ]
+    units = "Rates are in MB per 1,000 steps, and peaks in MB."
+    return f"{units} The peak {'; '.join(named)}." if named else units
+
+
+def peak_cell(test: Result) -> str:
+    return f"{cell(test.peak_mb)} {peaks.LABELS[test.peak_of][0]}" if test.peak_of else "-"
+
+
+def _change(test: Result) -> str:
+    if test.peak_mb is None or test.peak_change_mb is None:
+        return "-"
+    change, before = test.peak_change_mb, test.peak_mb - test.peak_change_mb
+    signed = f"{'+' * (change >= 0)}{cell(change)}"
+    return f"{signed} ({change / before:+.1%})" if before >= 1 else signed
 
 
 def _row(test: Result, before: Result | None) -> Row:
@@ -95,7 +117,8 @@ def _row(test: Result, before: Result | None) -> Row:
         cell(test.host_mb_per_1k),
         cell(test.cuda_mb_per_1k),
         "/".join(dict.fromkeys(map(cell, budgets))),
-        cell(_peak(test)),
+        peak_cell(test),
+        _change(test),
         f"{test.steps:,}",
         trend,
     )

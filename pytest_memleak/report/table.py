@@ -1,6 +1,5 @@
 """Renders a report as a table for the terminal."""
 
-import collections
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -8,9 +7,8 @@ from ..support import text
 from ..verdict.baseline import is_compared
 from ..verdict.coverage import plain_pass_notes
 from .model import Report, changes
-from .rows import PHASE_HEADER, UNITS, Row, phase_rows, rows
+from .rows import PHASE_HEADER, Row, legend, phase_rows, rows
 
-_HEADER = ("test", "verdict", "host", "CUDA", "budget", "peak", "steps", "trend")
 _MIN_WIDTH = 80
 _MAX_LISTED_CHANGES, _MAX_LISTED_PHASES = 20, 12
 _RANKS_WITH_NOTES = 2  # Further ranks would mostly repeat these.
@@ -18,36 +16,34 @@ _RANKS_WITH_NOTES = 2  # Further ranks would mostly repeat these.
 
 def render(report: Report, earlier: Report | None, width: int, encoding: str | None) -> list[str]:
     layout, found = _Layout(max(width, _MIN_WIDTH) - 1, encoding), rows(report, earlier)
-    kinds = collections.Counter(row.test.step_is for row in found if row.test.step_is)
-    usual_step = max(kinds, key=kinds.__getitem__, default="")
-    header, *body = layout.aligned(
-        [_HEADER, *((row.test.nodeid, row.verdict, *row.figures, row.trend) for row in found)]
+    titles = ("host", "CUDA", "budget", "peak", *(["change"] if earlier else []), "steps")
+    cells = (
+        (row.test.nodeid, row.verdict, *row.figures(bool(earlier)), row.trend) for row in found
     )
+    header, *body = layout.aligned([("test", "verdict", *titles, "trend"), *cells])
     lines = [header] if found else []
     for row, line in zip(found, body, strict=True):
         lines.append(line)
-        for remark in _remarks(row, usual_step):
+        for remark in _remarks(row):
             lines += layout.wrapped(remark, "  ")
         if len(phases := phase_rows(row.test)) > 1:
             lines += layout.indented([PHASE_HEADER, *phases[:_MAX_LISTED_PHASES]])
         if len(phases) > _MAX_LISTED_PHASES:
             lines.append(f"  The report has {len(phases) - _MAX_LISTED_PHASES:,} more phases.")
-    lines += layout.wrapped(f"{report.tally()}. {UNITS}" if found else f"{report.tally()}.")
-    if usual_step:
-        usual = f"{usual_step}, unless said otherwise" if len(kinds) > 1 else usual_step
-        lines += layout.wrapped(text.step_sentence(usual))
+    lines += layout.wrapped(f"{report.tally()}. {legend(found)}" if found else f"{report.tally()}.")
+    steps = {row.test.step_is for row in found} - {""}
+    if len(steps) == 1:  # Otherwise each failure says what its step is, and so does the report.
+        lines += layout.wrapped(text.step_sentence(*steps))
     for label, names in changes(report, earlier).items():
         lines += layout.listed(label, names)
     return lines
 
 
-def _remarks(row: Row, usual_step: str) -> Iterator[str]:
+def _remarks(row: Row) -> Iterator[str]:
     """Yields the sentences under a row, without what the row itself shows."""
     test = row.test
     if test.simulated:
         yield f"This ran on a simulated {test.simulated}."
-    if test.step_is not in ("", usual_step):
-        yield text.step_sentence(test.step_is)
     if row.baseline and not (test.passed and is_compared(test)):
         yield f"baseline: {row.baseline}"
     if test.passed:

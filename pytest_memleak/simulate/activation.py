@@ -22,9 +22,11 @@ def _hook_torch(folder: str, torch: Any) -> None:
 
     built_for, own = os.path.realpath(f"{folder}/torch"), os.path.realpath(torch.__path__[0])
     if own == built_for:
+        from ..probes import block_stacks
         from . import operators
 
         operators.install(folder)
+        block_stacks.start_with_cuda()
     else:
         message = (
             f"The job imports the torch in {own}, but the simulated GPU was built for the one in "

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..result import Result
 from ..settings import Settings
 from ..support.errors import MemleakError
-from ..support.gpu_models import MOST_GPUS, GpuChoice
+from ..support.gpu_models import MARGIN_MIB, MOST_GPUS, GpuChoice
 from ..support.keywords import SIMULATION_VARIABLE
 from ..support.unpatched import os
 from . import build, events, toolkit
@@ -15,10 +15,8 @@ from .ledger import Ledger
 from .review import review
 
 _MIB = 2**20
-# A real card's capacity varies with its driver, and its context grows as kernels are loaded.
-_MARGIN_MIB = 300
 # Made-up losses must not reach the records of real experiments.
-_TRACKERS_OFF = {
+TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "offline",
     "COMET_START_ONLINE": "0",
@@ -49,7 +47,7 @@ class Simulation:
         self.folder = folder
         self.ledger = Ledger(folder / "ledger", gpus, model.capacity_mib * _MIB)
         folder.mkdir()
-        sizes = (mib * _MIB for mib in (model.capacity_mib, model.context_mib, _MARGIN_MIB))
+        sizes = (mib * _MIB for mib in (model.capacity_mib, model.context_mib, MARGIN_MIB))
         numbers = (gpus, model.major, model.minor, model.multiprocessors, *sizes)
         # native/session.c reads this.
         (self.folder / "model").write_text(
@@ -91,7 +89,7 @@ class Simulation:
             "MLFLOW_TRACKING_URI": f"sqlite:///{self.folder}/mlflow.db",
         }
         kept = {name: value for name, value in base.items() if name not in _DROPPED}
-        return kept | _TRACKERS_OFF | ours
+        return kept | TRACKERS_OFF | ours
 
     def review(self, result: Result, settings: Settings, root: Path) -> Result:
         return review(result, events.read(str(self.folder)), settings, root)

@@ -67,8 +67,8 @@ class ThrowawayWrites:
     def refusal(self) -> MemleakError:
         reason = (self._scratch / "reason").read_text(errors="replace")
         return MemleakError(
-            "a simulated job saves made-up weights, and this system does not let us throw its "
-            f"writes away ({reason}); if it overwrites nothing that you need, add --keep-writes"
+            "what this run saves must not replace your files, and this system does not let us "
+            f"throw its writes away ({reason}); if it overwrites nothing that you need, add --keep-writes"
         )
 
     def _enter(self) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..compat import torch_private
 from ..distributed.link import Link
+from ..probes.model_state import tensors_in
 from ..support.debug import suppressed
-from .model_state import tensors_in
 
 _BATCHES = 4
 _VALUES = 256  # of each tensor, evenly spread

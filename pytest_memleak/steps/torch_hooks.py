@@ -12,9 +12,10 @@ from typing import Any, Protocol
 
 from ..compat import frames, torch_private
 from ..compat.torch_private import is_torch, loaded, never_compile, without_compiler
+from ..probes.model_state import ModelState
 from ..recording import BY_MODULE, BY_OPTIMIZER, BY_TRANSFORM
 from ..tracing.loops import Position, Positions
-from . import cuda_graphs, model_state
+from . import cuda_graphs
 
 BY_WATCHED_MODULE = "a call of the watched module"
 # The count passes to another optimizer once that has taken this many steps while the counted one
@@ -54,10 +55,7 @@ class TorchHooks:
         self._module_calls, self._positions = _ModuleCalls(), Positions()
         self._is_installed = False
         self._threads_in_a_module: set[int] = set()
-        # These are the models and optimizers that were seen, by their ids.
-        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._parts: dict[str, int] = {}
+        self.model = ModelState(target)  # of the modules and optimizers that were seen
         self.expects_an_optimizer = False  # One has been made, though it may not have stepped yet.
         self.tells_of_steps = True  # If not, another source says where the job's steps are.
 
@@ -83,12 +81,6 @@ class TorchHooks:
                 yield
             finally:  # Another patch may lie over ours, which then cannot be removed.
                 self._is_installed = False
-
-    def parts(self) -> dict[str, int]:
-        """Returns the bytes of the model's state, as they last were while the model was alive."""
-        if modules := list(self._modules.values()):
-            self._parts = model_state.parts(modules, list(self._optimizers.values()))
-        return self._parts
 
     def _counted(self, call: Any) -> Any:
         """Wraps `Module.__call__`. A hook would leave the fast paths, and be saved with a model."""
@@ -136,8 +128,7 @@ class TorchHooks:
         )
         if step_is and not position.is_in_a_loader:
             self._phases.call(caller, position, learns)
-        if self._counts_modules:
-            self._modules[id(module)] = module
+        self.model.note(module)
         return True, step_is
 
     def _noted(self, init: Any) -> Any:
@@ -146,6 +137,7 @@ class TorchHooks:
             self.expects_an_optimizer = True
             self._optimizer_steps.note_a_new_one(optimizer)
             init(optimizer, *arguments, **keywords)
+            self.model.note(optimizer)
 
         return noted_init
 
@@ -156,8 +148,7 @@ class TorchHooks:
 
     def _count_an_optimizer_step(self, optimizer: Any, caller: FrameType) -> None:
         __tracebackhide__ = True
-        if id(optimizer) not in self._optimizers:
-            self._optimizers[id(optimizer)] = optimizer
+        self.model.note(optimizer)
         self._counts_modules = self._module is not None
         if not _is_nested(optimizer, caller) and self._optimizer_steps.begins_a_step(optimizer):
             self._count(BY_OPTIMIZER)

@@ -53,7 +53,7 @@ class LoopWatcher:
         self._track = workload.track = Track(f"rank {context.link.rank}", os.getpid())
         self._phases = PhaseTracker(settings, context.root, workload.roots, self._after_a_reading)
         self._hooks = TorchHooks(self._count_from_a_hook, self._phases, target)
-        workload.parts, workload.phases = self._hooks.parts, self._phases
+        workload.model, workload.phases = self._hooks.model, self._phases
 
     def start(self) -> None:
         self._measurement = self._begin(self._workload)

@@ -13,9 +13,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..measurement.inputs import Workload
+from ..probes.model_state import ModelState, tensors_in
 from ..support.errors import MemleakError
-from . import model_state
-from .model_state import tensors_in
 from .unrun import refuse_unrun
 
 
@@ -31,8 +30,8 @@ def forward(model: nn.Module, batch: Any, data: Any, device: torch.device) -> It
                 refuse_unrun(_call(model, batches.next()))
 
         roots = {"model": model, "data": data, "batch": batch}
-        parts = functools.partial(model_state.parts, [model], [])
-        yield Workload("a forward pass", roots, batches.epoch, parts, communicates=False, step=step)
+        state = ModelState(model)
+        yield Workload("a forward pass", roots, batches.epoch, state, communicates=False, step=step)
 
 
 @contextlib.contextmanager
@@ -77,8 +76,8 @@ def train(
 
         roots = {"model": model, "optimizer": stepper, "loss_fn": loss_fn, "data": data}
         step_is = "one batch, from forward to the optimizer"
-        parts = functools.partial(model_state.parts, [wrapped], [stepper])
-        yield Workload(step_is, roots | {"batch": batch}, batches.epoch, parts, step=step)
+        state = ModelState(wrapped, stepper)
+        yield Workload(step_is, roots | {"batch": batch}, batches.epoch, state, step=step)
 
 
 class Batches:

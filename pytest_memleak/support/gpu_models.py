@@ -10,6 +10,8 @@ from .errors import MemleakError
 from .unpatched import os, read_bytes
 
 MOST_GPUS = 16  # torch supports no more in one machine.
+# A real card's capacity varies with its driver, and its context grows as kernels are loaded.
+MARGIN_MIB = 300
 
 
 class GpuModel(NamedTuple):
@@ -22,6 +24,11 @@ class GpuModel(NamedTuple):
     minor: int
     multiprocessors: int
     context_mib: int  # what a process takes before its first tensor
+
+    @property
+    def usable(self) -> int:
+        """The bytes that tensors can be trusted to have."""
+        return (self.capacity_mib - self.context_mib - MARGIN_MIB) * 2**20
 
 
 class GpuChoice(NamedTuple):

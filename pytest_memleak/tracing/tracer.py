@@ -8,7 +8,7 @@ gets every event, and has its place back when the last subscriber has left.
 import contextlib
 import dis
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
@@ -58,10 +58,10 @@ def subscribe(
 
 
 @contextlib.contextmanager
-def lines(observe: Observer, also: str = "", overrides: bool = False) -> Iterator[None]:
+def lines(observe: Observer, also: Collection[str] = (), overrides: bool = False) -> Iterator[None]:
     """Calls `observe` after each line of the user's that this thread runs in the block.
 
-    What a library does is charged to the user's line that called it. Its functions named `also`
+    What a library does is charged to the user's line that called it. Its functions named in `also`
     are observed as they begin and end. The user's tensor subclasses and modes do not see the
     observer, unless it wants `overrides`. If the observer raises an error, it is not called again,
     and the error is raised at the end of the block.
@@ -97,7 +97,7 @@ def is_leaving(frame: FrameType) -> bool:
 class _LineSubscriber:
     """The subscriber behind a `lines` block, and the follower of all its frames."""
 
-    def __init__(self, observe: Observer, also: str, overrides: bool) -> None:
+    def __init__(self, observe: Observer, also: Collection[str], overrides: bool) -> None:
         self.observe: Observer | None = observe
         self.error: Exception | None = None
         self._also = also
@@ -106,7 +106,7 @@ class _LineSubscriber:
 
     def follow(self, frame: FrameType, is_running: bool) -> Follower | None:
         code = frame.f_code
-        if self.observe and (is_user_file(code.co_filename) or code.co_name == self._also):
+        if self.observe and (is_user_file(code.co_filename) or code.co_name in self._also):
             return self
         return None
 

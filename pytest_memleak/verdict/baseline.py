@@ -1,28 +1,24 @@
 """Compares a result with the same test's result in an earlier run, its baseline."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..result import SIDES, Check, RankResult, Result, StepPeak
 from ..settings import Settings
 from ..support import text
-from ..support.keywords import setting
-from . import peak_findings
+from ..support.keywords import named, setting
+from . import peak_findings, peaks
 from .gate import gated
 from .merge import finding_lines
 
-# A figure is worse if it has risen by this share, and by this many MB, or MB per 1,000 steps.
-WORSE_SHARE = 0.10
-WORSE_RATE_MB = 1.0
-WORSE_PEAK_MB = 10.0
 # Between runs, a whole process's peak varies by this much, or by this many steps' peaks.
 _NOISY_PEAK_MB = 100.0
 _NOISY_PEAK_STEPS = 2
 # Steps that differ among themselves must be worse by this many times their difference as well.
 _SPREADS = 2
-# A part of the peak is named if it has risen by this much.
-_NAMED_RISE_MB = WORSE_PEAK_MB / 2
+_NAMED_SHARE = 0.25  # of a peak's rise, for which one of its parts is named
+_TINY = 1e-9  # An infinite tolerance of nothing is still infinite.
 _MOST_LISTED = 8  # regressions in one message
 
 _SIDE_NAMES = {"host": "Host", "cuda": "CUDA"}
@@ -32,7 +28,8 @@ _NO_LINE_ROSE = (
     "before its steps, and at what it does seldom."
 )
 _HOW_TO_ACCEPT = (
-    "  To accept this change, use {} until the baseline has it. The budgets still hold."
+    "  To accept this change, use {} until the baseline has it, or raise {}. The budgets still "
+    "hold."
 )
 
 # Settings that change what is measured, or for how long.
@@ -44,6 +41,29 @@ _SETTINGS = (
 _SOMETIMES_LOADED = ("transformers", "lightning", "accelerate")
 
 
+class Tolerances(NamedTuple):
+    """By how much a figure must rise to be worse. The fields are keywords of the marker."""
+
+    rate_tolerance: float
+    peak_tolerance: float
+    rate_floor_mb_per_1k: float
+    peak_floor_mb: float
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Tolerances":
+        """Reads a result's settings. One of an older release has none of these."""
+        values = (settings.get(name) for name in cls._fields)
+        numbers = (float(str(v)) if v == "inf" or type(v) in (int, float) else None for v in values)
+        pairs = zip(cls._fields, numbers, strict=True)
+        return cls(*(getattr(Settings, name) if n is None else n for name, n in pairs))
+
+    def of_a_rate(self, mb_per_1k: float) -> float:
+        return max(self.rate_floor_mb_per_1k, self.rate_tolerance * max(mb_per_1k, _TINY))
+
+    def of_a_peak(self, mb: float) -> float:
+        return max(self.peak_floor_mb, self.peak_tolerance * max(mb, _TINY))
+
+
 class Regression(NamedTuple):
     """One figure of one rank that is worse than before."""
 
@@ -52,6 +72,7 @@ class Regression(NamedTuple):
     claim: str  # such as "Host memory on rank 0 peaks higher"
     before: float
     now: float
+    peak_of: str | None = None  # which of the peaks it is
 
     def sentence(self, compared: str = " than in the baseline") -> str:
         unit = "MB per 1,000 steps" if self.figure == "rate" else "MB"
@@ -61,11 +82,17 @@ class Regression(NamedTuple):
 
 def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> Result:
     """Returns `now`, failed if it is within its budget but worse than `before`, or unhealthy."""
+    now = peaks.chosen(now)
     if before and before.ranks and now.ranks and is_compared(now):
         now = _with_differences(before, now, ignore)
         comparable = now.verdict in ("pass", "unhealthy") and before.verdict != "error"
         comparable &= is_comparable(before, now.simulated)
-        if comparable and (worse := list(regressions(before, now))):
+        worse = list(regressions(before, now)) if comparable else []
+        if is_comparable(before, now.simulated):
+            now = peaks.chosen(
+                now, before, next(filter(None, (one.peak_of for one in worse)), None)
+            )
+        if worse:
             now = _as_regression(before, now, worse)
     return gated(now)
 
@@ -101,19 +128,22 @@ def differences(before: Result, now: Result) -> Iterator[str]:
 
 
 def regressions(before: Result, now: Result) -> Iterator[Regression]:
-    earlier = {rank.rank: rank for rank in before.ranks}
+    earlier, tolerances = {rank.rank: rank for rank in before.ranks}, Tolerances.of(now.settings)
     for new in now.ranks:
         if not (old := earlier.get(new.rank)):
             continue
-        for side, rates in worse_rates(old, new).items():
+        for side, rates in worse_rates(old, new, tolerances).items():
             claim = f"{_SIDE_NAMES[side]} memory on rank {new.rank} grows more"
             yield Regression("rate", new.rank, claim, *rates)
         # The peak of a process that tests share includes what earlier ones left.
         if before.isolated and now.isolated:
-            yield from filter(None, (_worse_host_peak(old, new), _worse_cuda_peak(old, new)))
+            found = _worse_cuda_peak(old, new, tolerances), _worse_host_peak(old, new, tolerances)
+            yield from filter(None, found)
 
 
-def worse_rates(old: RankResult, new: RankResult) -> dict[str, tuple[float, float]]:
+def worse_rates(
+    old: RankResult, new: RankResult, tolerances: Tolerances
+) -> dict[str, tuple[float, float]]:
     """Returns the old and the new rate of each side that is worse, by more than both intervals."""
     worse = {}
     for side in SIDES:
@@ -122,26 +152,26 @@ def worse_rates(old: RankResult, new: RankResult) -> dict[str, tuple[float, floa
         if was is None or now is None or here is None or here.low is None:
             continue
         high = then.high if then and then.high is not None else was
-        if now - max(was, 0) > max(WORSE_RATE_MB, WORSE_SHARE * was) and here.low > high:
+        if now - max(was, 0) > tolerances.of_a_rate(was) and here.low > high:
             worse[side] = was, now
     return worse
 
 
-def highest_alike(peak: StepPeak) -> float:
+def highest_alike(peak: StepPeak, tolerances: Tolerances) -> float:
     """Returns the MB that a step may need without being worse than this one."""
-    return peak.high_mb + _peak_margin(peak.high_mb)
+    return peak.high_mb + tolerances.of_a_peak(peak.high_mb)
 
 
-def _peak_margin(mb: float) -> float:
-    return max(WORSE_PEAK_MB, WORSE_SHARE * mb)
-
-
-def _worse_host_peak(old: RankResult, new: RankResult) -> Regression | None:
+def _worse_host_peak(old: RankResult, new: RankResult, tolerances: Tolerances) -> Regression | None:
     """Compares the step's own peak if both have one, and then the noisier one of the whole run."""
     then, here = old.step_peak, new.step_peak
-    was, now, margin = old.peak_host_mb, new.peak_host_mb, _peak_margin(old.peak_host_mb or 0)
+    was, now, margin = (
+        old.peak_host_mb,
+        new.peak_host_mb,
+        tolerances.of_a_peak(old.peak_host_mb or 0),
+    )
     if then and here and then.side == here.side == "host":
-        if worse := _worse_step(then, here, new.rank):
+        if worse := _worse_step(then, here, new.rank, tolerances):
             return worse
         # The whole run's peak is left with what comes seldom. It includes freed blocks that malloc
         # fails to use again, of which one run may have none and the next ten.
@@ -150,28 +180,30 @@ def _worse_host_peak(old: RankResult, new: RankResult) -> Regression | None:
     more_imported = max((new.start_host_mb or 0) - (old.start_host_mb or 0), 0)
     if was and now and now - more_imported - was > margin:
         claim = f"Host memory on rank {new.rank} peaks higher"
-        return Regression("peak", new.rank, claim, was, now)
+        return Regression("peak", new.rank, claim, was, now, peaks.PROCESS)
     return None
 
 
-def _worse_step(then: StepPeak, here: StepPeak, rank: int) -> Regression | None:
+def _worse_step(
+    then: StepPeak, here: StepPeak, rank: int, tolerances: Tolerances
+) -> Regression | None:
     spread = max(peak.high_mb - peak.low_mb for peak in (then, here))
-    if here.low_mb > highest_alike(then) + _SPREADS * spread:
+    if here.low_mb > highest_alike(then, tolerances) + _SPREADS * spread:
         claim = f"A step on rank {rank} needs more host memory"
-        return Regression("peak", rank, claim, then.high_mb, here.low_mb)
+        return Regression("peak", rank, claim, then.high_mb, here.high_mb, peaks.STEP)
     # What the server had imported before the fork moves kept or live bytes, but never both.
     was, now = then.kept_mb or 0, here.kept_mb or 0
-    if min(now - was, (here.live_mb or 0) - (then.live_mb or 0)) > _peak_margin(was):
+    if min(now - was, (here.live_mb or 0) - (then.live_mb or 0)) > tolerances.of_a_peak(was):
         claim = f"Rank {rank} keeps more host memory between steps"
-        return Regression("peak", rank, claim, was, now)
+        return Regression("peak", rank, claim, was, now, peaks.KEPT)
     return None
 
 
-def _worse_cuda_peak(old: RankResult, new: RankResult) -> Regression | None:
+def _worse_cuda_peak(old: RankResult, new: RankResult, tolerances: Tolerances) -> Regression | None:
     was, now = old.peak_cuda_mb, new.peak_cuda_mb
-    if was and now and now - was > _peak_margin(was):
+    if was and now and now - was > tolerances.of_a_peak(was):
         claim = f"CUDA memory on rank {new.rank} peaks higher"
-        return Regression("peak", new.rank, claim, was, now)
+        return Regression("peak", new.rank, claim, was, now, peaks.CUDA)
     return None
 
 
@@ -198,27 +230,32 @@ def _as_regression(before: Result, now: Result, worse: list[Regression]) -> Resu
     findings = now.findings
     if peak := next((one for one in worse if one.figure == "peak"), None):
         old, new = (next(r for r in test.ranks if r.rank == peak.rank) for test in (before, now))
-        risen_lines = peak_findings.of(new, old)
+        rise, side = peak.now - peak.before, "cuda" if peak.peak_of == peaks.CUDA else "host"
+        is_traced = new.step_peak and new.step_peak.side == side
+        risen_lines = peak_findings.of(new, old, rise) if is_traced else ()
         findings += risen_lines
         if old.step_peak and new.step_peak and not risen_lines:
             lines.append(_NO_LINE_ROSE)
-        if risen_parts := _parts_that_rose(old, new):
-            lines.append(f"Of the peak: {'; '.join(risen_parts)}.")
+        # These are parts of the GPU's peak or the process's, and would not add up to a step's.
+        if peak.peak_of != peaks.STEP and (parts := _parts_that_rose(old, new, rise)):
+            lines.append(f"Of that: {'; '.join(parts)}.")
     if before.commit:
         lines.append(f"The baseline is of commit {text.short_commit(before.commit)}.")
     if now.step_is:
         lines.append(text.step_sentence(now.step_is))
     if worse[0].figure == "rate" and not now.findings:
         lines.append(_NO_DIAGNOSIS)
-    how_to_accept = _HOW_TO_ACCEPT.format(setting("compare", False))
+    how_to_accept = _HOW_TO_ACCEPT.format(
+        setting("compare", False), named(f"{worse[0].figure}_tolerance")
+    )
     details = [*(f"  {line}" for line in lines), *finding_lines(findings), "", how_to_accept]
     message = "\n".join(map(text.printable, [headline, *details]))
     return replace(now.failed_as("regression", message), findings=findings)
 
 
-def _parts_that_rose(old: RankResult, new: RankResult) -> list[str]:
+def _parts_that_rose(old: RankResult, new: RankResult, rise: float) -> list[str]:
     return [
         f"{part} {text.number(old.breakdown_mb[part])} MB before, {text.number(mb)} now"
         for part, mb in new.breakdown_mb.items()
-        if mb - old.breakdown_mb.get(part, mb) > _NAMED_RISE_MB
+        if mb - old.breakdown_mb.get(part, mb) > _NAMED_SHARE * rise
     ]

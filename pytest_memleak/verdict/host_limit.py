@@ -9,7 +9,7 @@ from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
 from ..support.keywords import named
-from . import forecast, messages
+from . import forecast
 from .decide import Shapes
 
 _CLEAR_GROWTH_BYTES = 8_000_000  # Resident memory gains less than this for other reasons.
@@ -28,7 +28,8 @@ def exceeded(result: RankResult, shapes: Shapes) -> RankResult | None:
         f"`host_limit_mb` is {text.number(limit)}."
     ]
     if result.breakdown_mb and result.peak_cuda_mb is None:
-        lines += [f"Rank {result.rank} peaks at {text.size(own)}.", messages.breakdown(result)]
+        parts = (f"{name} {text.size(mb * MB)}" for name, mb in result.breakdown_mb.items() if mb)
+        lines.append(f"Of that, rank {result.rank} has: {', '.join(parts)}.")
     return replace(result, verdict="over_peak", confirmed=True, message="\n  ".join(lines))
 
 

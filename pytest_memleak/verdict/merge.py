@@ -98,7 +98,7 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
             indent = "    "
         share = f" ({finding.share:.0%} of the growth)" if finding.share else ""
         yield f"{indent}{finding.holds}{share}."
-        yield from (f"    {sentence}" for sentence in (*finding.evidence, finding.fix))
+        yield from (f"    {sentence}" for sentence in (*finding.evidence, finding.fix) if sentence)
         yield from (f"      {line}" for line in finding.bug_report)
 
 

@@ -5,17 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from .. import signals as s
 from ..recording import Ending, Exemption, Gpu
-from ..result import RankResult
-from ..settings import MB, Settings
+from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
 from ..support.keywords import named, setting, use
 from .decide import Decision, Shapes
 from .rules import HANDLES_SUSPECT, Judgement
-
-# The part of a peak that is not the model's state, by its key in `RankResult.breakdown_mb`.
-REST_OF_THE_PEAK = "activations and the rest"
-_MODEL_STATE = ("parameters", "gradients", "optimizer state")
 
 _NAMES = {
     s.HEAP: "the heap (tensors, graphs, native allocations)",
@@ -122,40 +117,6 @@ def unreadable_device(shapes: Shapes) -> str | None:
         f"Inconclusive: {_not_read(gpu, shapes.recording.setup.rank)} To judge the host's "
         f"memory alone, use {setting('ignore', ['device-not-measured'])}."
     )
-
-
-def over_peak(result: RankResult, settings: Settings) -> str | None:
-    """Says so if a peak is over its budget."""
-    side_of_breakdown = "Host" if result.peak_cuda_mb is None else "CUDA"
-    for side, peak, budget in (
-        ("CUDA", result.peak_cuda_mb, settings.max_peak_cuda_mb),
-        ("Host", result.peak_host_mb, settings.max_peak_host_mb),
-    ):
-        if peak is not None and budget is not None and peak > budget:
-            lines = [
-                f"{side} memory on rank {result.rank} peaks at {text.number(peak)} MB. "
-                f"The budget is {text.number(budget)}."
-            ]
-            if result.breakdown_mb and side == side_of_breakdown:
-                lines += [breakdown(result), remedy(result)]
-            return "\n  ".join(lines)
-    return None
-
-
-def breakdown(result: RankResult) -> str:
-    parts = (f"{name} {text.size(mb * MB)}" for name, mb in result.breakdown_mb.items() if mb)
-    return f"Of the peak: {', '.join(parts)}."
-
-
-def remedy(result: RankResult) -> str:
-    """Says how to lower the peak, going by its larger part."""
-    parts = result.breakdown_mb
-    if sum(parts.get(name, 0) for name in _MODEL_STATE) > parts.get(REST_OF_THE_PEAK, 0):
-        return (
-            "The model's own state is the larger part: freeze layers, use a smaller dtype or a "
-            "leaner optimizer, or shard it with FSDP."
-        )
-    return "Try a smaller batch with gradient accumulation, checkpointing, or mixed precision."
 
 
 def headline(shapes: Shapes, spec: SignalSpec) -> str:

@@ -4,7 +4,7 @@ from .. import signals as s
 from ..result import RankResult
 from ..settings import DEFAULT_MAX_STEPS, Settings
 from . import summary
-from .baseline import worse_rates
+from .baseline import Tolerances, worse_rates
 from .decide import Decision
 from .rules import Judgement
 from .schedule import FEWEST_STEPS_OF_A_USERS_LOOP
@@ -25,7 +25,9 @@ def suspect(decision: Decision, baseline: RankResult | None) -> Decision | None:
         return decision
     if baseline is None or decision.judgement is not Judgement.UNDER:
         return None
-    shapes, sides = decision.shapes, worse_rates(baseline, summary.rank_result(decision))
+    shapes = decision.shapes
+    tolerances = Tolerances.of(shapes.settings.to_json())
+    sides = worse_rates(baseline, summary.rank_result(decision), tolerances)
     if not sides:
         return None
     signal = s.LIVE if "host" in sides else max(shapes.live_signals[1:], key=shapes.rate)

@@ -1,15 +1,16 @@
 """Says why a step ran out of memory. Many such errors are no leak at all."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from .. import signals as s
 from ..phase_log import PhaseRecord
-from ..recording import FullGpu, OutOfMemory
-from ..result import MemoryFailure, RankResult
+from ..recording import FullGpu, ModelSizes, OutOfMemory
+from ..result import MemoryFailure
 from ..settings import MB
 from ..support import text
-from . import messages, phase_rules, post_mortem, summary
+from . import peak_findings, phase_rules, post_mortem, remedies, summary
 from .decide import Decision, Shapes
 from .fit import FEWEST_SAMPLES
 from .rank_report import RankReport
@@ -34,10 +35,7 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
     beside = phase if phase and post_mortem.is_beside_the_steps(phase) else None
     growth = (beside and _growth_in_a_phase(failure, beside)) or _growth(failure, shapes)
     cause = (
-        growth
-        or _neighbour(failure)
-        or _fragmentation(failure)
-        or _does_not_fit(failure, decision, result)
+        growth or _neighbour(failure) or _fragmentation(failure) or _does_not_fit(failure, decision)
     )
     when = post_mortem.during(beside, failure.line) if beside else f"in step {failure.step:,}"
     lines = [f"Rank {result.rank} ran out of {_memory(failure)} {when}, {cause.because}"]
@@ -51,6 +49,8 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
     findings = report.findings if leaks else ()
     if growth and not findings:
         findings = post_mortem.holders_of_the_growth(shapes.recording, _side(failure))
+    if cause.name == "does-not-fit" and not findings:
+        findings = peak_findings.at_a_failure(failure.holders)
     result = replace(
         result,
         verdict="leak" if growth or leaks else "error",
@@ -160,7 +160,7 @@ def _fragmentation(failure: OutOfMemory) -> Cause | None:
     return Cause("fragmentation", "because of fragmentation.", lines)
 
 
-def _does_not_fit(failure: OutOfMemory, decision: Decision, result: RankResult) -> Cause:
+def _does_not_fit(failure: OutOfMemory, decision: Decision) -> Cause:
     recording, failed = decision.shapes.recording, f"{_request(failure)} failed"
     if failure.gpu:
         failed += f" while {_held_on(failure.gpu)}"
@@ -175,12 +175,40 @@ def _does_not_fit(failure: OutOfMemory, decision: Decision, result: RankResult) 
         is_early = recording.steps < FEWEST_SAMPLES
         trend = "It happened in the first steps" if is_early else "Memory was not growing"
     lines = [f"{trend}. {failed}."]
-    if result.breakdown_mb:
-        lines.append(messages.breakdown(result))
-    lines.append(messages.remedy(result))
-    if recording.setup.world_size > 1:
+    lines += _what_would_help(failure, decision.shapes)
+    if recording.setup.world_size > 1 and not failure.model.is_sharded:
         lines.append("DDP copies the model to each GPU and doesn't pool their memory.")
     return Cause("does-not-fit", because, lines)
+
+
+def _what_would_help(failure: OutOfMemory, shapes: Shapes) -> Iterator[str]:
+    gpu, setup, request = failure.gpu, shapes.recording.setup, failure.request or 0
+    model = failure.model if failure.model.is_on_the_host != failure.on_cuda else ModelSizes()
+    if gpu:
+        held, start = gpu.allocated, 0
+        # The cache is of no use to this request, or torch would have given it back.
+        limit = held + max(min(gpu.free, gpu.allowed - gpu.reserved), 0)
+    elif not failure.on_cuda:
+        held = float(shapes.gross[s.RESIDENT].y[-1]) if s.RESIDENT in shapes.gross else 0
+        start, limit = setup.start_bytes, held + shapes.recording.totals.host_room.free
+    if (failure.on_cuda and not gpu) or held + request <= limit:
+        return  # We cannot tell which limit it has met.
+    peak = remedies.Peak(
+        held + request,
+        model,
+        model.present_gradients,
+        failure.is_in_the_optimizer,
+        start,
+        is_on_a_gpu=failure.on_cuda,
+        is_complete=False,
+    )
+    if model.parameters:
+        yield f"With that request it needs {text.size(peak.size)}: {remedies.parts(peak)}."
+    if gpu and (cache := gpu.reserved - gpu.allocated) >= MB:
+        yield f"torch's cache holds another {text.size(cache)}, in pieces that are too small."
+        if cache >= peak.need - limit:
+            yield "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True may make that usable."
+    yield from remedies.advice(peak, limit, setup.world_size)
 
 
 def _held_on(gpu: FullGpu) -> str:

@@ -10,7 +10,7 @@ from ..result import RankResult, Signal
 from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
-from . import coverage, excuses, exemptions, forecast, messages
+from . import coverage, excuses, exemptions, forecast, messages, over_peak
 from .decide import Decision, Shapes, decide
 from .fit import BINS, FEWEST_SAMPLES, thin
 from .rules import Judgement, bounded_growth, stopped_at
@@ -18,6 +18,7 @@ from .shape import Shape
 
 # A result keeps at most this many samples of each signal, which is enough for a chart.
 STORED_SAMPLES = 120
+REST_OF_THE_PEAK = "activations and the rest"  # a key of `RankResult.breakdown_mb`
 # These signals only help to judge others, so a result does not keep them.
 _NOT_STORED = (s.ADDRESS, s.FREE_HEAP)
 _FEW = 4  # samples, which must do for a rate where the run could not be made longer
@@ -33,7 +34,7 @@ def rank_result(decision: Decision) -> RankResult:
         return _leak(decision, result)
     if unmeasured := messages.unmeasured_cuda(shapes):
         return replace(result, message=unmeasured)
-    if over := messages.over_peak(result, shapes.settings):
+    if over := over_peak.message(result, shapes):
         return replace(result, verdict="over_peak", confirmed=True, message=over)
     if unreadable := messages.unreadable_device(shapes):
         return replace(result, verdict="inconclusive", message=unreadable)
@@ -89,13 +90,17 @@ def _breakdown_mb(
     recording: Recording, peak_host: float, peak_cuda: float | None
 ) -> dict[str, float]:
     """Splits the device's peak, or the host's if no device is in use, into its known parts."""
-    parts: dict[str, float] = dict(recording.totals.parts)
-    if not parts:
+    model = recording.totals.model
+    if not model.parameters or model.is_on_the_host != (peak_cuda is None):
         return {}
+    parts: dict[str, float] = {"parameters": model.parameters}
+    if model.gradients:
+        parts["gradients"], parts["optimizer state"] = model.gradients, model.optimizer_state
+        parts["DDP buckets"] = model.buckets
     if peak_cuda is None:
         parts["Python and libraries"] = recording.setup.start_bytes
     peak = peak_host if peak_cuda is None else peak_cuda
-    parts[messages.REST_OF_THE_PEAK] = max(peak - sum(parts.values()), 0)
+    parts[REST_OF_THE_PEAK] = max(peak - sum(parts.values()), 0)
     return {name: _mb(count) for name, count in parts.items()}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ... import signals as s
 from ...compat import torch_private
+from ...probes import block_stacks
 from ...support import debug
 from ...tracing.ownership import Place, is_user_file
 from ..causes import Cause
@@ -72,6 +73,7 @@ def allocations_recorded(diagnosis: Diagnosis) -> Iterator[None]:
     if not diagnosis.leak.device.startswith("cuda") or diagnosis.leak.within_epoch:
         yield
         return
+    block_stacks.stop()
     try:
         if not (job_records := torch_private.cuda_history_is_on()):
             torch_private.record_cuda_history(stacks="python", max_entries=_MAX_EVENTS)

@@ -75,7 +75,7 @@ def find(diagnosis: Diagnosis) -> Generator[None, None, list[Leaker]]:
         tried[id(model)] = [one._replace(name=_shown(model, one.name)) for one in found or ()]
 
     for observe in (count, replay):
-        with tracer.lines(observe, also=MODULE_CALL, overrides=True):
+        with tracer.lines(observe, also=[MODULE_CALL], overrides=True):
             yield from diagnosis.budget.advance(1)
     return [leaker for leakers in tried.values() for leaker in leakers]
 

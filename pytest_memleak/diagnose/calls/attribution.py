@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...compat import frames, object_header
 from ...probes import heap
 from ...support import debug
+from ...tracing.ownership import Place
 from .. import objects, sandbox
 from ..causes import Call, Cause, LongLived
 from ..diagnosis import CannotTell, Diagnosis, FurtherSteps, Gauge, OutOfBudget, matches
@@ -113,6 +114,9 @@ class _Observer:
             site.measured_gain -= self._bytes_of(result)
         for value in result[0] if type(result[0]) is tuple else result:
             site.closer = _closer_of(value) or site.closer
+
+    def called_back(self, operation: Operation, place: Place, returned: Any) -> None:
+        """What the callback allocates counts as the operation's."""
 
     def _bytes_of(self, values: list[Any]) -> float:
         """Weighs values whose coming and going would move a gauge of bytes."""

@@ -80,6 +80,9 @@ class Observer(Protocol):
 
     def after(self, operation: Operation, moment: Moment) -> None: ...
 
+    def called_back(self, operation: Operation, place: Place, returned: Any) -> None:
+        """A function of the user's returns a value to the library that the operation runs."""
+
 
 @contextlib.contextmanager
 def traced(observer: Observer, seconds: float, only: Place | None = None) -> Iterator[None]:
@@ -155,6 +158,11 @@ class _Follower:
         if event == "return" or not subscriber.observer:
             frame.f_trace_opcodes = False
             self._take_the_operation()
+            around = subscriber.running[-1] if subscriber.running else None
+            if subscriber.observer and around and around.callee.is_foreign and value is not None:
+                place = frame.f_code.co_filename, frame.f_lineno
+                with torch_private.without_overrides():
+                    subscriber.observer.called_back(around, place, value)
             return False
         if time.monotonic() > subscriber.deadline:
             raise CannotTell("tracing each call would take too long")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import operator
@@ -251,10 +252,9 @@ class _Comparison:
             return
         if (gained := objects.length(value) - before) <= 0:
             return
-        cache = holder.library_cache()
-        weigh = (
-            functools.partial(_freed_per_entry, cache) if cache else lambda: _freed_per_item(value)
-        )
+        weigh = functools.partial(_freed_per_item, value)
+        if cache := holder.library_cache():
+            weigh = functools.partial(_freed_per_entry, cache, self._last, self._addresses)
         freed = sandbox.result_in_a_copy(self._diagnosis, float, weigh)
         rate = self._per_step((freed or 0) * gained)
         debug.log(f"diagnosis: emptying `{holder.name}` in a copy frees {freed} bytes an item")
@@ -301,8 +301,13 @@ def _freed_per_item(container: Any) -> float:
     return (before - heap.live_bytes()) / sole_items
 
 
-def _freed_per_entry(cache: Any) -> float:
+def _freed_per_entry(cache: Any, snapshot: Snapshot, addresses: Addresses) -> float:
     """The same for an `lru_cache`, which also links its entries outside its table."""
+    snapshot.release()
+    addresses.close()
+    gc.unfreeze()
+    gc.collect()  # What it keeps may lie in reference cycles.
     entries, before = int(cache.cache_info().currsize), heap.live_bytes()
     cache.cache_clear()
+    gc.collect()
     return (before - heap.live_bytes()) / entries

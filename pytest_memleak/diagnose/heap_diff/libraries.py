@@ -148,6 +148,7 @@ class Addresses:
     def close(self) -> None:
         """Ends the search, which would keep all that it has met alive in a reference cycle."""
         self._search.close()
+        self._links.clear()
 
     def _walk(self) -> Generator[bool, None, None]:
         """Fills `_links` breadth first, and pauses now and then."""

@@ -55,7 +55,7 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
 
     steps = budget.fitting(diagnosis.short_gap if leak.stairs else _STEPS, 4)
     before = _weigh(diagnosis)
-    with tracer.lines(after_line, also="backward"):
+    with tracer.lines(after_line, also=["backward"]):
         yield from budget.advance(steps)
     rate = (_weigh(diagnosis) - before) / steps
     if places and leak.may_include(rate):

@@ -21,7 +21,7 @@ from .. import objects, tensors
 from ..calls import attribution, contents, operations
 from ..calls.callees import Callee
 from ..calls.operations import Moment, Operation
-from ..causes import Cause, Specimen
+from ..causes import Call, Cause, Specimen
 from ..diagnosis import MIN_SHARE, RATE_TOLERANCE, CannotTell, Diagnosis, FurtherSteps
 
 _STEPS = 5  # in which new objects are taken up, unless the leak comes in stairs
@@ -51,7 +51,7 @@ class TakenReference(Cause):
         )
 
     def kept_by_a_library(self) -> str:
-        return f"a reference to {self.example.one()} that the call is given"
+        return f"a reference to {self.example.one()} that the call has been given"
 
 
 class _Taking(NamedTuple):
@@ -75,12 +75,17 @@ class _Followed:
     parts: tuple[int, ...] = ()  # the ids of what it referred to when it was last at hand
     loose: int = 0  # references, at the last look
     fewest_loose: float = float("inf")
+    is_in_a_call: bool = False  # A callback has returned it to an operation that still runs.
     takings: list[_Taking] = field(default_factory=list)
 
     @property
     def was_taken_later(self) -> bool:
         """Whether it had fewer loose references at some time, so that its maker has left none."""
         return self.fewest_loose < self.loose
+
+    def is_worth_following(self, heavy: float) -> bool:
+        is_suspect = self.takings or self.is_in_a_call or self.is_opaque
+        return bool(is_suspect or self.bytes >= heavy or not self.step)
 
     def taker(self) -> _Taking | None:
         """Returns the operation to which its last references are due, if only one can be."""
@@ -99,11 +104,16 @@ class _Counter:
     def __init__(self, diagnosis: Diagnosis, headers: Headers) -> None:
         self.followed: dict[int, _Followed] = {}  # by id
         self.steps = 0
+        self.runs = collections.Counter[tuple[Place, Callee]]()  # in those steps
         self._budget, self._leak, self._headers = diagnosis.budget, diagnosis.leak, headers
         self._first_step = diagnosis.budget.steps_taken + 1
         self._old: dict[int, int] | None = None  # the ids of what outlived the first, and its class
         self._at_hand: Collection[int] = ()
         self._looks = 0  # since all were last read
+
+    @property
+    def _step(self) -> int:
+        return self._budget.steps_taken - self._first_step
 
     def before(self, operation: Operation, moment: Moment) -> None:
         self._look(moment, None, ())
@@ -113,11 +123,22 @@ class _Counter:
         kind = type(moment.result(operation))
         is_hidden = objects.is_tensor_type(kind) or objects.is_opaque(kind)
         self._look(moment, operation.place, operation.notes)
-        for key, before in operation.notes.items():
-            if (entry := self.followed.get(key)) and entry.loose > before:
+        self.runs[operation.place, operation.callee] += 0 < self._step <= self.steps
+        for key in operation.notes.keys() & self.followed.keys():
+            entry = self.followed[key]
+            entry.is_in_a_call = False
+            if entry.loose > operation.notes[key]:
                 is_autograds = entry.example.is_tensor and operation.callee.is_torchs
                 taking = _Taking(operation.place, operation.callee, is_hidden or is_autograds)
                 entry.takings.append(taking)
+
+    def called_back(self, operation: Operation, place: Place, returned: Any) -> None:
+        if 0 < self._step <= self.steps:
+            near = contents.near([returned])
+            self._follow_new_ones(near, place)
+            for key in near.values.keys() & self.followed.keys() - operation.notes.keys():
+                operation.notes[key] = self.followed[key].fewest_loose = 0
+                self.followed[key].is_in_a_call = True
 
     def read(self, keys: Iterable[int], accounted: Mapping[int, int]) -> None:
         """Counts the loose references to these objects, and forgets those that have died."""
@@ -130,8 +151,7 @@ class _Counter:
 
     def _look(self, moment: Moment, made_at: Place | None, also: Iterable[int]) -> None:
         """Brings up to date what is or was at hand, and now and then everything."""
-        step = self._budget.steps_taken - self._first_step
-        self._looks += 1
+        step, self._looks = self._step, self._looks + 1
         begins = step and self._old is None
         if begins or self._looks * _READS_A_LOOK >= len(self.followed):
             self._drop_light_ones(also)
@@ -139,34 +159,37 @@ class _Counter:
         self.read({*self._at_hand, *also}, {})
         if begins:
             self._old, self.followed = {key: one.kind for key, one in self.followed.items()}, {}
-        accounted = self._take_up(moment, step, made_at) if step <= self.steps else {}
+        accounted = self._take_up(moment, made_at) if step <= self.steps else {}
         self.read(accounted, accounted)  # We refer to none of the objects any more.
         self._at_hand = accounted.keys() & self.followed.keys()
         for entry in map(self.followed.__getitem__, self._at_hand):
             entry.fewest_loose = min(entry.fewest_loose, entry.loose)
 
-    def _take_up(self, moment: Moment, step: int, made_at: Place | None) -> dict[int, int]:
+    def _take_up(self, moment: Moment, made_at: Place | None) -> dict[int, int]:
         """Follows the new objects at hand, and returns the references that are accounted for."""
         stack, variables = moment.stack(), frames.variables(moment.frame).values()
         near = contents.near([*(slot.value for slot in reversed(stack)), *variables])
-        weights = near.weights(self._leak.device)
-        for key, value in near.values.items():
-            is_old = self._old and self._old.get(key) == id(type(value))
-            if not (is_old or key in self.followed or len(self.followed) >= _MAX_FOLLOWED):
-                self.followed[key] = _new(value, step, made_at)
-            if entry := self.followed.get(key):
-                entry.bytes, entry.parts = weights[key], near.parts.get(key, ())
+        self._follow_new_ones(near, made_at)
         accounted = collections.Counter(id(slot.value) for slot in stack if slot.is_counted)
         accounted.update(map(id, variables))
         accounted.update(part for parts in near.parts.values() for part in parts)
         return {key: accounted[key] for key in near.values}
+
+    def _follow_new_ones(self, near: contents.Contents, made_at: Place | None) -> None:
+        weights = near.weights(self._leak.device)
+        for key, value in near.values.items():
+            is_old = self._old and self._old.get(key) == id(type(value))
+            if not (is_old or key in self.followed or len(self.followed) >= _MAX_FOLLOWED):
+                self.followed[key] = _new(value, self._step, made_at)
+            if entry := self.followed.get(key):
+                entry.bytes, entry.parts = weights[key], near.parts.get(key, ())
 
     def _drop_light_ones(self, in_use: Iterable[int]) -> None:
         heavy, in_use = _HEAVY_SHARE * self._leak.rate, {*self._at_hand, *in_use}
         wanted = [
             key
             for key, one in self.followed.items()
-            if key in in_use or one.takings or one.is_opaque or one.bytes >= heavy or not one.step
+            if key in in_use or one.is_worth_following(heavy)
         ]
         self.followed = {key: self.followed[key] for key in _with_parts(wanted, self.followed)}
 
@@ -208,8 +231,9 @@ def find(diagnosis: Diagnosis) -> FurtherSteps:
         if taker and taker.callee.is_foreign and not is_autograds:
             by_taker[taker.place, taker.callee].append(key)
     for (place, callee), keys in by_taker.items():
+        call = attribution.call_of(callee, counter.runs[place, callee] / steps)
         kept = [survivors[key] for key in _with_parts(keys, survivors)]
-        _add_a_cause(diagnosis, place, callee, [survivors[key] for key in keys], kept, steps)
+        _add_a_cause(diagnosis, place, call, [survivors[key] for key in keys], kept, steps)
 
 
 def _follow(counter: _Counter, diagnosis: Diagnosis) -> FurtherSteps:
@@ -229,7 +253,7 @@ def _follow(counter: _Counter, diagnosis: Diagnosis) -> FurtherSteps:
 def _add_a_cause(
     diagnosis: Diagnosis,
     place: Place,
-    callee: Callee,
+    call: Call,
     taken: list[_Followed],
     kept: list[_Followed],
     steps: int,
@@ -249,6 +273,6 @@ def _add_a_cause(
             rate=rate if is_weighed else None,
             example=heaviest.example,
             made_at=heaviest.made_at,
-            call=attribution.call_of(callee, len(taken) / steps),
+            call=call,
         )
         diagnosis.add(cause)
