@@ -174,7 +174,9 @@ class _ModuleNames:
         return self._names[id(running[0])] if running else ""
 
     def _learn(self, top: Any, name: str) -> None:
-        self._names.setdefault(id(top), _LAYER_NUMBER.sub(".*", name))
+        has_children = next(top.children(), None) is not None
+        shared = _LAYER_NUMBER.sub(".*", name + "." * has_children).removesuffix(".")
+        self._names.setdefault(id(top), shared)
         mark = _KEY_MARK if is_torch(type(top), "nn.ModuleDict") else ""
         for key, child in top.named_children():
             if id(child) not in self._names:

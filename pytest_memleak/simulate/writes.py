@@ -68,7 +68,8 @@ class ThrowawayWrites:
         reason = (self._scratch / "reason").read_text(errors="replace")
         return MemleakError(
             "what this run saves must not replace your files, and this system does not let us "
-            f"throw its writes away ({reason}); if it overwrites nothing that you need, add --keep-writes"
+            f"throw its writes away ({reason}); if it overwrites nothing that you need, add "
+            "--keep-writes"
         )
 
     def _enter(self) -> None:

@@ -72,7 +72,7 @@ def advice(peak: Peak, limit: float, ranks: int) -> Iterator[str]:
     else:
         yield f"{needs}, and no single change that we know of saves that much."
     if peak.is_on_a_gpu:
-        yield _gpus_that_hold(f"{at_least}{text.size(peak.need)}", peak.need)
+        yield _gpus_that_hold(peak)
 
 
 def _state_of(model: ModelSizes) -> str:
@@ -145,10 +145,11 @@ def _sharding(peak: Peak, limit: float, ranks: int) -> tuple[bool, str]:
     )
 
 
-def _gpus_that_hold(amount: str, need: float) -> str:
-    names = [name for name, model in gpu_models.known().items() if model.usable >= need]
-    if not names:
-        return f"None of the known GPUs holds {amount}."
-    if len(names) == len(gpu_models.known()):
-        return f"Every known GPU holds {amount}."
-    return f"Of the known GPUs, these hold {amount}: {', '.join(names)}."
+def _gpus_that_hold(peak: Peak) -> str:
+    known, need = gpu_models.known(), text.size(peak.need)
+    if not (names := [name for name, model in known.items() if model.usable >= peak.need]):
+        return f"None of the known GPUs holds {need}."
+    said = f"These GPUs have room for {need}: {', '.join(names)}."
+    if len(names) == len(known):
+        said = f"Every known GPU has room for {need}."
+    return said if peak.is_complete else f"{said} The rest of the step may need more."
