@@ -73,7 +73,7 @@ def test_the_call_and_its_package_are_named(suite, name, call):
     [
         ("argument", rf"made at test_libraries.py:{marked_line(SUITES / 'libraries.py', 'made')} "),
         ("argument", r"newer release of leaky-things.*Version: leaky-things 1.2.3.*20.1 KB a call"),
-        ("method", r"the compiled function allocate\(\).*Try a newer release"),
+        ("method", r"from allocate\(\).*Try a newer release"),
         ("cache", r"maxsize=65536.*`leaky.Tokenizer.__call__.cache_clear\(\)`"),
         ("container", "Reset or empty the object"),
         ("threads", r"Call `Writer.close\(\)`"),
@@ -126,7 +126,7 @@ def test_small_steady_growth_is_followed_until_it_could_fragment(suite):
 
 
 def test_a_watched_job_gets_the_same(tmp_path, installed):
-    job = "import leaky\nfor step in range(3000):\n    kept = bytes(20_000)\n    leaky.keep_argument(kept)\n"
-    (tmp_path / "job.py").write_text(job)
+    lines = "for step in range(3000):", " kept = bytes(20_000)", " leaky.keep_argument(kept)"
+    (tmp_path / "job.py").write_text("\n".join(["import leaky", *lines]))
     done = Watched(tmp_path, "--step=job.py:3", "python", "job.py", env=installed).wait()
     done.assert_ended(1, "leak", "job.py:4 ", "`leaky.keep_argument` of leaky-things 1.2.3")

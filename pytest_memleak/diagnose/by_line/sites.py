@@ -60,7 +60,7 @@ def find(diagnosis: Diagnosis, leak: Leak) -> Generator[None, None, list[Site]]:
                 for record in sorted(records, key=lambda record: -record.size)[:_MAX_SITES]
             )
     sites = [site for site in sites if leak.may_include(site.rate, MIN_COUNTED_SHARE)]
-    return sites if leak.is_mostly(sum(site.rate for site in sites)) else []
+    return sites if leak.fragmented or leak.is_mostly(sum(site.rate for site in sites)) else []
 
 
 def _site(stack: list[tuple[str, str, int]], rate: float) -> Site:

@@ -94,8 +94,8 @@ def traced(observer: Observer, seconds: float, only: Place | None = None) -> Ite
         raise CannotTell("the calls within a line cannot be traced on this Python")
     subscriber = _Subscriber(observer, time.monotonic() + seconds, only)
     # Python 3.12 sends instructions only to a trace function that is set after a frame has asked.
-    sys._getframe().f_trace_opcodes = True
-    sys._getframe().f_trace_opcodes = False
+    unstarted: Any = (None for _ in ())
+    unstarted.gi_frame.f_trace_opcodes = True
     running = ownership.user_frames(sys._getframe())
     subscription = tracer.subscribe(subscriber, running, by_instruction=True)
     try:

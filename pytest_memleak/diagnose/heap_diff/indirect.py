@@ -45,7 +45,8 @@ def recognise_a_chain(
     if issubclass(type(head), BaseException) and types.TracebackType in kinds:
         holder.recognised, holder.place = causes.Traceback(), _raised_at(head)
         return holder
-    if any(kind.__name__ == "_tee_dataobject" for kind in (type(head), *kinds)):
+    if "_tee_dataobject" in (holder.contents.specimen.type, *(kind.__name__ for kind in kinds)):
+        holder.name = holder.name or "itertools.tee"  # Its path may be too long to show.
         holder.recognised, holder.place = causes.Tee(), syntax_search.line_that_calls("tee")
         return holder
     branch = snapshot.branch_of(head)
