@@ -1,6 +1,6 @@
 """The result of a measurement, as plain frozen values.
 
-Their fields are the schema of a JSON report, so read docs/reports.md before you change one.
+Their fields are the schema of a JSON report, which docs/reference/reports.md describes.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Names the signals: the kinds of memory and handles that are read, and those derived from them.
 
-docs/method.md and docs/cuda.md say where each comes from.
+docs/how-it-works/growth.md and cuda.md say where each comes from.
 """
 
 from collections.abc import Iterable, Mapping

@@ -419,8 +419,9 @@ def test_actionlint_accepts_the_action_and_the_workflows(tmp_path):
     workflows.mkdir(parents=True)
     (tmp_path / ".git").mkdir()
     shutil.copy(ROOT / "action.yml", tmp_path)
-    page = (ROOT / "docs/github-action.md").read_text()
-    for name, text in {"example": EXAMPLE.read_text(), "page": page.split("```")[1][4:]}.items():
+    page = (ROOT / "docs/how-to/gate-pull-requests.md").read_text()
+    workflow = page.partition("```yaml")[2].partition("```")[0]
+    for name, text in {"example": EXAMPLE.read_text(), "page": workflow}.items():
         (workflows / f"{name}.yml").write_text(text.replace("OWNER/pytest-memleak@REF", "./"))
     # actionlint does not look into an action's steps, so they are also given to it as a job.
     metadata = mock_github.action()

@@ -1,4 +1,4 @@
-"""The tests that need a GPU, real or simulated. docs/cuda.md says how to run them."""
+"""The tests that need a GPU, real or simulated."""
 
 import pickle
 

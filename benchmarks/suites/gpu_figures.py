@@ -1,4 +1,4 @@
-"""Workloads whose peak others have measured on a real GPU. docs/simulate.md credits them.
+"""Workloads whose peak others have measured on a real GPU. The manual credits them.
 
 Each test rebuilds one from its description, and records torch's peak beside the published one.
 """

@@ -1,4 +1,4 @@
-"""The situations of docs/situations.md as plain training scripts, which know nothing of pytest.
+"""The examples beside this folder as plain training scripts, which know nothing of pytest.
 
 python train.py SITUATION broken|fixed
 """

@@ -45,21 +45,22 @@ class Search:
 
     def _guess(self, low: int, high: int) -> int:
         predicted, is_bounded = self._prediction(), bool(self.too_large)
-        middle = (low + high) // 2
+        middle = round(math.sqrt(low * high))  # Between close numbers this is their mean.
         if predicted is None:
-            return math.isqrt(low * high) if is_bounded else low * _GROWTH_IF_FLAT
+            return middle if is_bounded else low * _GROWTH_IF_FLAT
         if low < predicted < high:
             return min(predicted, low * _MOST_GROWTH)
         if predicted > low and not is_bounded:
             return min(self.most, low * _MOST_GROWTH)
+        if predicted > 2 * high:  # It is from a part of the curve that is too flat.
+            return middle
         # The allocator wastes more or less than it seemed to, so the answer lies near one end.
         self._misses += 1
         stride = math.ceil(_FIRST_STRIDE_SHARE * min(predicted, high)) * 4 ** (self._misses - 1)
         if predicted <= low:
             stride = 1 if self._misses == 1 else stride
             return min(low + stride, middle if is_bounded else high)
-        # A prediction far above a failure is from a part of the curve that is too flat.
-        return middle if predicted > 2 * high else max(high - stride, middle)
+        return max(high - stride, middle)
 
     def _prediction(self) -> int | None:
         """Returns where the line through the two largest that fit meets the limit."""

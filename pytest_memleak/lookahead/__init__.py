@@ -17,7 +17,7 @@ when it comes, in a line such as `if step % self.every == 0:`. A prediction is m
    of them. It then plans a look at that event, for the conditions that only the event leads to.
 
 `syntax` has the questions about syntax trees that these share. `verdict.coverage` decides how long
-a run must be to cover the events, and docs/ahead.md lists the code that is understood.
+a run must be to cover the events, and the manual lists the code that is understood.
 
 To understand another spelling of a trigger, restate it as a comparison in `conditions`. To read
 another kind of value, add a case to `values`.

@@ -1,4 +1,4 @@
-"""The GPUs that can be simulated. docs/simulate.md says where the figures of the CSV come from."""
+"""The GPUs that can be simulated. The manual says where the figures of the CSV come from."""
 
 import csv
 import functools

@@ -277,7 +277,7 @@ def _how_to_reach(shapes: Shapes, full_at: int) -> str:
 
 def _how_to_wait_less(shapes: Shapes) -> str:
     return (
-        f"The run took its least {shapes.schedule.min_steps:,} steps, and then "
+        f"The run took its first {shapes.schedule.min_steps:,} steps, and then "
         f"{shapes.settings.max_seconds:g} seconds more. For a sooner verdict, lower "
         f"{named('min_steps')} and {named('max_seconds')}."
     )
