@@ -11,6 +11,7 @@ NAMES = (
     "command",
     "whole_job",
     "accuracy",
+    "releases",
     "margins",
     "clean",
     "baseline",

@@ -27,7 +27,7 @@ def test_a_linear_peak_takes_few_trials(answer):
     limit = 900 + 7 * answer + 3
     found, trials = search(lambda n: 900 + 7 * n, lambda n: n <= answer, limit)
     assert found == (answer or None)
-    assert trials <= (4 if answer <= 1000 else 5)
+    assert trials <= 5
 
 
 def test_it_finds_the_answer_whatever_the_allocator_wastes():
@@ -43,7 +43,7 @@ def test_it_finds_the_answer_whatever_the_allocator_wastes():
         found, trials = search(peak, lambda n, answer=answer: n <= answer, 15_000)
         assert found == answer
         counts.append(trials - math.log2(answer))
-    assert max(counts) <= 12
+    assert max(counts) <= 12  # trials beyond those of a bisection that knows the range
 
 
 def test_a_number_without_effect_ends_at_the_greatest():

@@ -1,7 +1,7 @@
 """--memleak-all on a suite without markers."""
 
 import pytest
-from harness import SUITES, marked_line
+from harness import SUITES, marked_line, run_pytest
 
 ASYNC = ("-ppytest_asyncio.plugin", "-panyio.pytest_plugin")
 ALL = ("--memleak-all", "--memleak-set=max_steps=300", "--memleak-set=max_seconds=10", *ASYNC)
@@ -68,3 +68,32 @@ def test_a_run_that_measures_nothing_fails(run_suite):
     suite = run_suite("unmarked", *ALL, "-k", "for_good", "--memleak-set=isolate=false")
     assert (suite.code, suite["makes_a_folder_for_good"].outcome) == (1, "passed")
     assert "ERROR: nothing was measured" in suite.stdout
+
+
+LIBRARY = """
+import os, threading
+with open(f"{__name__}.imports", "a") as file:
+    print(os.getpid(), file=file)
+if __name__ == "busy":
+    worker = threading.Thread(target=threading.Event().wait, daemon=True)
+    worker.start()
+"""
+TESTS = """
+import busy, pytest, slow
+
+@pytest.mark.parametrize("number", range(6))
+def test_it(number):
+    assert busy.worker.is_alive()
+
+def test_skips():
+    pytest.skip()
+"""
+
+
+def test_a_library_is_imported_once_unless_that_starts_a_thread(tmp_path):
+    for name, text in {"slow": LIBRARY, "busy": LIBRARY, "test_it": TESTS}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    suite = run_pytest(tmp_path, "--memleak-all")
+    assert "6 measured, 0 skipped. That is 86% of 7 tests." in suite.stdout
+    slow, busy = (len((tmp_path / f"{n}.imports").read_text().split()) for n in ("slow", "busy"))
+    assert (slow, busy) == (3, 8)  # by pytest and a trial, and then by the server or by each rank

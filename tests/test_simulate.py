@@ -109,6 +109,27 @@ def test_a_job_that_does_not_fit(suite):
     suite["the_model_does_not_fit"].assert_failed("error", "out of memory")
 
 
+def test_a_peak_in_the_optimizer_is_not_helped_by_a_smaller_batch(suite):
+    case = suite["what_would_help[2]"]
+    case.assert_failed("over_peak", "the optimizer's temporaries and the rest 2", "fused=True")
+    assert "Use a batch" not in case.text
+
+
+def test_a_peak_of_activations_has_its_line_and_its_curve(suite):
+    case = suite["what_would_help[200]"]
+    case.assert_failed("over_peak", r"Use a batch of about \d\d%", line("wide"), "`Wide`")
+    curve = case.entry["ranks"][0]["step_peak"]["curve"]
+    layers = (curve[f"{name}_mb"] for name in ("gradients", "activations", "temporaries"))
+    highest = curve["start_mb"] + max(map(sum, zip(*layers, strict=True)))
+    assert highest == pytest.approx(case.entry["peak_mb"], rel=0.01)
+    assert max(curve["gradients_mb"]) == pytest.approx(100, abs=0.1)
+
+
+def test_an_out_of_memory_error_names_what_holds_the_memory(suite):
+    said = "first step adds 200 MB", "at most", "have room for 16.5 GB: v100-32gb", line("wide")
+    suite["what_would_help[2000]"].assert_failed("error", *said, "`Wide` 8 GB")
+
+
 def test_only_plain_attention_keeps_its_scores(suite):
     scores_mb = 2 * 8 * 4096**2 * 4 / 1e6
     for kind in ("MATH", "EFFICIENT_ATTENTION", "FLASH_ATTENTION", "CUDNN_ATTENTION"):
@@ -149,6 +170,7 @@ def test_a_command_is_stopped_and_saves_nothing(tmp_path):
     done = Watched(tmp_path, "--simulate=2xL4", "--set=max_steps=400", *torchrun, "job.py").wait()
     done.assert_ended(1, "leak", r"CUDA memory on rank 1 .*\(simulated l4\)", "job.py:13")
     assert (tmp_path / "weights.pt").read_text() == "real"
+    assert "Traceback" not in done.stderr and "death signal" not in done.stderr
     assert sum(bool(process["gpu_mb"]) for process in done.entry["timeline"]) == 2
 
 

@@ -1,5 +1,6 @@
 """Chooses the next number to try. A peak is nearly linear in the batch, so it mostly predicts."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -52,7 +53,7 @@ class Search:
             return min(predicted, low * _MOST_GROWTH)
         if predicted > low and not is_bounded:
             return min(self.most, low * _MOST_GROWTH)
-        if predicted > 2 * high:  # It is from a part of the curve that is too flat.
+        if is_bounded and (predicted > 2 * high or self._bends()):
             return middle
         # The allocator wastes more or less than it seemed to, so the answer lies near one end.
         self._misses += 1
@@ -61,6 +62,15 @@ class Search:
             stride = 1 if self._misses == 1 else stride
             return min(low + stride, middle if is_bounded else high)
         return max(high - stride, middle)
+
+    def _bends(self) -> bool:
+        """Whether the peak has only just begun to rise, so that the line is too flat.
+
+        For small batches the peak is the optimizer's, which does not depend on them.
+        """
+        points = sorted(self.peaks.items())[-3:]
+        slopes = [(high - low) / (b - a) for (a, low), (b, high) in itertools.pairwise(points)]
+        return slopes[-1] > 2 * slopes[0]
 
     def _prediction(self) -> int | None:
         """Returns where the line through the two largest that fit meets the limit."""

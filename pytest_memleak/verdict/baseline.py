@@ -82,16 +82,16 @@ class Regression(NamedTuple):
 
 def review(before: Result | None, now: Result, ignore: Collection[str] = ()) -> Result:
     """Returns `now`, failed if it is within its budget but worse than `before`, or unhealthy."""
-    now = peaks.chosen(now)
+    now = peaks.completed(now)
     if before and before.ranks and now.ranks and is_compared(now):
         now = _with_differences(before, now, ignore)
         comparable = now.verdict in ("pass", "unhealthy") and before.verdict != "error"
         comparable &= is_comparable(before, now.simulated)
         worse = list(regressions(before, now)) if comparable else []
-        if is_comparable(before, now.simulated):
-            now = peaks.chosen(
-                now, before, next(filter(None, (one.peak_of for one in worse)), None)
-            )
+        regressed = [one.peak_of for one in worse if one.peak_of]
+        regressed += [now.peak_of] if now.verdict == "regression" and now.peak_of else []
+        comparable_peak = before if is_comparable(before, now.simulated) else None
+        now = peaks.chosen(now, comparable_peak, next(iter(regressed), None))
         if worse:
             now = _as_regression(before, now, worse)
     return gated(now)

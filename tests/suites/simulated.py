@@ -286,3 +286,22 @@ def test_the_model_does_not_fit(memleak):
     with torch.device("cuda"):
         model = nn.Linear(100_000, 100_000)
     memleak.forward(model, batch=torch.ones(100_000))
+
+
+class Wide(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).repeat(1, 1000).sin()  # culprit: wide
+
+
+@briefly
+@pytest.mark.memleak(max_peak_cuda_mb=1000)
+@pytest.mark.parametrize("rows", [2, 200, 2000])
+def test_what_would_help(memleak, rows):
+    """The model has 100 MB, or for two rows 240. Each row takes 4 MB, several times over."""
+    with torch.device("cuda"):
+        model = Wide(60_000 if rows == 2 else 25_000, 1000)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in memleak.steps():
+        model(torch.ones(rows, model.in_features, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
