@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from harness import SUITES, Watched, marked_line
+from harness import SUITES, Watched, marked_line, slow
 
 SCRIPT = SUITES / "hungry.py"
 
@@ -36,7 +36,7 @@ def test_growth_that_runs_out_of_memory_is_a_leak_with_its_line(run):
     assert first_finding(done) == ("container", marked_line(SCRIPT, "kept"), "kept")
 
 
-@pytest.mark.parametrize("options", [[], ["--stop"]])
+@pytest.mark.parametrize("options", [slow([]), ["--stop"]])
 def test_a_peak_has_its_parts_and_its_line(run, options):
     done = run("temporary", "--set=max_peak_host_mb=500", *options)
     done.assert_ended(1, "over_peak")

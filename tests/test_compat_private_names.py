@@ -1,5 +1,6 @@
 """What each private name of torch, pytest and Python must do. An upgrade fails here first."""
 
+import ctypes
 import gc
 import importlib.util
 import inspect
@@ -181,6 +182,8 @@ def test_cuda_names():
     for function in (torch_private.record_cuda_history, torch_private.cuda_snapshot):
         (name,) = re.findall(r"memory\.(_\w+)", inspect.getsource(function))
         assert callable(getattr(torch.cuda.memory, name))
+    (name,) = re.findall(r"cuda\.(_\w+)", inspect.getsource(torch_private.when_cuda_starts))
+    assert "callable" in inspect.signature(getattr(torch.cuda, name)).parameters
 
 
 def test_groups(monkeypatch):
@@ -229,6 +232,7 @@ def test_loaders(data):
 
 
 def test_python(tmp_path):
+    assert isinstance(ctypes.pythonapi.Py_IsInitialized, python_private.C_FUNCTION)
     with warnings.catch_warnings(record=True) as recorded:
         assert python_private.recorded_warnings() is recorded
     script = """

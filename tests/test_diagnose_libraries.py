@@ -22,6 +22,7 @@ def installed(tmp_path_factory):
     """Returns the environment of a Python that has the package, as pip would install it."""
     folder = tmp_path_factory.mktemp("installed")
     package = shutil.copytree(SUITES / "leaky_package", folder / "leaky")
+    shutil.copy(SUITES / "support.py", folder / "installed_support.py")
     build = ["cc", "-shared", "-fPIC", f"-I{HEADERS}", "native.c", "-o", "native.so"]
     subprocess.run(build, cwd=package, check=True)
     (info := folder / "leaky_things-1.2.3.dist-info").mkdir()

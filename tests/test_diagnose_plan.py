@@ -111,7 +111,7 @@ FIELDS = {
     "others": ("head", "tail"),
     **dict.fromkeys(("example", "tensor"), TENSOR),
     **dict.fromkeys(("type_name", "link_type", "noun"), "Node"),
-    **dict.fromkeys(("items", "hooks", "parameters"), 3),
+    **dict.fromkeys(("items", "hooks", "parameters", "figures", "maxsize"), 3),
     **dict.fromkeys(("nodes", "bytes_per_call", "bytes_with_them"), 2.5),
 }
 

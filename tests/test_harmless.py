@@ -12,7 +12,8 @@ from operator import attrgetter
 import pytest
 from harness import JOB, SUITES, Watched, slow
 
-from pytest_memleak.command.journal import journals
+from pytest_memleak.command.watcher import Command, Watcher
+from pytest_memleak.settings import Settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the job forks and calls glibc")
 
@@ -42,10 +43,12 @@ STEPS = 1000  # of a loop that is only watched
 
 def watch_a_command(folder, company, leaks):
     job = f"python awkward.py watched command {company} {STEPS} {' '.join(leaks)}"
-    done = Watched(folder, "sh", "-c", f"{job}; cp -r $PYTEST_MEMLEAK_JOB journals").wait()
-    assert done.stdout == "".join(f"{leak} ended with 0\n" for leak in leaks), done.stderr
+    command = Command(job.split(), "job", Settings(), folder, cwd=folder, env=os.environ | JOB)
+    with Watcher.prepared(command) as watcher, (folder / "output").open("w") as output:
+        watcher.run(lambda _: None, output=output.fileno())
+    assert (folder / "output").read_text() == "".join(f"{leak} ended with 0\n" for leak in leaks)
     # The report has only the first findings of all processes.
-    states = sorted((one.state() for one in journals(folder / "journals")), key=attrgetter("began"))
+    states = sorted(watcher.states, key=attrgetter("began"))
     kinds = ({finding.kind for finding in state.recording.explanation.findings} for state in states)
     return folder / "watched", dict(zip(leaks, kinds, strict=True))
 
@@ -70,10 +73,11 @@ def diary(folder):
 @pytest.mark.parametrize(
     ("way", "company", "leaks"),
     [
-        ("command", "none", LEAKS),
-        ("function", "none", LEAKS),
-        ("command", "threads", FEW),
-        ("loop", "none", FEW),
+        ("command", "none", FEW),
+        ("function", "none", FEW),
+        slow("command", "none", LEAKS),
+        slow("function", "none", LEAKS),
+        slow("command", "threads", FEW),
         slow("loop", "none", LEAKS),
         slow("watch", "none", LEAKS),
         slow("function", "threads", FEW),

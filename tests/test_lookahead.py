@@ -149,7 +149,7 @@ for step in range(10**9):
 def test_a_command(tmp_path, size, code, verdict):
     (tmp_path / "job.py").write_text(JOB.format(size))
     job = Watched(tmp_path, "--stop", "--step=job.py:4", "--", "python", "job.py").wait()
-    job.assert_ended(code, verdict, r"`buffer` grows 10(\.\d)? MB", "allow='kept'" * code)
+    job.assert_ended(code, verdict, r"`buffer` grows 10(\.\d)? MB", "--set allow=kept" * code)
 
 
 def test_coverage_py_misses_no_line(run_suite):

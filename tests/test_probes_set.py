@@ -64,7 +64,7 @@ def test_a_probe_is_taken_through_its_life_cycle(with_probe):
             calls.append(("diagnosis", step))
 
         def add_to_totals(self, step, totals):
-            return replace(totals, parts={"mine": step})
+            return replace(totals, host=f"mine at {step}")
 
         def notes(self):
             yield "A note."
@@ -78,7 +78,7 @@ def test_a_probe_is_taken_through_its_life_cycle(with_probe):
     totals = probes.totals(3)
     probes.close()
     assert calls == [("sample", 1, True), ("diagnosis", 2), "closed"]
-    assert totals.parts == {"mine": 3}
+    assert totals.host == "mine at 3"
     assert "A note." in totals.notes
 
 

@@ -17,7 +17,7 @@ def test_the_table_fits_and_puts_the_worst_first(encoding):
     tests = result("ok"), result("tests/" * 20 + "é.py::test_é" * 9, 123456.0), hostile()
     lines = table.render(report(*tests), report(result("gone" * 40)), 80, encoding)
     assert max(map(len, lines)) < 80
-    assert [line.split()[-6] for line in lines[1:4]] == ["123,456", "20", "0"]
+    assert [line.split()[-8] for line in lines[1:4]] == ["123,456", "20", "0"]
     assert "\n".join(lines).encode(encoding).count(b"\n") == len(lines) - 1
     assert lines[1].endswith("#" if encoding == "ascii" else "█")
 
@@ -26,7 +26,7 @@ def test_markdown():
     source = markdown.render(report(hostile(), result()), report(result(HOSTILE + "gone")))
     page = MarkdownIt("commonmark").enable("table").render(source)
     assert "<img" not in page
-    assert page.count("<td") == 2 * 10
+    assert page.count("<td") == 2 * 11
     assert page.count("<pre>") == 1
     assert "1 of 2 tests failed" in page
 
@@ -34,8 +34,8 @@ def test_markdown():
 def test_every_report_says_what_a_step_was():
     tests = report(*(result(name, step_is=f"a {kind}") for name, kind in ("ax", "bx", "cy")))
     lines = table.render(tests, None, 80, "ascii")
-    assert lines[4] == "  A step is a y."
-    assert lines[-1] == "A step is a x, unless said otherwise."
+    assert not any("A step is" in line for line in lines)  # They differ, so each failure says it.
+    assert table.render(report(result(step_is="a x")), None, 80, "ascii")[-1] == "A step is a x."
     assert markdown.render(tests, None).count("| `a x` |") == 2
     assert "A step is a y." in html.render(tests, None)
 

@@ -119,7 +119,7 @@ def test_temporaries_that_vary(memleak):
 def test_a_peak_names_its_line_and_module(tmp_path):
     (tmp_path / "test_it.py").write_text(PEAKS)
     first = run_pytest(tmp_path, env={"MORE": "0"})
-    first["over"].assert_failed("over_peak", r"In modules: `model.1` (19\.|20)")
+    first["over"].assert_failed("over_peak", "libraries alone", r"Of that: `model.1` (19\.|20)")
     stored = json.loads((tmp_path / "out.json").read_text())
     stored["environment"]["commit"] = "0123456789abcdef"
     (tmp_path / "main.json").write_text(json.dumps(stored))

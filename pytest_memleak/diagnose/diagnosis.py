@@ -198,6 +198,7 @@ class Diagnosis:
     thaw: Callable[[], None] = lambda: None  # undoes our freeze of the collector
     artifact: Path | None = None  # where a CUDA snapshot goes
     terms: Terms = field(default_factory=Terms)
+    our_live_bytes: Callable[[], int] = lambda: 0  # what searches and inventories have allocated
     clues: Clues = field(default_factory=Clues)
     causes: list[Cause] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # sentences for the report

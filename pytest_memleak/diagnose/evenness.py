@@ -24,7 +24,7 @@ def check(diagnosis: Diagnosis) -> FurtherSteps:
         yield from diagnosis.budget.advance(steps)
         if diagnosis.may_experiment and collector_on():
             gc.collect(1)
-        readings.append(heap.live_bytes())
+        readings.append(heap.live_bytes() - diagnosis.our_live_bytes())
     exempted = sum(cause.rate or 0 for cause in terms.exempted)
     gains = [(after - before) / steps - exempted for before, after in itertools.pairwise(readings)]
     debug.log(f"diagnosis: short stretches gained {gains} bytes a step")

@@ -191,14 +191,16 @@ class Investigation:
             steps_left = _steps_with_room(leak, decision, self._probes)
         else:
             return None
+        probes = self._probes
         self._diagnosis = Diagnosis(
             leak,
             SearchBudget(self._settings.diagnose_seconds, steps_left, pace),
             self._roots,
             self._may_experiment,
-            self._probes.thaw,
+            probes.thaw,
             self._artifact,
             self._completed(terms, decision.shapes.start),
+            lambda: probes.our_live_bytes,
         )
         return self._diagnosis
 

@@ -261,9 +261,9 @@ class Sampler:
             self._passed and decide(replace(recording, ending=Ending.LENGTH), self._settings).leaks
         )
         self._passed = judgement is Judgement.UNDER and not has_grown_since
-        self._looks_longer = (
-            self._passed and self._can_look_longer() and may_start_to_fragment(shapes)
-        )
+        # Once begun, it goes on, since the rate changes just as the heap starts to fragment.
+        is_suspect = self._looks_longer or (self._passed and may_start_to_fragment(shapes))
+        self._looks_longer = is_suspect and self._can_look_longer()
         if judgement is not Judgement.TOO_FEW:
             self._deadline = min(self._deadline, time.monotonic() + self._settings.max_seconds)
             self._judge_at_measured = int(self._measured * _JUDGE_EVERY) + 1

@@ -8,6 +8,7 @@ from types import FrameType
 
 from .. import signals as s
 from ..diagnose import objects
+from ..diagnose.by_line import allocation_hooks
 from ..diagnose.diagnosis import Diagnosis, Leak, OutOfBudget, SearchBudget
 from ..diagnose.inventory import changes, entries, unreachable
 from ..diagnose.inventory.entries import Entry, Inventory
@@ -72,7 +73,9 @@ class Auditor:
     ) -> tuple[Audit, Change | None] | None:
         """Returns an audit and the change since `earlier`, or None without time or room."""
         diagnosis = self._diagnosis(side)
-        if not diagnosis or limits.host_room().free < _WALK_BYTES:
+        if not diagnosis or allocation_hooks.are_in_place():
+            return None
+        if limits.host_room().free < _WALK_BYTES:
             return None
         self._collector_is_on = collector_on()  # It is off during the walk.
         with self._at_our_cost(), suppressed(OutOfBudget), objects.undisturbed():

@@ -1,5 +1,6 @@
 """Says when memory has grown enough for an inventory. A job whose memory stands still gets none."""
 
+from ..diagnose.by_line import allocation_hooks
 from ..phase_log import LEAST_GAIN_BYTES, Change, Levels, PhaseLog, PhaseRecord
 from ..result import SIDES
 from ..tracing import tracer
@@ -33,7 +34,7 @@ class DuringSteps:
 
     def within(self, levels: Levels, step: int, steps_of_the_run: int) -> list[Change]:
         """Returns the changes that it has added."""
-        if steps_of_the_run < _FIRST_STEPS or tracer.at_work():
+        if steps_of_the_run < _FIRST_STEPS or tracer.at_work() or allocation_hooks.are_in_place():
             return []
         if not self._first:
             self._first, self._resident = levels, levels.resident

@@ -148,9 +148,10 @@ def _is_on_the_host(parameters: Iterable[Any]) -> bool:
 
 
 def _bytes(tensors: Iterable[Any], on_host: bool) -> int:
-    total, is_lazy = 0, loaded().nn.parameter.is_lazy
-    for tensor in {id(tensor): tensor for tensor in tensors if not is_lazy(tensor)}.values():
-        if not tensor.is_meta and tensor.is_cpu == on_host:
+    total = 0
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
+        has_memory = not (loaded().nn.parameter.is_lazy(tensor) or tensor.is_meta)
+        if has_memory and tensor.is_cpu == on_host:
             local = torch_private.local_part(tensor)
             total += local.numel() * local.element_size()
     return total

@@ -196,8 +196,11 @@ class ProbeSet:
     def our_work(self) -> Iterator[None]:
         """Keeps what a block between two steps takes out of the samples and the peak."""
         self.keep_peak()
+        # A collection empties Python's free lists. What they hold is neither the job's nor ours.
+        self.collect(freeze=False)
         before = Footprint.now()
         yield
+        self.collect(freeze=False)
         self._overhead.add_work(before, Footprint.now())
         self._peak.disown_record()
 

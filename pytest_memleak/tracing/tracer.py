@@ -23,7 +23,7 @@ from .ownership import Place, is_user_file, user_frames, user_place
 Observer = Callable[[Place | None, FrameType, object], None]
 
 _tracers: set["_Tracer"] = set()  # those that have a subscriber, on any thread
-_open_blocks: list["_LineSubscriber"] = []  # of `lines`, on any thread
+_open_blocks: list[object] = []  # of `working`, on any thread
 
 
 class Follower(Protocol):
@@ -68,20 +68,29 @@ def lines(observe: Observer, also: Collection[str] = (), overrides: bool = False
     """
     subscriber = _LineSubscriber(observe, also, overrides)
     subscription = subscribe(subscriber, user_frames(sys._getframe()))
-    _open_blocks.append(subscriber)
     try:
-        yield
+        with working():
+            yield
     finally:
         subscriber.observe = None  # If another thread ends the block, frames still refer to it.
-        _open_blocks.remove(subscriber)
         subscription.close()
     if subscriber.error:
         raise subscriber.error
 
 
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """Marks a block in which every line is traced, so that a sample would be charged to one."""
+    _open_blocks.append(None)
+    try:
+        yield
+    finally:
+        _open_blocks.pop()
+
+
 def at_work() -> bool:
-    """Returns True while a diagnosis traces lines or instructions on any thread."""
-    return bool(_open_blocks) or any(tracer.goes_by_instruction() for tracer in list(_tracers))
+    """Returns True while any thread is in a `working` block."""
+    return bool(_open_blocks)
 
 
 def is_entering(frame: FrameType) -> bool:
@@ -208,9 +217,6 @@ class _Tracer:
     def is_installed(self) -> bool:
         """Returns False on another thread, and once a debugger has taken the tracer's place."""
         return sys.gettrace() is self._hook
-
-    def goes_by_instruction(self) -> bool:
-        return any(subscription.by_instruction for subscription in self._subscriptions)
 
     def add(self, subscription: Subscription, running: Iterable[FrameType]) -> Subscription:
         for frame in running:

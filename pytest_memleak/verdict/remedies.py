@@ -60,6 +60,9 @@ def advice(peak: Peak, limit: float, ranks: int) -> Iterator[str]:
     """Yields the lines that follow a peak's parts. `limit` is what the peak may be."""
     model, at_least = peak.model, "" if peak.is_complete else "at least "
     needs = f"It needs {at_least}{text.size(peak.need - limit)} less"
+    if peak.start > limit:
+        yield "Python and the libraries alone take more than that."
+        return
     if model.parameters and model.total > limit - peak.start:
         yield f"No batch size helps: {_state_of(model)}."
     elif model.state_to_come:

@@ -42,6 +42,7 @@ _FIRST_STEPS = 8
 _FIRST_SHARE = 0.25
 # Growth is over when it has reached this share of its total.
 _REACHED = 0.99
+_RATE_ERROR = 0.05
 # A ceiling rises steadily if each of this many parts of the window gains this share of their mean.
 _CEILING_PARTS = 4
 _CEILING_EVENNESS = 0.25
@@ -128,7 +129,9 @@ def bounded_growth(shape: Shape, budget: float) -> tuple[float, int] | None:
     lasting_rate = min(shape.drift.rate, shape.drift_since(x[-1] - tail).rate, budget)
     excess = (shape.floor - max(lasting_rate, 0) * x)[first:]
     grown = float(excess[-1] - excess[0])
-    until = x[first + int(np.argmax(excess - excess[0] >= _REACHED * grown))]
+    # The lasting rate is an estimate, whose error adds up over the steps that remain.
+    slack = _RATE_ERROR * max(lasting_rate, 0) * (x[-1] - x[first:])
+    until = x[first + int(np.argmax(excess - excess[0] + slack >= _REACHED * grown))]
     ended = (x >= until).sum() >= _FEWEST_IN_A_TAIL and x[-1] - until >= tail / 2
     broke_the_budget = grown > max(budget * (until - x[first]), NOISY_SUSPECT_BYTES)
     return (grown, int(until)) if ended and broke_the_budget else None

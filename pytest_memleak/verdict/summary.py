@@ -160,14 +160,17 @@ def _pass(shapes: Shapes, result: RankResult) -> RankResult:
     if shapes.recording.ending is Ending.CAP:
         notes.append(f"Stopped after {result.steps:,} steps, before memory or handles ran out.")
     result = replace(result, verdict="pass", confirmed=True, notes=tuple(notes))
-    result = _with_a_forecast(latest, result)
+    result = _with_a_forecast(latest, result, has_its_rate=level_from > shapes.start)
     if result.verdict != "pass":
         return result
     return replace(result, notes=(*result.notes, coverage.pass_note(shapes)))
 
 
-def _with_a_forecast(shapes: Shapes, result: RankResult) -> RankResult:
-    """Growth within the budget still ends a job that is long enough."""
+def _with_a_forecast(shapes: Shapes, result: RankResult, has_its_rate: bool) -> RankResult:
+    """Growth within the budget still ends a job that is long enough.
+
+    `has_its_rate`: a note on growth that came to an end has said how it goes on.
+    """
     settings, total = shapes.settings, forecast.total_steps(shapes)
     is_excused = any(excuses.notes(shapes.recording.phases))
     if is_excused:
@@ -185,7 +188,7 @@ def _with_a_forecast(shapes: Shapes, result: RankResult) -> RankResult:
     grows = f"{messages.subject(shapes, spec)} grows {text.rate(shapes.gross_rates[spec])}."
     if lines and (total or settings.host_limit_mb or shapes.recording.totals.step_seconds):
         return replace(result, notes=(*result.notes, " ".join([grows, *lines])))
-    if not shapes.has_exemption(spec):
+    if not (has_its_rate or shapes.has_exemption(spec)):
         return replace(result, notes=(*result.notes, f"{grows} That is within the budget."))
     return result
 

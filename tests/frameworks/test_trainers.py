@@ -8,9 +8,12 @@ each_trainer = pytest.mark.parametrize("trainer", ["lightning", "transformers", 
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite(
-        "trainers", files={"test_evaluations.py": (SUITES / "evaluations.py").read_text()}
-    )
+    return run_suite("trainers")
+
+
+@pytest.fixture(scope="module")
+def evaluations(run_suite):
+    return run_suite("evaluations")
 
 
 @each_trainer
@@ -31,9 +34,10 @@ def test_a_leak_in_a_callback(suite, trainer, ranks, leak):
     assert case.entry["findings"][0]["line"] == marked_line(SUITES / "trainers.py", "metric")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lightning", "transformers"])
-def test_an_evaluation_is_covered(suite, trainer):
-    clean, leak = suite[f"{trainer}[0]"], suite[f"{trainer}[8000000]"]
+def test_an_evaluation_is_covered(evaluations, trainer):
+    clean, leak = evaluations[f"{trainer}[0]"], evaluations[f"{trainer}[8000000]"]
     clean.assert_passed()
     assert (clean.entry["steps"], clean.checks) == (1200, {})
     leak.assert_failed("leak")

@@ -249,7 +249,8 @@ def train(folder, leak, company, steps=(), drive=None, rate=0.01):
             signal.setitimer(signal.ITIMER_REAL, 0.001)
         keep()
         optimizer.zero_grad()
-        model(fast(next(stream))).square().mean().backward()
+        # The compiler leaves its argument in a cycle, whose end any allocation can move.
+        model(fast(next(stream).clone())).square().mean().backward()
         optimizer.step()
         weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
         diary.note(hashlib.sha256(weights).hexdigest(), "signals lost:", lost)

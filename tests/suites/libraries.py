@@ -7,7 +7,8 @@ import leaky
 import numpy as np
 import pytest
 import torch
-from support import libc, net, spent_blocks
+from installed_support import spent_blocks
+from support import libc, net
 
 pytestmark = pytest.mark.memleak(max_steps=300)
 
@@ -156,8 +157,8 @@ def test_figures(memleak):
 def test_holes_that_come_late(memleak):
     blocks = spent_blocks()
     next(blocks)
-    for step in memleak.steps():
-        libc.realloc(next(blocks) if step > 1400 else None, 300)  # culprit: holes_that_come_late
+    spent = itertools.chain([None] * 1400, blocks)
+    memleak(lambda: libc.realloc(next(spent), 300))  # culprit: holes_that_come_late
 
 
 @pytest.mark.memleak(max_steps=10_000)

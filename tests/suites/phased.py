@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+torch.set_num_threads(1)  # A process that is forked after OpenMP's threads have started hangs.
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 
@@ -130,7 +131,7 @@ def the_first_loop_leaks():
 def each_prompt_is_kept():
     model, kept = nn.Linear(4, 4), []
     with torch.no_grad():
-        for _ in range(30):
+        for _ in range(100):
             for _ in range(256):
                 model(torch.ones(4))
             kept.append(torch.ones(250_000))  # culprit: each_prompt_is_kept

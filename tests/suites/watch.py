@@ -125,7 +125,7 @@ def test_too_short(memleak):
 @pytest.mark.memleak(max_steps=400)
 @pytest.mark.parametrize("size", [0, 20_000])
 def test_stop(memleak, size):
-    step = leaky(size, train_step())
+    step = leaky(size, train_step()) if size else train_step()
     with memleak.watch(stop=True):
         while True:
             step()

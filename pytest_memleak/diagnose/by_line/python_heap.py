@@ -19,6 +19,7 @@ from ...tracing.ownership import Place
 from ...tracing.threads import other_threads_run_python
 from ..causes import Cause
 from ..diagnosis import MIN_COUNTED_SHARE, CannotTell, Diagnosis, FurtherSteps
+from . import allocation_hooks
 
 _FRAMES = 32  # of each allocation's stack, which is enough to get from a library to the user's line
 _SETTLING_STEPS = 4  # In these, objects that each step replaces become known to tracemalloc.
@@ -101,6 +102,7 @@ def traced(frames: int) -> Iterator[Callable[[], bool]]:
             ending.callback(setattr, owner, name, original := getattr(owner, name))
             setattr(owner, name, after_our_trace(original))
         ending.callback(ended.set)
+        ending.enter_context(allocation_hooks.in_place())
         ending.callback(_stop)
         _start(frames)
         yield lambda: not ended.is_set() and _is_tracing()

@@ -1,6 +1,7 @@
 """Finds the stacks whose native allocations survive, with memray."""
 
 import importlib.util
+import logging
 import os
 import tempfile
 from collections.abc import Generator, Iterable
@@ -11,6 +12,7 @@ from ...support.unpatched import temporary_folder
 from ...tracing import ownership
 from ...tracing.ownership import Place
 from ..diagnosis import MIN_COUNTED_SHARE, Diagnosis, Leak
+from . import allocation_hooks
 
 _MAX_SITES = 8  # Their stacks are slow to read.
 _MAX_FUNCTION_LENGTH = 120  # The name of a C++ template can fill a page.
@@ -32,6 +34,7 @@ def find(diagnosis: Diagnosis, leak: Leak) -> Generator[None, None, list[Site]]:
         return []
     import memray
 
+    memray.set_log_level(logging.ERROR)  # Its warnings would land in the job's output.
     steps = diagnosis.budget.fitting(diagnosis.gap, 2)
     min_allocations = max(
         steps / (leak.cycle or _MAX_STEPS_BETWEEN), steps / 2 * leak.fragmented, 2
@@ -45,7 +48,8 @@ def find(diagnosis: Diagnosis, leak: Leak) -> Generator[None, None, list[Site]]:
             debug.log_suppressed(error)
             return []
         try:
-            yield from diagnosis.budget.advance(steps)
+            with allocation_hooks.in_place():
+                yield from diagnosis.budget.advance(steps)
         finally:
             tracker.__exit__(None, None, None)
         with memray.FileReader(path) as reader:

@@ -99,7 +99,8 @@ def traced(observer: Observer, seconds: float, only: Place | None = None) -> Ite
     running = ownership.user_frames(sys._getframe())
     subscription = tracer.subscribe(subscriber, running, by_instruction=True)
     try:
-        yield
+        with contextlib.nullcontext() if only else tracer.working():
+            yield
     finally:
         subscriber.observer = None
         subscription.close()

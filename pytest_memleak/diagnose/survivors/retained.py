@@ -108,17 +108,17 @@ class _Follower:
         """`kinds` are the ids of the classes to follow."""
         self._kinds, self._budget = kinds, budget
         self._followed: dict[int, _Followed] = {}  # by id
-        self._present = frozenset(self._young())
+        self._present = _identities(self._young())
         self._promotions = _promotions()
 
     def after_line(self, place: Place | None, frame: types.FrameType, returned: object) -> None:
         self._budget.check_time()
         young, promotions = self._young(), _promotions()
-        references, present = _outside_references(young), frozenset(young)
+        references, present = _outside_references(young), _identities(young)
         if promotions == self._promotions:  # So what is no longer young has died.
-            for key in self._present - present:
+            for key in self._present.keys() - present.keys():
                 self._followed.pop(key, None)
-        for key in present - self._present:
+        for key in [key for key in present if present[key] != self._present.get(key)]:
             if len(self._followed) < _MAX_FOLLOWED or key in self._followed:
                 self._followed[key] = _Followed(id(type(young[key])))
         self._present, self._promotions = present, promotions
@@ -129,7 +129,7 @@ class _Follower:
             for outer in ownership.user_frames(frame)
             for value in frames.variables(outer).values()
         )
-        for key in present & self._followed.keys():
+        for key in present.keys() & self._followed.keys():
             (kind, history), count = self._followed[key], references[key] - variables[key]
             if not history or history[-1][1] != count:
                 self._followed[key] = _Followed(kind, (*history, (place, count)))
@@ -156,6 +156,14 @@ class _Follower:
             young.pop(id(ours), None)
         # What nothing else refers to was made by this look.
         return {key: young[key] for key in young if sys.getrefcount(young[key]) > _OUR_REFERENCES}
+
+
+def _identities(values: dict[int, Any]) -> dict[int, int]:
+    """Tells an object from the next one at its address, which for a method is soon reused."""
+    return {
+        key: id(value.__func__ if type(value) is types.MethodType else type(value))
+        for key, value in values.items()
+    }
 
 
 def _promotions() -> int:
