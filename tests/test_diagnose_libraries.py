@@ -27,7 +27,8 @@ def installed(tmp_path_factory):
     subprocess.run(build, cwd=package, check=True)
     (info := folder / "leaky_things-1.2.3.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: leaky-things\nVersion: 1.2.3\n")
-    (info / "RECORD").write_text("leaky/__init__.py,,\nleaky/native.so,,\n")
+    files = ("leaky/__init__.py", "leaky/native.so", "installed_support.py")
+    (info / "RECORD").write_text("".join(f"{name},,\n" for name in files))
     return {"PYTHONPATH": f"{folder}{os.pathsep}{ONLY_OURS['PYTHONPATH']}"}
 
 

@@ -34,7 +34,8 @@ def find(diagnosis: Diagnosis, leak: Leak) -> Generator[None, None, list[Site]]:
         return []
     import memray
 
-    memray.set_log_level(logging.ERROR)  # Its warnings would land in the job's output.
+    # Its warnings would land in the job's output. Its stubs lack this public function.
+    memray.set_log_level(logging.ERROR)  # type: ignore[attr-defined]
     steps = diagnosis.budget.fitting(diagnosis.gap, 2)
     min_allocations = max(
         steps / (leak.cycle or _MAX_STEPS_BETWEEN), steps / 2 * leak.fragmented, 2
