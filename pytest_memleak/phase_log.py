@@ -87,6 +87,7 @@ class Run:
     exit: Levels | None = None  # as the next phase began, or as the process ended
     steps: int = 0  # its own
     steps_read: int = 0  # at its last reading
+    halfway_step: int = 1
     changes: dict[str, Change] = field(default_factory=dict)  # the last within it, by side
 
     def gain(self, side: str) -> int:

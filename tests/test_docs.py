@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # `.ci/run` runs the commands that install and test the project, and test_action.py checks the YAML.
 INSTALLS = ("python3 -m venv", "tox ")
-SLURM = {"scontrol": "echo 127.0.0.1", "srun": 'exec "$@"'}  # for a cluster of one node
+SLURM = {"scontrol": "echo 127.0.0.1", "srun": '"$@" & "$@"; wait'}  # two nodes in one
 
 
 def examples(page):
@@ -50,7 +50,7 @@ def without_figures(text):
 
 
 def shell(command, folder, free_port):
-    env = os.environ | JOB | ONLY_OURS | {"SLURM_NNODES": "1", "PORT": str(free_port)}
+    env = os.environ | JOB | ONLY_OURS | {"SLURM_NNODES": "2", "PORT": str(free_port)}
     env |= {"PATH": f"{folder / 'slurm'}{os.pathsep}{env['PATH']}", "COLUMNS": "100"}
     done = subprocess.run(
         ["bash", "-c", command],

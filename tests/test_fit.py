@@ -101,8 +101,9 @@ def test_the_largest_batch_covers_the_optimizer_and_the_evaluation(tmp_path):
 
 @pytest.mark.cuda
 @needs_a_cuda_build
-def test_nothing_fits(tmp_path):
-    options = "--simulate=t4", "--set=max_peak_cuda_mb=1000", "--max=1"
-    done = fit(tmp_path, TRAINING, *options, "python", "job.py", "{}")
+def test_nothing_fits_though_the_job_is_ended_just_after_its_peak(tmp_path):
+    options = "--simulate=t4", "--set=max_peak_cuda_mb=3000", "--min=16", "--max=16"
+    job = f"{TRAINING}    import time; model.register_forward_hook(lambda *_: time.sleep(0.5))"
+    done = fit(tmp_path, job, *options, "python", "job.py", "{}")
     assert (done.returncode, done.stdout) == (1, "")
-    assert "Nothing fits, not even 1." in done.stderr
+    assert "Nothing fits, not even 16." in done.stderr

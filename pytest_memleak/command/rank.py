@@ -63,7 +63,7 @@ class WatchedRank:
         assert workload.phases
         self._phases = workload.phases
         self._saved_phase: tuple[object, Levels, float] = (None, Levels(), 0.0)
-        self._saving_seconds = 0.0
+        self._saving_seconds, self._saved_cuda_peak = 0.0, 0
         self._grows_by_a_guessed_step = False
         self._done_at: tuple[int, float] | None = None  # a tick, and a time
         self._state = RankState(
@@ -98,7 +98,10 @@ class WatchedRank:
         allowed = _FIRST_SAVING_SECONDS + _SAVING_SHARE * (began - self._measurement.began)
         has_news = (place != saved_place or moved > _MOVED_BYTES) and self._saving_seconds < allowed
         if has_news or began > saved_at + _SAVE_SECONDS:
-            self._journal.save(self._state)  # Its recording has the log itself.
+            # The recording has the log itself, but the GPU's peak only as of when it was read.
+            if (peak := max(phase.peak_cuda for phase in log.phases)) > self._saved_cuda_peak:
+                self._state.recording, self._saved_cuda_peak = self._measurement.recording(), peak
+            self._journal.save(self._state)
             self._saved_phase = place, levels, time.monotonic()
             self._saving_seconds += time.monotonic() - began
 

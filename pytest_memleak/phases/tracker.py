@@ -263,7 +263,7 @@ class PhaseTracker:
         self._read_at_step = run.steps + 1 + int(share * run.steps)
         if run.steps >= 2 * phase.halfway_at:
             run.halfway, phase.next_halfway = phase.next_halfway, levels
-            phase.halfway_at = run.steps
+            run.halfway_step, phase.halfway_at = phase.halfway_at, run.steps
         if not phase.first:
             self._find_the_length(frame)
         if phase.first and (self._training or run.last_step == run.first_step):

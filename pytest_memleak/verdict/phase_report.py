@@ -96,9 +96,13 @@ def rows(recording: Recording) -> tuple[Phase, ...]:
 def _row(phase: PhaseRecord, recording: Recording) -> Phase:
     has_a_gpu, began = phase.peak_cuda > 0, recording.setup.began
     host, cuda = (phase.kept(side) for side in SIDES)
-    steps = max(sum(run.steps_read - 1 for run in phase.recent), 1)
+    # A run's first steps make gradients and the optimizer's state, which is no rate.
+    steps = max(sum(max(run.steps_read - run.halfway_step, 0) for run in phase.recent), 1)
     host_rate, cuda_rate = (
-        round(sum(run.gain_in_the_loop(side) for run in phase.recent) / steps / 1000, 4)
+        round(
+            sum(run.latest.on(side) - run.halfway.on(side) for run in phase.recent) / steps / 1000,
+            4,
+        )
         for side in SIDES
     )
     return Phase(

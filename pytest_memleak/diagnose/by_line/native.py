@@ -151,7 +151,7 @@ def find_profiler(diagnosis: Diagnosis) -> FurtherSteps:
 
 def find(diagnosis: Diagnosis) -> FurtherSteps:
     """Adds the lines at which malloc grows, with the submodule and the C function if they show."""
-    rates, is_native = yield from _native_bytes_by_line(diagnosis)
+    rates, is_native = yield from _native_bytes_by_line(diagnosis, diagnosis.leak.in_malloc)
     lines = _lines_that_match(rates, diagnosis.leak)
     leakers = yield from submodules.find(diagnosis)
     found = yield from sites.find(diagnosis, diagnosis.leak)
@@ -186,7 +186,7 @@ def find_small_blocks(diagnosis: Diagnosis) -> FurtherSteps:
     small = replace(diagnosis.leak, rate=diagnosis.leak.rate_of(s.HEAP))
     found = yield from sites.find(diagnosis, small)
     if not any(site.place for site in found):
-        rates, _ = yield from _native_bytes_by_line(diagnosis)
+        rates, _ = yield from _native_bytes_by_line(diagnosis, in_malloc=True)
         found = [sites.Site(place, "", rate) for place, rate in _lines_that_match(rates, small)]
     for place, function, rate in (site for site in found if site.place):
         cause = SmallAllocation(place=place, rate=rate, function=function)
@@ -207,9 +207,11 @@ def _resident(*_: object) -> float:
     return quick_sample()[1]
 
 
-def _native_bytes_by_line(diagnosis: Diagnosis) -> Generator[None, None, tuple[Rates, bool]]:
+def _native_bytes_by_line(
+    diagnosis: Diagnosis, in_malloc: bool
+) -> Generator[None, None, tuple[Rates, bool]]:
     """Returns each line's bytes, and whether Python's own are known not to be among them."""
-    budget, gap, in_malloc = diagnosis.budget, diagnosis.gap, diagnosis.leak.in_malloc
+    budget, gap = diagnosis.budget, diagnosis.gap
     read = _malloc_reader() if in_malloc else _mapping_reader()
     with python_heap.traced(frames=1) as is_traced:
         began_traced = is_traced()
