@@ -74,7 +74,7 @@ def test_a_line_that_has_not_changed_is_not_blamed():
     assert "parameters 20 MB before, 60 now" in larger_model.message
     risen, same = review(made(20, 8, 8), made(20, 8, 30)).findings
     assert (risen.line, same.line) == (2, 1)
-    assert "smaller pieces" in risen.fix
+    assert "smaller tensors" in risen.fix
     assert "not the cause" in same.fix
 
 
@@ -119,7 +119,7 @@ def test_temporaries_that_vary(memleak):
 def test_a_peak_names_its_line_and_module(tmp_path):
     (tmp_path / "test_it.py").write_text(PEAKS)
     first = run_pytest(tmp_path, env={"MORE": "0"})
-    first["over"].assert_failed("over_peak", "libraries alone", r"Of that: `model.1` (19\.|20)")
+    first["over"].assert_failed("over_peak", "libraries alone", r"was running: `model.1` (19\.|20)")
     stored = json.loads((tmp_path / "out.json").read_text())
     stored["environment"]["commit"] = "0123456789abcdef"
     (tmp_path / "main.json").write_text(json.dumps(stored))

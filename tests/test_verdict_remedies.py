@@ -42,7 +42,7 @@ def test_a_state_that_was_never_allocated_counts():
     found, said = advised(Peak(80 * GB, model, 0, is_complete=False), 79, ranks=8)
     assert found == {"LoRA", "Shard"}
     assert "No batch size helps: the model's own state comes to 145 GB" in said
-    assert "at least 66 GB less" in said and "over 8 GPUs" in said
+    assert "at least 66 GB short" in said and "over 8 GPUs" in said
     assert "have room for 145 GB: h200." in said
 
 
@@ -53,4 +53,11 @@ def test_inference_is_not_told_to_train_less():
 
 def test_without_a_model_only_the_shortfall_is_known():
     found, said = advised(Peak(200 * GB, ModelSizes(), 0), 150)
-    assert (found, said) == (set(), "It needs 50 GB less. None of the known GPUs holds 200 GB.")
+    short = "It can have 150 GB, so it is 50 GB short."
+    assert (found, said) == (set(), f"{short} None of the known GPUs holds 200 GB.")
+
+
+def test_a_gpu_must_also_hold_the_cache_that_could_not_be_used():
+    peak = Peak(15.8 * GB, TRAINED, 0, is_complete=False)
+    assert "v100-16gb" in advised(peak, 12.4)[1]
+    assert "v100-16gb" not in advised(peak._replace(cached=2.7 * GB), 12.4)[1]

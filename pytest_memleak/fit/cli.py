@@ -15,8 +15,8 @@ from .search import Search
 # answer is then tried for all of it.
 _SHORT_SHARE = 1 / 10
 _NO_EVALUATION = (
-    "The job did not finish an evaluation within {}. If it has one later, give a trial more time "
-    "with --set max_seconds=N."
+    "No evaluation followed the training's first {}, and one may need more memory. If the job has "
+    "one later, make it come sooner, or give a trial more time with --set max_seconds=N."
 )
 
 

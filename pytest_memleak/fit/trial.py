@@ -85,7 +85,9 @@ def _outcome(result: Result, watcher: Watcher, command: Command) -> Outcome | st
         peak, limit = result.peak_host_mb or 0, host_limit
     peaks = f"peaks at {text.size(peak * MB)}"
     if result.verdict == "over_peak" or peak > min(limit, settings.max_peak_cuda_mb or math.inf):
-        return Outcome(None, f"{peaks}, which is over the limit", limit)
+        is_a_budget = limit in (settings.max_peak_cuda_mb, settings.max_peak_host_mb)
+        bound = "budget" if is_a_budget else "limit"
+        return Outcome(None, f"{peaks}, which is over the {bound}", limit)
     if not review.passed:
         return Outcome(None, f"{peaks}, which is within the simulation's margin", limit)
     return Outcome(peak, f"fits, and {peaks}", limit)

@@ -85,6 +85,8 @@ def legend(found: Sequence[Row]) -> str:
         if kind in kinds
     ]
     units = "Rates are in MB per 1,000 steps, and peaks in MB."
+    if any(phase.cuda_mb_per_1k is not None for row in found for phase in row.test.phases):
+        units += " A phase's figures are host/CUDA."
     return f"{units} The peak {'; '.join(named)}." if named else units
 
 

@@ -26,7 +26,10 @@ _SENTENCES = {
         "zeros. A real run may need more."
     ),
     "library branch": "A library that is called at {} branched on a made-up value.",
-    "read": "The values that were read from the GPU at {} are made up.",
+    "read": (
+        "The values that were read from the GPU at {} are made up. That matters only if they "
+        "decide what the job allocates."
+    ),
 }
 
 

@@ -72,11 +72,11 @@ def plain_pass_notes(steps: int) -> tuple[str, str]:
 
 def advice(shapes: Shapes) -> Iterator[str]:
     """Yields the message of the check `event-not-covered`, if an event was missed."""
-    if events := missed(shapes):
+    if not shapes.recording.out_of_memory and (events := missed(shapes)):
         yield text.printable(
             f"The run took {shapes.recording.steps:,} steps, so it would miss a leak at "
             f"{_listed(events, with_source=True)}. {_how_to_cover(events, shapes)}, "
-            "or make it come sooner in the test."
+            "or make it come sooner."
         )
 
 
@@ -151,7 +151,7 @@ def _listed(events: list[Event], with_source: bool) -> str:
         distinct.setdefault(_when(event), event)
     named = []
     for when, event in list(distinct.items())[:_MOST_NAMED]:
-        detail = f"{event.source}, {when}" if with_source else when
+        detail = f"{event.source.removesuffix(':')}, {when}" if with_source else when
         named.append(f"{event.file}:{event.line} ({detail})")
     if len(distinct) > _MOST_NAMED:
         named.append(f"and {len(distinct) - _MOST_NAMED} more")

@@ -22,6 +22,8 @@ from .shape import STRAIGHT
 _CLEAR_GROWTH_BYTES = 4_000_000
 # In any process, the allocators' own caches gain up to this many bytes a step for a while.
 LEVEL_RATE = 150
+# If this share of the growth has become resident, the rest is taken to follow.
+_ALL_WRITTEN = 2 / 3
 _FAR_FASTER = 2  # Resident memory is mentioned if it grows this many times as fast as live bytes.
 
 
@@ -50,6 +52,7 @@ def resident_rate(shapes: Shapes) -> float:
         own = own_live
     elif own < own_live:  # A leak fills malloc's free heap first, and then takes new pages.
         own = min(own - min(rate(s.FREE_HEAP), 0), own_live)
+        own = own_live if own >= _ALL_WRITTEN * own_live else own
     children = rate(s.CHILDREN)
     if s.CHILDREN_RESIDENT in shapes and shapes[s.CHILDREN_RESIDENT].steady:
         children = max(children, rate(s.CHILDREN_RESIDENT))

@@ -91,7 +91,7 @@ def too_few(shapes: Shapes) -> str:
     return (
         f"Too few steps on rank {shapes.recording.setup.rank}: the loop ended after "
         f"{max(shapes.measured, 0):,} measured, and {reason} {schedule.min_steps_for_verdict:,}. "
-        f"Nothing was measured. Let the loop run longer, or set {named('steps')}."
+        f"So growth was not judged. Let the loop run longer, or set {named('steps')}."
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .. import signals as s
 from ..phase_log import PhaseRecord
-from ..recording import FullGpu, ModelSizes, OutOfMemory
+from ..recording import BY_MODULE, FullGpu, ModelSizes, OutOfMemory
 from ..result import MemoryFailure
 from ..settings import MB
 from ..support import text
@@ -38,6 +38,9 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
         growth or _neighbour(failure) or _fragmentation(failure) or _does_not_fit(failure, decision)
     )
     when = post_mortem.during(beside, failure.line) if beside else f"in step {failure.step:,}"
+    # Until then a watched job's steps are its calls of modules, whose number would mislead.
+    if phase and not beside and failure.model.state_to_come and _is_guessed(shapes):
+        when, phase = "before the optimizer's first step", None
     lines = [f"Rank {result.rank} ran out of {_memory(failure)} {when}, {cause.because}"]
     if line := failure.line:
         during = f", {post_mortem.during(phase, line)}" if phase and not beside else ""
@@ -60,6 +63,10 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
     )
     facts = _facts(failure, cause, shapes)
     return replace(report, result=result, findings=findings, out_of_memory=facts)
+
+
+def _is_guessed(shapes: Shapes) -> bool:
+    return shapes.recording.step_is == BY_MODULE
 
 
 def _facts(failure: OutOfMemory, cause: Cause, shapes: Shapes) -> MemoryFailure:
@@ -200,11 +207,12 @@ def _what_would_help(failure: OutOfMemory, shapes: Shapes) -> Iterator[str]:
         failure.is_in_the_optimizer,
         start,
         is_on_a_gpu=failure.on_cuda,
+        cached=gpu.reserved - gpu.allocated if gpu else 0,
         is_complete=False,
     )
     if model.parameters:
         yield f"With that request it needs {text.size(peak.size)}: {remedies.parts(peak)}."
-    if gpu and (cache := gpu.reserved - gpu.allocated) >= MB:
+    if (cache := peak.cached) >= MB:
         yield f"torch's cache holds another {text.size(cache)}, in pieces that are too small."
         if cache >= peak.need - limit:
             yield "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True may make that usable."

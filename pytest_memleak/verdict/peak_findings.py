@@ -12,7 +12,7 @@ _MOST_SHOWN = 3  # lines, and modules of a line
 # A line has risen if it accounts for this share of the peak's rise, and for this much.
 _RISEN_SHARE, _RISEN_MB = 0.1, 0.1
 
-_FIX = "Work on smaller pieces here, or let go of a result before the next one is made."
+_FIX = "Make fewer or smaller tensors here, or checkpoint them if the backward pass keeps them."
 _NOT_THE_CAUSE = "This line is not the cause of the rise."
 
 
@@ -70,7 +70,11 @@ def _modules(parts: Sequence[PeakPart], old: StepPeak | None, noise: float) -> s
             was = _was(part.mb, old_mb[_module(part)], noise) if old and len(parts) > 1 else ""
             name = part.module if " " in part.module else f"`{part.module}`"
             described.append(f"{name} {_size(part.mb)}{was}")
-    return f". Of that: {'; '.join(described[:_MOST_SHOWN])}" if described else ""
+    return (
+        f". By the module that was running: {'; '.join(described[:_MOST_SHOWN])}"
+        if described
+        else ""
+    )
 
 
 def _line(part: PeakPart) -> Hashable:

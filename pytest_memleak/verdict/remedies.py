@@ -23,6 +23,7 @@ class Peak(NamedTuple):
     is_in_the_optimizer: bool = False  # Then the rest does not depend on the batch.
     start: float = 0  # Python and the libraries, on the host
     is_on_a_gpu: bool = True
+    cached: float = 0  # in pieces that could not be used
     is_complete: bool = True  # If not, the step was cut short and may need more.
 
     @property
@@ -59,7 +60,9 @@ def parts(peak: Peak) -> str:
 def advice(peak: Peak, limit: float, ranks: int) -> Iterator[str]:
     """Yields the lines that follow a peak's parts. `limit` is what the peak may be."""
     model, at_least = peak.model, "" if peak.is_complete else "at least "
-    needs = f"It needs {at_least}{text.size(peak.need - limit)} less"
+    needs = (
+        f"It can have {text.size(limit)}, so it is {at_least}{text.size(peak.need - limit)} short"
+    )
     if peak.start > limit:
         yield "Python and the libraries alone take more than that."
         return
@@ -112,10 +115,12 @@ def _remedies(peak: Peak, limit: float, ranks: int) -> Iterator[tuple[bool, str]
         yield saving(peak.rest, 0, "Give the optimizer fused=True, which saves up to {}.")
     elif peak.rest:
         share = math.floor(100 * (1 - at_the_peak / peak.rest))
-        batch = f"{'about' if peak.is_complete else 'at most'} {share}% of this one"
+        batch = f"Use a batch of about {share}% of this one."
+        if not peak.is_complete:
+            batch = f"Use a batch of under {share + 1}% of this one, and perhaps far under."
         yield (
             share > 0 and at_the_end <= 0,
-            f"Use a batch of {batch}. `pytest-memleak fit` finds the largest that fits.",
+            f"{batch} `pytest-memleak fit` finds the largest that fits.",
         )
         if model.gradients:
             yield saving(peak.rest, 0, "Checkpoint the activations, which saves up to {}.")
@@ -149,8 +154,9 @@ def _sharding(peak: Peak, limit: float, ranks: int) -> tuple[bool, str]:
 
 
 def _gpus_that_hold(peak: Peak) -> str:
-    known, need = gpu_models.known(), text.size(peak.need)
-    if not (names := [name for name, model in known.items() if model.usable >= peak.need]):
+    known, size = gpu_models.known(), peak.need + peak.cached
+    need = text.size(size)
+    if not (names := [name for name, model in known.items() if model.usable >= size]):
         return f"None of the known GPUs holds {need}."
     said = f"These GPUs have room for {need}: {', '.join(names)}."
     if len(names) == len(known):

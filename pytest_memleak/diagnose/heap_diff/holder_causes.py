@@ -209,7 +209,7 @@ class Graph(HeldGrowth):
             return "It hangs from `.grad`: set that to None each step, or use torch.autograd.grad."
         if self.added_name:
             return f"Add `{self.added_name}.item()` or `{self.added_name}.detach()` instead."
-        return "Detach it as you store it, or run under torch.no_grad() if nothing is trained."
+        return "Keep its `.detach()` or `.item()`, or use torch.no_grad() if nothing is trained."
 
 
 @dataclass(frozen=True, kw_only=True)
