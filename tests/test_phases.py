@@ -3,8 +3,12 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 from harness import SUITES, Watched, marked_line, slow
+
+from pytest_memleak.verdict.excuses import rises_steadily
+from pytest_memleak.verdict.shape import Moves
 
 SCRIPT = SUITES / "phased.py"
 # For each job that leaks: its holder, and what the message says.
@@ -192,3 +196,10 @@ def test_a_kill_is_the_first_sentence(run):
     assert done.entry["out_of_memory"] is None
     assert done.entry["peak_host_mb"] > done.entry["ranks"][0]["start_host_mb"] + 290
     assert places(done.entry) == [("kept", line)]
+
+
+def test_batches_in_flight_are_no_steady_rise():
+    rng, x = np.random.default_rng(0), np.arange(25) * 8.0
+    noisy = (Moves.of(x, rng.normal(0, 1e7, len(x))) for _ in range(500))
+    assert sum(rises_steadily(moves, 5000) for moves in noisy) <= 2
+    assert rises_steadily(Moves.of(x, 20_000 * x + 1e7 * (x > 100)), 5000)

@@ -44,7 +44,7 @@ def applies(
     if not log.is_complete or _has_a_growing_holder(changes, budget):
         return False
     window = shape.x >= shape.start
-    is_steady = Moves.of(live.x[window], live.y[window]).pace > budget
+    is_steady = rises_steadily(Moves.of(live.x[window], live.y[window]), budget)
     goes_on = log.trainings <= 1 and sum(c.replaced > 0 for c in changes) > _MOST_RESIZINGS
     copies = 0 if is_steady or goes_on else 1 + _BATCHES_OF_A_WORKER * workers
     parts = [c.garbage + c.replaced * copies for c in changes]
@@ -62,6 +62,15 @@ def applies(
     since = changes[-1].steps[1]
     later = shape.y[-1] - shape.y[min(int(np.searchsorted(shape.x, since)), len(shape.x) - 1)]
     return bool(later <= max(budget * (shape.x[-1] - since), excused))
+
+
+def rises_steadily(moves: Moves, budget: float) -> bool:
+    """Whether more moves exceed the budget than noise would make, such as a loader's prefetching.
+
+    Noise makes half of them rise at most. This asks for two standard deviations more.
+    """
+    count = len(moves.slopes)
+    return bool(count and (moves.slopes > budget).sum() >= min(count / 2 + count**0.5, count))
 
 
 def with_the_kept_rates(result: RankResult, log: PhaseLog, settings: Settings) -> RankResult:
