@@ -45,12 +45,14 @@ def test_a_peak_has_its_parts_and_its_line(run, options):
     assert (parts["parameters"], parts["gradients"]) == pytest.approx((4, 4), abs=0.1)
 
 
+@pytest.mark.slow
 def test_cycles_with_the_collector_off_are_not_blamed_on_an_extension(run):
     done = run("cycles")
     assert first_finding(done) == ("python-allocation", marked_line(SCRIPT, "cycle"), None)
     assert "gc.collect()" in done.entry["findings"][0]["fix"]
 
 
+@pytest.mark.slow
 def test_a_rate_that_is_worse_than_the_baseline_has_its_line(run, tmp_path):
     run("clean").assert_ended(0, "pass")
     (tmp_path / "out.json").rename(tmp_path / "main.json")

@@ -20,6 +20,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_diagnosis_changes_no_weight(folder):
     job = ["python", "job.py", "native", "2000", "20000"]
     done = Watched(folder, *job).wait()
@@ -31,6 +32,7 @@ def test_a_diagnosis_changes_no_weight(folder):
     assert done.stdout == subprocess.check_output(job, cwd=folder, env=os.environ | JOB, text=True)
 
 
+@pytest.mark.slow
 def test_endless_inference_with_a_loader(folder):
     done = Watched(folder, "--stop", "python", "job.py", "infer", str(10**9), "0").wait()
     done.assert_ended(0, "pass", "A step is an outermost call of a module")
@@ -47,6 +49,7 @@ for step in range(400):
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_torchrun_restarts(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTS)
     torchrun = "python -m torch.distributed.run --max-restarts=1 --rdzv-backend=c10d"

@@ -39,6 +39,7 @@ def free_port():
         return f"--master-port={probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_one_node_with_the_users_own_group(run_suite):
     suite = run_suite(
         "torchrun",

@@ -112,7 +112,9 @@ def test_watched_as_alone(tmp_path, run_suite, way, company, leaks):
         assert expected[leak] in (kinds[leak] or {None}), kinds
 
 
-@pytest.mark.parametrize("step", [[], ["--step=compiled.py:train_step"]], ids=["modules", "step"])
+@pytest.mark.parametrize(
+    "step", [[], slow(["--step=compiled.py:train_step"])], ids=["modules", "step"]
+)
 def test_a_model_compiles_the_same_graphs(tmp_path, step):
     shutil.copy(SUITES / "compiled.py", tmp_path)
     job = ["python", "compiled.py", *(["train"] if step else [])]

@@ -152,6 +152,7 @@ def test_a_command(tmp_path, size, code, verdict):
     job.assert_ended(code, verdict, r"`buffer` grows 10(\.\d)? MB", "--set allow=kept" * code)
 
 
+@pytest.mark.slow
 def test_coverage_py_misses_no_line(run_suite):
     arguments = ("-k", "clean and modulo", "--cov=.", "--cov-report=json")
     suite = run_suite("later", *arguments, "--memleak-set=isolate=false", plugins=True)

@@ -149,6 +149,7 @@ def serving(run_suite):
 
 
 @pytest.mark.parametrize("plugin", ["asyncio", "anyio"])
+@pytest.mark.slow
 def test_a_handler_through_an_async_client(serving, plugin):
     serving[f"{plugin}[0]"].assert_passed()
     line = marked_line(SUITES / "serving.py", "handler")

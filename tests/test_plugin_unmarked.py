@@ -40,6 +40,7 @@ def test_a_fixture_that_outlasts_the_test_can_leak(suite):
     assert suite["fills_a_lasting_fixture"].entry["findings"][0]["holder"] == "lasting"
 
 
+@pytest.mark.slow
 def test_our_tracing_is_not_the_tests_time(run_suite):
     suite = run_suite("unmarked", "--memleak-all", "--memleak-set=max_steps=300", "-k", "python")
     suite["leaks_in_plain_python"].assert_failed("leak")

@@ -43,6 +43,7 @@ def test_xdist_and_coverage(run_suite):
     assert any(source[number - 1].endswith("# covered") for number in covered["executed_lines"])
 
 
+@pytest.mark.slow
 def test_reruns_strict_warnings_and_no_capture(run_suite):
     suite = run_suite(
         "other_plugins",

@@ -127,7 +127,7 @@ def test_a_peak_of_activations_has_its_line_and_its_curve(suite):
 
 def test_an_out_of_memory_error_names_what_holds_the_memory(suite):
     said = "first step adds 200 MB", "far under", "have room for 16.5 GB: v100-32gb", line("wide")
-    suite["what_would_help[2000]"].assert_failed("error", *said, "`Wide` 8 GB")
+    suite["what_would_help[2000]"].assert_failed("error", *said, r"`Wide` 8(\.0\d)? GB")
 
 
 def test_only_plain_attention_keeps_its_scores(suite):

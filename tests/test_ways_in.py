@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from harness import SUITES, Watched, marked_line
+from harness import SUITES, Watched, marked_line, slow
 
-WAYS = ("call", "steps", "watch", "unmarked", "measure", "command", "command-stop")
+WAYS = ("call", "steps", "watch", "unmarked", "measure", "command", slow("command-stop"))
 # For each job: its verdict, its MB per 1,000 steps, and the kind and holder of its first finding.
 EXPECTED = {
     "Clean": ("pass", 0, None, None),

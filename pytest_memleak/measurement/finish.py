@@ -7,7 +7,7 @@ from ..result import RankResult, Result
 from ..support import text
 from ..support.unpatched import time
 from ..verdict.conclude import conclude, has_failed
-from ..verdict.merge import merge
+from ..verdict.merge import finding_lines, merge
 from ..verdict.rank_report import RankReport
 from .measurement import Measurement, Stage
 
@@ -85,7 +85,8 @@ def _report_of_an_error(measurement: Measurement, error: BaseException) -> RankR
     recording = None if measurement.stage is Stage.NEW else measurement.recording()
     if recording and recording.out_of_memory:
         report = replace(conclude(recording, measurement.settings), checks=())
-        note = f"{report.result.message}\n  {text.step_sentence(recording.step_is)}"
+        head = f"{report.result.message}\n  {text.step_sentence(recording.step_is)}"
+        note = "\n".join([head, *finding_lines(report.findings)])
     else:
         where = f"step {measurement.steps + 1:,}"
         on_rank = f" on rank {link.rank}" if link.world_size > 1 else ""

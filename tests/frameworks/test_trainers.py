@@ -1,14 +1,14 @@
 """watch() and looking ahead in the real Lightning Trainer, Hugging Face Trainer and Accelerate."""
 
 import pytest
-from harness import SUITES, marked_line
+from harness import SUITES, marked_line, slow
 
 each_trainer = pytest.mark.parametrize("trainer", ["lightning", "transformers", "accelerate"])
 
 
 @pytest.fixture(scope="module")
 def suite(run_suite):
-    return run_suite("trainers")
+    return run_suite("trainers", slow=["two"])
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def evaluations(run_suite):
 
 
 @each_trainer
-@pytest.mark.parametrize("ranks", ["one", "two"])
+@pytest.mark.parametrize("ranks", ["one", slow("two")])
 def test_clean(suite, trainer, ranks):
     case = suite[f"{trainer}[none-{ranks}]"]
     case.assert_passed()
@@ -26,7 +26,9 @@ def test_clean(suite, trainer, ranks):
 
 
 @each_trainer
-@pytest.mark.parametrize(("leak", "ranks"), [("step", "one"), ("epoch", "one"), ("step", "two")])
+@pytest.mark.parametrize(
+    ("leak", "ranks"), [("step", "one"), ("epoch", "one"), slow("step", "two")]
+)
 def test_a_leak_in_a_callback(suite, trainer, ranks, leak):
     case = suite[f"{trainer}[{leak}-{ranks}]"]
     case.assert_failed("leak", r"\.kept` holds")
