@@ -20,7 +20,9 @@ IN_FAKEGPU = (
 
 
 def main():
-    large_model()  # It comes first, since the peak is the highest of any child so far.
+    # These come first, since the peak is the highest of any child so far.
+    large_model("a100-40gb", "error")  # It runs out of memory.
+    large_model("h200", "pass")
     _, seconds = simulated("a100-80gb", "gpt2")
     ours = statistics.median(seconds)
     show("GPT-2 small, 8 x 1,024: a simulated step, ms", 1000 * ours)
@@ -32,12 +34,12 @@ def main():
         show("  a step in FakeGPU, as a multiple of that", theirs / ours)
 
 
-def large_model():
+def large_model(gpu, verdict):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    result, _ = simulated("h200", "llama-7b")
+    result, _ = simulated(gpu, "llama-7b")
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    show("Llama 7B: passes", result["verdict"] == "pass", least=1)
+    show(f"Llama 7B on {gpu}: the verdict is {verdict}", result["verdict"] == verdict, least=1)
     show(f"  CPU seconds until that verdict, after {result['steps']} steps", seconds, most=60)
     show("  the rank's resident peak, GB", after.ru_maxrss * 1024 / 1e9, most=1.5)
 

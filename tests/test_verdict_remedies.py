@@ -1,7 +1,9 @@
 """Only a remedy whose part is large enough is advised."""
 
 import pytest
+import torch
 
+from pytest_memleak.probes.model_state import ModelState
 from pytest_memleak.recording import ModelSizes
 from pytest_memleak.verdict.remedies import Peak, advice
 
@@ -61,3 +63,14 @@ def test_a_gpu_must_also_hold_the_cache_that_could_not_be_used():
     peak = Peak(15.8 * GB, TRAINED, 0, is_complete=False)
     assert "v100-16gb" in advised(peak, 12.4)[1]
     assert "v100-16gb" not in advised(peak._replace(cached=2.7 * GB), 12.4)[1]
+
+
+def test_the_state_of_an_optimizer_whose_first_step_was_cut_short():
+    model = torch.nn.Sequential(*(torch.nn.Linear(100, 100, bias=False) for _ in range(4)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    assert ModelState(model, optimizer).sizes().state_to_come == 4 * 80_000
+    model[:3](torch.ones(100)).sum().backward()
+    optimizer.step()
+    assert ModelState(model, optimizer).sizes().state_to_come == 0
+    del optimizer.state[model[2].weight]
+    assert ModelState(model, optimizer).sizes().state_to_come == 80_000

@@ -42,7 +42,8 @@ LANGUAGE_MODELS = {
         num_key_value_heads=2,
         tie_word_embeddings=True,
     ),
-    "t5-small": hf.T5Config(decoder_start_token_id=0),
+    # In transformers 4, T5 had no other attention than this.
+    "t5-small": hf.T5Config(decoder_start_token_id=0, attn_implementation="eager"),
 }
 
 

@@ -86,7 +86,6 @@ def _sizes(own: list[Any], modules: list[Any], optimizers: list[Any]) -> ModelSi
     trained = [tensor for tensor in own if tensor.requires_grad and optimizers]
     gradients = _bytes(trained, on_host)
     states = [list(vars(optimizer).get("state", {}).values()) for optimizer in optimizers]
-    stateless = (one for one, state in zip(optimizers, states, strict=True) if not state)
     has_buckets = any(_is_ddp(module) and not _has_bucket_views(module) for module in modules)
     classes = {base.__name__ for module in modules for base in type(module).__mro__}
     return ModelSizes(
@@ -94,7 +93,7 @@ def _sizes(own: list[Any], modules: list[Any], optimizers: list[Any]) -> ModelSi
         gradients=gradients,
         optimizer_state=_bytes(tensors_in(states), on_host),
         buckets=gradients if has_buckets else 0,
-        state_to_come=sum(_state_to_come(optimizer, on_host) for optimizer in stateless),
+        state_to_come=sum(_state_to_come(optimizer, on_host) for optimizer in optimizers),
         present_gradients=_bytes(_with_gradients(own, modules), on_host),
         in_float32=_bytes((tensor for tensor in own if tensor.dtype is float32), on_host),
         is_sharded=not classes.isdisjoint(_SHARDING),
@@ -122,10 +121,16 @@ def _state_to_come(optimizer: Any, on_host: bool) -> int:
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim.") or kind.__name__ not in _STATE_TENSORS:
         return 0
-    total = 0
+    state, total = vars(optimizer).get("state", {}), 0
+
+    def lacks_it(tensor: Any) -> bool:
+        # The first step may have been cut short. A parameter without a gradient gets no state.
+        is_due = not state or (tensor.is_leaf and tensor.grad is not None)
+        return bool(tensor.requires_grad and is_due and not state.get(tensor))
+
     for group in _groups(optimizer):
         count = _STATE_TENSORS[kind.__name__] + sum(bool(group.get(n)) for n in _ADD_A_TENSOR)
-        total += count * _bytes((one for one in group["params"] if one.requires_grad), on_host)
+        total += count * _bytes(filter(lacks_it, group["params"]), on_host)
     return total
 
 
