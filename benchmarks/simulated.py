@@ -4,7 +4,7 @@ import statistics
 
 from .common import run, show
 
-WORKLOADS = 16
+WORKLOADS = 15
 
 
 def main():

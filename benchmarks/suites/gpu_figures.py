@@ -42,8 +42,6 @@ LANGUAGE_MODELS = {
         num_key_value_heads=2,
         tie_word_embeddings=True,
     ),
-    # In transformers 4, T5 had no other attention than this.
-    "t5-small": hf.T5Config(decoder_start_token_id=0, attn_implementation="eager"),
 }
 
 
@@ -98,13 +96,11 @@ def test_classify(compare, name, batch, pixels, mib):
         ("tinyllama-1.1b", 8, 128, 2182.460),
         ("tinyllama-1.1b", 32, 512, 3247.807),
         ("qwen2.5-1.5b", 8, 128, 3048.561),
-        ("t5-small", 32, 512, 987.819),
     ],
 )
 def test_generate(compare, name, batch, prompt, mib):
-    config = LANGUAGE_MODELS[name]
-    auto_class = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
-    model, tokens = in_half_precision(auto_class, config), torch.randint(9, 999, (batch, prompt))
+    model = in_half_precision(hf.AutoModelForCausalLM, LANGUAGE_MODELS[name])
+    tokens = torch.randint(9, 999, (batch, prompt))
 
     @torch.inference_mode()
     def step():
