@@ -92,7 +92,7 @@ function stack(holder, { seconds, sides, phases }, side) {
 }
 
 function throughAStep(holder, { side, rank, layers }) {
-  const figure = add(holder, "figure", "main step");
+  const figure = add(holder, "figure", "main one-step");
   add(add(figure, "figcaption", ""), "b", "", `${side} memory through one step, on rank ${rank}`);
   const drawn = layers.map(([name, y]) => ({ name, y, stackgroup: "step", mode: "lines", line: { width: 0.5 } }));
   const layout = {
