@@ -4,8 +4,9 @@ import json
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from pathlib import Path
+
+import psutil
 
 from pytest_memleak.command.clock import Recorder
 from pytest_memleak.command.journal import Journal
@@ -64,7 +65,7 @@ def crowd():
 
 def week():
     """Feeds the real recorder and a real journal. The workers start anew in each epoch."""
-    tracemalloc.start()
+    before = psutil.Process().memory_info().rss
     recorder = Recorder(1)
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(folder, "rank")
@@ -77,8 +78,8 @@ def week():
             recorder.add(second, readings)
             journal.add(second, dict.fromkeys(LIVE_PARTS, size))
         files = sum(file.stat().st_size for file in Path(folder).iterdir())
-    show("a simulated week: the watcher's record, MB", tracemalloc.get_traced_memory()[0] / 1e6, 10)
-    tracemalloc.stop()
+    gained = psutil.Process().memory_info().rss - before
+    show("a simulated week: the watcher's gain of resident memory, MB", gained / 1e6, 10)
     show("  a rank's journal, MB", files / 1e6, 1)
     timeline = json.dumps(codec.encode(recorder.timeline.shown()))
     show("  the timeline in the report, MB", len(timeline) / 1e6, 1)
