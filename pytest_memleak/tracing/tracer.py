@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from ..compat import frames, torch_private, trace_hook
 from ..compat.trace_hook import TraceFunction
 from ..support import debug
+from ..support.activity import Activity
 from ..support.errors import from_a_signal_handler
 from .ownership import Place, is_user_file, user_frames, user_place
 
@@ -23,7 +24,9 @@ from .ownership import Place, is_user_file, user_frames, user_place
 Observer = Callable[[Place | None, FrameType, object], None]
 
 _tracers: set["_Tracer"] = set()  # those that have a subscriber, on any thread
-_open_blocks: list[object] = []  # of `working`, on any thread
+# While every line is traced, no sample may be taken, since a line would be charged with it.
+_tracing_all = Activity()
+working, at_work = _tracing_all.block, _tracing_all.is_under_way
 
 
 class Follower(Protocol):
@@ -76,21 +79,6 @@ def lines(observe: Observer, also: Collection[str] = (), overrides: bool = False
         subscription.close()
     if subscriber.error:
         raise subscriber.error
-
-
-@contextlib.contextmanager
-def working() -> Iterator[None]:
-    """Marks a block in which every line is traced, so that a sample would be charged to one."""
-    _open_blocks.append(None)
-    try:
-        yield
-    finally:
-        _open_blocks.pop()
-
-
-def at_work() -> bool:
-    """Returns True while any thread is in a `working` block."""
-    return bool(_open_blocks)
 
 
 def is_entering(frame: FrameType) -> bool:

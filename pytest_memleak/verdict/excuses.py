@@ -65,9 +65,10 @@ def applies(
 
 
 def rises_steadily(moves: Moves, budget: float) -> bool:
-    """Whether more moves exceed the budget than noise would make, such as a loader's prefetching.
+    """Returns True if memory rises between samples too often for that to be noise.
 
-    Noise makes half of them rise at most. This asks for two standard deviations more.
+    Noise, such as a loader's prefetching, makes at most half of the moves exceed the budget. The
+    count must be two standard deviations above that half.
     """
     count = len(moves.slopes)
     return bool(count and (moves.slopes > budget).sum() >= min(count / 2 + count**0.5, count))

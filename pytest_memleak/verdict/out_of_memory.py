@@ -38,8 +38,9 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
         growth or _neighbour(failure) or _fragmentation(failure) or _does_not_fit(failure, decision)
     )
     when = post_mortem.during(beside, failure.line) if beside else f"in step {failure.step:,}"
-    # Until then a watched job's steps are its calls of modules, whose number would mislead.
-    if phase and not beside and failure.model.state_to_come and _is_guessed(shapes):
+    # Before an optimizer has stepped, calls of modules count as steps. Their number would mislead.
+    counts_calls = shapes.recording.step_is == BY_MODULE
+    if phase and not beside and failure.model.state_to_come and counts_calls:
         when, phase = "before the optimizer's first step", None
     lines = [f"Rank {result.rank} ran out of {_memory(failure)} {when}, {cause.because}"]
     if line := failure.line:
@@ -63,10 +64,6 @@ def explain(failure: OutOfMemory, decision: Decision, report: RankReport) -> Ran
     )
     facts = _facts(failure, cause, shapes)
     return replace(report, result=result, findings=findings, out_of_memory=facts)
-
-
-def _is_guessed(shapes: Shapes) -> bool:
-    return shapes.recording.step_is == BY_MODULE
 
 
 def _facts(failure: OutOfMemory, cause: Cause, shapes: Shapes) -> MemoryFailure:

@@ -1,20 +1,6 @@
-"""Says whether a search records each allocation, which makes other work of ours far slower."""
+"""Says whether a search has turned on tracemalloc or memray, which would slow an inventory."""
 
-import contextlib
-from collections.abc import Iterator
+from ...support.activity import Activity
 
-_open_blocks: list[None] = []
-
-
-@contextlib.contextmanager
-def in_place() -> Iterator[None]:
-    """Marks a block in which tracemalloc or memray runs for us."""
-    _open_blocks.append(None)
-    try:
-        yield
-    finally:
-        _open_blocks.pop()
-
-
-def are_in_place() -> bool:
-    return bool(_open_blocks)
+_recording = Activity()
+in_place, are_in_place = _recording.block, _recording.is_under_way

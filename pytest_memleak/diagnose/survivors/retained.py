@@ -159,7 +159,10 @@ class _Follower:
 
 
 def _identities(values: dict[int, Any]) -> dict[int, int]:
-    """Tells an object from the next one at its address, which for a method is soon reused."""
+    """Returns the id of each object's class, or of a method's function.
+
+    Python soon reuses the address of a dead object. A changed id shows that another is there now.
+    """
     return {
         key: id(value.__func__ if type(value) is types.MethodType else type(value))
         for key, value in values.items()
