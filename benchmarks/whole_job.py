@@ -43,8 +43,7 @@ def watched(command, *options):
 def forecast(kind):
     script = [sys.executable, str(SUITES / "growth.py"), kind]
     limit = LIMIT_MB // 3 if kind == "fragmentation" else LIMIT_MB  # whose steps are slow
-    said = subprocess.check_output([*script, "until", str(limit)]).split()
-    reached = sum(map(int, said)) / len(said)
+    reached = int(subprocess.check_output([*script, "until", str(limit)]))
     result, _ = watched([*script, str(TRIAL_STEPS)], f"--set=host_limit_mb={limit}")
     error = result["forecast"]["steps_left"] / (reached - result["steps"]) - 1
     show(f"{kind}: error in the steps left until step {reached:,.0f}", error, 0.2, -0.2)

@@ -57,8 +57,13 @@ def run(memory, specs=(s.HEAP,), setup=None, peer_until=0, **keywords):
 
 def judge(x, y, ending=Ending.NONE, specs=(s.HEAP,), **keywords):
     """The decision on samples that were taken at the steps `x`."""
+    return judge_each(x, dict.fromkeys(specs, y), ending, **keywords)
+
+
+def judge_each(x, gains, ending, **keywords):
+    """The same, with its own gain for each signal."""
     rows = {spec: level + 0 * x for spec, level in QUIET.items()}
-    rows |= {spec: QUIET.get(spec, 0) + y for spec in specs}
+    rows |= {spec: QUIET.get(spec, 0) + y for spec, y in gains.items()}
     recording = Recording(Setup(), tuple(rows), np.array([x, *rows.values()]), int(x[-1]))
     return decide(replace(recording, ending=ending), Settings(**keywords))
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from synthetic import BUDGET, judge, run, schedule
+from synthetic import BUDGET, judge, judge_each, run, schedule
 
 from pytest_memleak import signals as s
 from pytest_memleak.measurement.table import CAPACITY, Table
@@ -10,6 +10,7 @@ from pytest_memleak.recording import Ending, Loop, Setup
 from pytest_memleak.verdict.fit import thin, window_start
 from pytest_memleak.verdict.rules import Judgement, bounded_growth
 from pytest_memleak.verdict.shape import Shape
+from pytest_memleak.verdict.summary import rank_result
 
 SEEDS = range(25)
 MAPPED_IN = (s.RESIDENT, s.ADDRESS)
@@ -126,6 +127,24 @@ def test_the_clock_confirms_nothing():
         is Judgement.OPEN
     )
     assert judge(x, 0 * x, Ending.CLOCK).judgement is Judgement.OPEN
+
+
+@pytest.mark.parametrize(("epochs", "expected"), [(3, "pass"), (5, "pass"), (16, "leak")])
+def test_free_heap_is_a_trend_only_if_it_rises_more_than_a_few_times(epochs, expected):
+    """Live bytes creep, so that a pass has a forecast. It must be by them alone."""
+    x = np.arange(0.0, 100 * epochs, 8)
+    holes = dict.fromkeys((s.RESIDENT, s.ADDRESS, s.FREE_HEAP), x // 100 * 3e7)
+    creeping = {s.HEAP: 400 * x, s.MAPPED: 0 * x}
+    result = rank_result(judge_each(x, holes | creeping, Ending.LENGTH, host_limit_mb=3000))
+    assert result.verdict == expected
+    assert (result.forecast.steps_left > 1e6) == (expected == "pass")
+
+
+def test_a_jump_is_no_rate_to_be_expected_of_further_steps():
+    x = np.arange(0.0, 75, 2)
+    assert Shape(x, 1e7 * (x > 50), 30).drift.rate > 1e5
+    assert Shape(x, 1e7 * (x > 50), 30).lasting_rate == 0
+    assert Shape(x, 1e4 * x, 30).lasting_rate == pytest.approx(1e4)
 
 
 def test_resident_memory_fails_only_after_tens_of_megabytes():

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import sys
 
@@ -50,7 +51,9 @@ def resident():
     return sum(one.memory_full_info().pss for one in (top, *top.children(recursive=True)))
 
 
-is_first = kind != "ranks" or all(os.fork() for _ in range(2))
+ranks = 4 if kind == "ranks" else 1
+in_step, is_full = multiprocessing.Barrier(ranks), multiprocessing.Event()
+is_first = all(os.fork() for _ in range(ranks - 1))
 loader = torch.utils.data.DataLoader(Samples(), None, num_workers=2 * (kind == "workers"))
 steps = itertools.count() if length == "until" else range(int(length))
 for step, batch in zip(steps, loader, strict=False):
@@ -59,8 +62,13 @@ for step, batch in zip(steps, loader, strict=False):
     output.square().mean().backward()
     optimizer.step()
     grow(step, output)
-    if length == "until" and step % 50 == 0 and resident() > int(sys.argv[3]) * 1e6:
-        print(step, flush=True)
-        break
-while is_first and kind == "ranks" and top.children():
+    if step % 10 == 0:  # Ranks keep in step, and end together, as they do under DDP.
+        in_step.wait()
+        if is_first and length == "until" and resident() > int(sys.argv[3]) * 1e6:
+            print(step, flush=True)
+            is_full.set()
+        in_step.wait()
+        if is_full.is_set():
+            break
+for _ in range((ranks - 1) * is_first):
     os.wait()

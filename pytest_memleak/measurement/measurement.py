@@ -245,7 +245,8 @@ class Measurement:
                 decision, self.leak_is_established, self._sampler
             )
         if self._further_steps:
-            self._probes.begin_diagnosis(self.steps, decision.shapes.gross_rates)
+            rates = {spec: shape.lasting_rate for spec, shape in decision.shapes.gross.items()}
+            self._probes.begin_diagnosis(self.steps, rates)
             self._enter(Stage.SAMPLING_AND_DIAGNOSING)
         else:
             self.context.on_change()

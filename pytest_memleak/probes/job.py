@@ -18,7 +18,7 @@ from . import process
 from .driver import Driver, Unavailable
 from .process import GONE, Process, Status
 
-# Counting what a process shares is slow, and may take this share of the time.
+# Counting what a process shares is slow, and may take this share of a core.
 _SHARING_TIME_SHARE = 0.001
 _FIRST_SHARING_SECONDS = 0.1  # which it may take in any case
 _LEAST_SHARED_BYTES = 4_000_000
@@ -143,8 +143,9 @@ class JobReader:
         if not process.TELLS_PRIVATE:
             return
         for pid in sorted(statuses, key=lambda pid: self._members[pid].shared_at):
-            member, status, began = self._members[pid], statuses[pid], time.monotonic()
-            allowed = _FIRST_SHARING_SECONDS + _SHARING_TIME_SHARE * (began - self._began)
+            member, status, busy = self._members[pid], statuses[pid], time.thread_time()
+            now = time.monotonic()
+            allowed = _FIRST_SHARING_SECONDS + _SHARING_TIME_SHARE * (now - self._began)
             if not member.is_a_fork and status.shared < _LEAST_SHARED_BYTES:
                 member.shared = 0
             elif self._spent_on_sharing < allowed:
@@ -152,8 +153,8 @@ class JobReader:
                     private, share_of_shared = member.process.own_pages()
                     own = share_of_shared + (private if member.is_a_fork else status.resident)
                     member.shared = max(status.resident + status.shared - own, 0)
-                member.shared_at = time.monotonic()
-                self._spent_on_sharing += member.shared_at - began
+                member.shared_at = now
+                self._spent_on_sharing += time.thread_time() - busy
 
     def _gpu_bytes(self) -> dict[int, int]:
         """Returns each process's bytes on the GPU of which it has most."""

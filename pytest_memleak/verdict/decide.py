@@ -43,8 +43,7 @@ _COARSE_STEPS = 1024
 _DRIVER_GRAIN = 1.1 * 2 * 2**20
 # If the step keeps this many bytes, its small blocks could stop malloc from reusing free space.
 _PINNING_RATE = 4
-# A run is made longer for this many bytes a step. A healthy one may gain fewer as it warms up.
-_WORTH_FOLLOWING = 150
+_SMALLEST_BLOCK = 32  # of malloc's, in bytes
 _EXACT_SHARE = 0.25  # A rate is exact if its margin is under this share of it.
 # A sawtooth that is lower than this would not matter even if the epoch were 1,000 times as long.
 _LEAST_TOOTH_BYTES = 1_000_000
@@ -120,6 +119,17 @@ class Shapes(dict[SignalSpec, Shape]):
             return True
         # The address space grows, and not outside the allocators, so it grows inside them.
         return self[s.ADDRESS].growth > 0 and not reaches_new_high(self[s.MAPPED], 0)
+
+    @property
+    def heap_finds_its_size(self) -> bool:
+        """Whether resident memory has only jumped a few times, inside malloc's heap.
+
+        It does so when a large value is replaced, since the new one is made while the old one
+        lives. Later values reuse that space. Live bytes show whether anything was kept.
+        """
+        if self.recording.setup.misses_live_bytes:
+            return False
+        return self.fragmented and self[s.RESIDENT].rises_in_a_few_jumps
 
     def has_exemption(self, spec: SignalSpec) -> bool:
         """Whether some growth was subtracted from this signal."""
@@ -198,7 +208,7 @@ def may_start_to_fragment(shapes: Shapes) -> bool:
     if s.FREE_HEAP not in shapes or shapes.budget(s.LIVE) == math.inf:
         return False
     heap = shapes[s.HEAP].drift
-    return heap.low >= _WORTH_FOLLOWING and heap.margin < _EXACT_SHARE * heap.rate
+    return heap.low >= _SMALLEST_BLOCK and heap.margin < _EXACT_SHARE * heap.rate
 
 
 def late_growth(shapes: Shapes) -> Decision | None:
@@ -389,7 +399,9 @@ def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Judgement:
 
 
 def _resident_growth_must_end(shapes: Shapes, budget: float, ending: Ending) -> bool:
-    """Whether growing resident memory is only old memory being touched, which has to end."""
+    """Whether growing resident memory is of a kind that has to end."""
+    if ending is Ending.LENGTH and shapes.heap_finds_its_size:
+        return True
     return _touches_existing_pages(shapes, ending) or _heap_grows_without_live_bytes(
         shapes, budget, ending
     )

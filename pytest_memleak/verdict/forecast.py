@@ -38,8 +38,8 @@ def gains_resident_memory(decision: Decision) -> bool:
     _, signal, shapes = decision
     if decision.judgement is Judgement.TOO_FEW:
         return False
-    is_filling = shapes[s.RESIDENT].steady and shapes[s.RESIDENT].growth >= _CLEAR_GROWTH_BYTES
-    return (decision.leaks and signal.is_host_memory) or is_filling or grows(shapes, s.LIVE)
+    leaks = decision.leaks and signal.is_host_memory
+    return leaks or _has_a_resident_trend(shapes) or grows(shapes, s.LIVE)
 
 
 def resident_rate(shapes: Shapes) -> float:
@@ -48,7 +48,7 @@ def resident_rate(shapes: Shapes) -> float:
     others = (s.CHILDREN, s.SHARED, s.RAM_FILES)
     own_live = rate(s.LIVE) - sum(map(rate, others))
     own = rate(s.RESIDENT)
-    if own * shapes[s.RESIDENT].span < _CLEAR_GROWTH_BYTES or not shapes[s.RESIDENT].steady:
+    if own * shapes[s.RESIDENT].span < _CLEAR_GROWTH_BYTES or not _has_a_resident_trend(shapes):
         own = own_live
     elif own < own_live:  # A leak fills malloc's free heap first, and then takes new pages.
         own = min(own - min(rate(s.FREE_HEAP), 0), own_live)
@@ -132,6 +132,12 @@ def _what_it_counts(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
     if totals.unseen_ranks:
         others = text.plural(totals.unseen_ranks, "other rank")
         yield f"That assumes the same rate for the {others} on this machine."
+
+
+def _has_a_resident_trend(shapes: Shapes) -> bool:
+    resident = shapes[s.RESIDENT]
+    is_clear = resident.steady and resident.growth >= _CLEAR_GROWTH_BYTES
+    return is_clear and not shapes.heap_finds_its_size
 
 
 def _is_allowed(shapes: Shapes, spec: SignalSpec = s.LIVE) -> bool:

@@ -33,6 +33,9 @@ _OVERDUE = 1.25
 # With fewer samples than this, the usual pace is too uncertain to tell jumps from it.
 _SAMPLES_FOR_JUMPS = 2 * BINS
 
+# A rise is no trend if this many moves make up this share of it.
+_FEW_JUMPS, _NEARLY_ALL = 3, 0.75
+
 # A tooth climbs between this share of its samples, at its pace within this factor. Noise rises
 # between half of its samples at most, and never at one pace.
 _CLIMBING_SHARE = 0.55
@@ -130,6 +133,17 @@ class Shape:
     def steady(self) -> bool:
         """Whether it rises more evenly than a jump or two can."""
         return self.drift.margin < self.drift.rate / 2
+
+    @property
+    def lasting_rate(self) -> float:
+        """The rate that can be expected of further steps. A jump inflates an unsteady drift."""
+        return self.drift.rate if self.steady else max(self.drift.low, 0)
+
+    @property
+    def rises_in_a_few_jumps(self) -> bool:
+        """Whether nearly all that the window has gained came in a few of its many moves."""
+        gains = np.sort(np.diff(self.floor)[self.x[1:] > self.start])
+        return len(gains) >= BINS and bool(gains[-_FEW_JUMPS:].sum() >= _NEARLY_ALL * gains.sum())
 
     @property
     def floor(self) -> Array:
