@@ -111,6 +111,7 @@ def test_each_phase_has_its_figures(result):
     assert len(validation["spans"]) == 5
     assert result["host_mb_per_1k"] == pytest.approx(20.5 / 0.150, rel=0.1)
     assert places(result) == [("kept", marked_line(SCRIPT, "validation_keeps_its_outputs"))]
+    assert re.search(r"\+8\d.* MB in 750 steps and \+2\d.* MB after them", result["message"])
     assert max(result["timeline"][0]["resident_mb"]) > 200
 
 
@@ -154,6 +155,14 @@ def test_a_rate_is_that_of_the_loop_that_keeps_the_memory(run, name, options, ra
     assert done.entry["host_mb_per_1k"] == pytest.approx(rate, rel=0.15)
     assert done.entry["findings"][0]["line"] == marked_line(SCRIPT, name)
     assert ("Then it ended the job" in done.stderr) == bool(options)
+
+
+@pytest.mark.slow
+def test_the_figures_of_a_stopped_job_are_those_of_its_end(run):
+    entry = run("validations_keep_theirs_for_ever", "--stop", "--set=max_steps=3000").entry
+    training, validation = entry["phases"]
+    assert f"holds {validation['steps']:,} items" in entry["findings"][0]["holds"]
+    assert entry["peak_host_mb"] == pytest.approx(training["peak_host_mb"], abs=25)
 
 
 def test_a_driver_that_takes_no_steps_is_judged(run):

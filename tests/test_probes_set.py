@@ -109,6 +109,16 @@ def test_a_jump_of_the_job_during_a_diagnosis_stays_in_the_samples():
     assert overhead.subtracted(11, {s.HEAP: 105e6})[s.HEAP] == pytest.approx(100e6, rel=0.01)
 
 
+def test_heap_that_our_work_has_freed_counts_for_the_job_that_fills_it():
+    overhead = DiagnosisOverhead()
+    overhead.add_work(Footprint(0, 0), Footprint(1e6, 50e6))
+    assert overhead.resident == 50e6
+    overhead.subtracted(10, {s.FREE_HEAP: 60e6})
+    assert overhead.resident == 50e6
+    overhead.subtracted(20, {s.FREE_HEAP: 4e6})
+    assert overhead.resident == 5e6
+
+
 WITHOUT_TORCH = """
 import sys
 from pytest_memleak import signals as s

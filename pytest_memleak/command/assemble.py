@@ -69,7 +69,9 @@ def assemble(
     if not outcome.fault:
         attempts = [state for state in every_state if state.launch]
         growing = whole_job.growing_processes(timeline, [*states, *attempts], settings)
-    states = whole_job.with_the_machine(states, timeline, settings, [*growing.values()])
+    states = whole_job.with_the_machine(
+        states, timeline, settings, [*growing.values()], outcome.stopped
+    )
     result = replace(base, timeline=timeline.shown())
     if states:
         result = _of_the_ranks(result, states, settings, outcome, earlier, notes, trouble)

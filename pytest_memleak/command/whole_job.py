@@ -46,7 +46,11 @@ def growing_processes(
 
 
 def with_the_machine(
-    ranks: Sequence[RankState], timeline: Timeline, settings: Settings, growing: Sequence[Growth]
+    ranks: Sequence[RankState],
+    timeline: Timeline,
+    settings: Settings,
+    growing: Sequence[Growth],
+    stopped: bool,
 ) -> list[RankState]:
     """Tells each rank what the job's other processes have and gain, and completes its peak."""
     times = [stepping_time(state) for state in ranks]
@@ -64,7 +68,8 @@ def with_the_machine(
         recording = replace(
             recording, totals=totals, setup=replace(recording.setup, began=timeline.began)
         )
-        completed.append(_with_the_levels(replace(state, recording=recording), own, timeline))
+        current = replace(state, recording=recording)
+        completed.append(_with_the_levels(current, own, timeline, state.exited or stopped))
     return completed
 
 
@@ -142,7 +147,9 @@ def _rate_per_second(state: RankState, settings: Settings) -> float:
     return forecast.resident_rate(decision.shapes) / pace
 
 
-def _with_the_levels(state: RankState, time: Trial, timeline: Timeline) -> RankState:
+def _with_the_levels(
+    state: RankState, time: Trial, timeline: Timeline, ended_in_order: bool
+) -> RankState:
     recording, totals = state.recording, state.recording.totals
     _, levels = timeline.total.during((time.start + time.end) / 2, time.end + _A_READING_SECONDS)
     if len(levels):
@@ -154,8 +161,8 @@ def _with_the_levels(state: RankState, time: Trial, timeline: Timeline) -> RankS
     totals = replace(totals, job_peak=timeline.total.peak + timeline.libraries)
     track = timeline.track_of(state.pid)
     # Only the rank itself can leave what a diagnosis has taken out of its peak.
-    if track and (not recording.was_diagnosed or (track.has_ended and not state.exited)):
-        own = max(totals.peak_resident or 0, 0 if state.exited else track.peak)
+    if track and (not recording.was_diagnosed or (track.has_ended and not ended_in_order)):
+        own = max(totals.peak_resident or 0, 0 if ended_in_order else track.peak)
         totals = replace(
             totals, peak_resident=own, family_peak=track.family_peak + totals.libraries
         )

@@ -161,6 +161,7 @@ class Explainer:
             explanation = replace(self._explanation, is_current=True)
         if explanation != Explanation() or self._explanation.is_current:
             self._explanation = explanation
+        self.recount()
 
     def recount(self) -> None:
         """Counts the holders' items anew, since a loop goes on after its diagnosis."""

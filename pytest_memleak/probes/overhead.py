@@ -1,5 +1,6 @@
 """Keeps the memory of our own searches out of the samples and the peak of a job."""
 
+import math
 from typing import NamedTuple
 
 from .. import signals as s
@@ -83,6 +84,7 @@ class DiagnosisOverhead:
         self._trend: _Trend | None = None
         self._taken = Footprint()  # by the diagnosis that is at work, or was last
         self._leftovers: s.Sample = {}
+        self._free_heap = math.inf  # in the last sample, if that came after our last work
 
     @property
     def at_work(self) -> bool:
@@ -90,8 +92,9 @@ class DiagnosisOverhead:
 
     @property
     def resident(self) -> float:
-        """The resident bytes that are ours."""
-        return self._leftovers.get(s.RESIDENT, 0) + (self._taken.resident if self.at_work else 0)
+        """The resident bytes that are ours. Heap that we freed is the job's once it is reused."""
+        left = min(self._leftovers.get(s.RESIDENT, 0), max(self.live, 0) + self._free_heap)
+        return left + (self._taken.resident if self.at_work else 0)
 
     @property
     def live(self) -> float:
@@ -105,6 +108,7 @@ class DiagnosisOverhead:
     def add_work(self, before: Footprint, after: Footprint) -> None:
         """Notes what a stretch of our work between two steps has taken, or given back."""
         live, resident = after.live - before.live, after.resident - before.resident
+        self._free_heap = math.inf
         if self.at_work:
             taken = self._taken
             self._taken = Footprint(max(taken.live + live, 0), max(taken.resident + resident, 0))
@@ -122,6 +126,7 @@ class DiagnosisOverhead:
 
     def subtracted(self, step: int, sample: s.Sample) -> s.Sample:
         """Subtracts the overhead from `sample` itself, and returns it."""
+        self._free_heap = sample.get(s.FREE_HEAP, math.inf)
         for spec, excess in self._excess(self._trend, step, sample).items():
             if spec in sample:
                 sample[spec] -= excess

@@ -54,6 +54,10 @@ def five_validations_keep_theirs():
     validation_keeps_its_outputs(5)
 
 
+def validations_keep_theirs_for_ever():
+    validation_keeps_its_outputs(10_000)
+
+
 def results_are_kept_after_the_loop():
     model, optimizer = parts()
     history = []
