@@ -141,5 +141,10 @@ class PhaseLog:
     def last_phase(self) -> PhaseRecord | None:
         return None if self.current is None else self.phases[self.current]
 
+    def gain_after(self, step: int, side: str) -> int:
+        """Returns what the phases beside the training have kept since a step of the measurement."""
+        runs = (run for phase in self.phases if phase.kind != TRAIN for run in phase.recent)
+        return sum(run.gain(side) for run in runs if run.first_step >= step)
+
     def changes_on(self, side: str) -> list[Change]:
         return [change for change in self.changes if change.side == side]

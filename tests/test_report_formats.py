@@ -17,9 +17,16 @@ def test_the_table_fits_and_puts_the_worst_first(encoding):
     tests = result("ok"), result("tests/" * 20 + "é.py::test_é" * 9, 123456.0), hostile()
     lines = table.render(report(*tests), report(result("gone" * 40)), 80, encoding)
     assert max(map(len, lines)) < 80
-    assert [line.split()[-8] for line in lines[1:4]] == ["123,456", "20", "0"]
+    figures = [line for line in lines if line.endswith(("#", "█", "_", "▁"))]
+    assert [line.split()[-8] for line in figures] == ["123,456", "20", "0"]
     assert "\n".join(lines).encode(encoding).count(b"\n") == len(lines) - 1
-    assert lines[1].endswith("#" if encoding == "ascii" else "█")
+    assert figures[0].endswith("#" if encoding == "ascii" else "█")
+
+
+def test_a_name_that_does_not_fit_its_column_is_shown_whole():
+    name = "tests/test_memory.py::test_training_of_the_largest_model[bfloat16]"
+    lines = table.render(report(result(name)), None, 80, "ascii")
+    assert (lines[1], lines[2].split()[0]) == (name, "pass")
 
 
 def test_markdown():
@@ -36,6 +43,8 @@ def test_every_report_says_what_a_step_was():
     lines = table.render(tests, None, 80, "ascii")
     assert not any("A step is" in line for line in lines)  # They differ, so each failure says it.
     assert table.render(report(result(step_is="a x")), None, 80, "ascii")[-1] == "A step is a x."
+    failure = report(result(rate=20.0, step_is="a x"))
+    assert "A step is a x." not in table.render(failure, None, 80, "ascii")
     assert markdown.render(tests, None).count("| `a x` |") == 2
     assert "A step is a y." in html.render(tests, None)
 

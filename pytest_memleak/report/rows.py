@@ -85,7 +85,8 @@ def legend(found: Sequence[Row]) -> str:
         if kind in kinds
     ]
     units = "Rates are in MB per 1,000 steps, and peaks in MB."
-    if any(phase.cuda_mb_per_1k is not None for row in found for phase in row.test.phases):
+    shown = (row.test.phases for row in found if len(phase_rows(row.test)) > 1)
+    if any(phase.cuda_mb_per_1k is not None for phases in shown for phase in phases):
         units += " A phase's figures are host/CUDA."
     return f"{units} The peak {'; '.join(named)}." if named else units
 

@@ -21,9 +21,9 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
         (row.test.nodeid, row.verdict, *row.figures(bool(earlier)), row.trend) for row in found
     )
     header, *body = layout.aligned([("test", "verdict", *titles, "trend"), *cells])
-    lines = [header] if found else []
-    for row, line in zip(found, body, strict=True):
-        lines.append(line)
+    lines = header if found else []
+    for row, its_lines in zip(found, body, strict=True):
+        lines += its_lines
         for remark in _remarks(row):
             lines += layout.wrapped(remark, "  ")
         if len(phases := phase_rows(row.test)) > 1:
@@ -32,7 +32,8 @@ def render(report: Report, earlier: Report | None, width: int, encoding: str | N
             lines.append(f"  The report has {len(phases) - _MAX_LISTED_PHASES:,} more phases.")
     lines += layout.wrapped(f"{report.tally()}. {legend(found)}" if found else f"{report.tally()}.")
     steps = {row.test.step_is for row in found} - {""}
-    if len(steps) == 1:  # Otherwise each failure says what its step is, and so does the report.
+    # Each failure says what its step is, and so does the report.
+    if len(steps) == 1 and any(row.test.passed for row in found):
         lines += layout.wrapped(text.step_sentence(*steps))
     for label, names in changes(report, earlier).items():
         lines += layout.listed(label, names)
@@ -58,18 +59,21 @@ class _Layout:
     def __init__(self, width: int, encoding: str | None) -> None:
         self._width, self._encoding = width, encoding
 
-    def aligned(self, table: Sequence[Sequence[str]]) -> list[str]:
-        """Returns a line for each row. The first column gets the room that the others leave."""
+    def aligned(self, table: Sequence[Sequence[str]]) -> list[list[str]]:
+        """Returns the lines of each row. A name that does not fit gets a line of its own."""
         table = [[*map(self._printable, row)] for row in table]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         gaps = len(widths) - 1
         gap = "  " if sum(widths) + 2 * gaps <= self._width else " "
         widths[0] = min(widths[0], self._width - sum(widths[1:]) - gaps * len(gap))
-        lines = []
-        for name, verdict, *figures, trend in table:
-            left = _shortened(name, widths[0]).ljust(widths[0]), verdict.ljust(widths[1])
-            lines.append(gap.join([*left, *map(str.rjust, figures, widths[2:]), trend]).rstrip())
-        return lines
+        rows = []
+        for nodeid, verdict, *figures, trend in table:
+            name = nodeid if len(nodeid) <= widths[0] else _without_its_path(nodeid)
+            above = [] if len(name) <= widths[0] else [_shortened(nodeid, self._width)]
+            left = ("" if above else name).ljust(widths[0]), verdict.ljust(widths[1])
+            line = gap.join([*left, *map(str.rjust, figures, widths[2:]), trend])
+            rows.append([*above, line.rstrip()])
+        return rows
 
     def indented(self, table: Sequence[Sequence[str]]) -> list[str]:
         """Returns a table for under a row. Its second column gets the room that is left."""
@@ -97,11 +101,15 @@ class _Layout:
         return text.encodable(text.printable(words), self._encoding)
 
 
+def _without_its_path(nodeid: str) -> str:
+    return nodeid.partition("::")[2] or nodeid
+
+
 def _shortened(nodeid: str, width: int) -> str:
     """Drops the path first, and then the middle of the test's own name."""
     if len(nodeid) <= width:
         return nodeid
-    name = nodeid.partition("::")[2] or nodeid
+    name = _without_its_path(nodeid)
     if len(name) <= width:
         return name
     head = (width - 2) // 2

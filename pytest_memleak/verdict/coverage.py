@@ -74,7 +74,7 @@ def advice(shapes: Shapes) -> Iterator[str]:
     """Yields the message of the check `event-not-covered`, if an event was missed."""
     if not shapes.recording.out_of_memory and (events := missed(shapes)):
         yield text.printable(
-            f"The run took {shapes.recording.steps:,} steps, so it would miss a leak at "
+            f"The run took {shapes.recording.steps:,} steps, too few to rule out a leak at "
             f"{_listed(events, with_source=True)}. {_how_to_cover(events, shapes)}, "
             "or make it come sooner."
         )

@@ -119,11 +119,15 @@ def sentences(result: RankResult, shapes: Shapes, spec: SignalSpec) -> Iterator[
 def _what_it_counts(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
     totals, live, resident = shapes.recording.totals, shapes.rate(s.LIVE), resident_rate(shapes)
     if spec == s.LIVE and resident > _FAR_FASTER * live > 0:
-        why = "the kept blocks pin free heap between them" if shapes.fragmented else ""
         yield (
             f"That is by resident memory, which grows {text.rate(resident)}, "
-            f"{resident / live:.0f} times as fast{why and f'. This is fragmentation: {why}'}."
+            f"{resident / live:.0f} times as fast."
         )
+        if shapes.fragmented:
+            yield (
+                "This is fragmentation: the kept blocks pin free heap between them. Its pace is "
+                "uneven, so the limit may come several times sooner or later."
+            )
     if totals.others_rate:
         yield (
             f"That counts the {text.rate(totals.others_rate)} of the job's other processes on this "
