@@ -286,10 +286,11 @@ class Investigation:
         halfway = (now + last_step) / 2
         limits = [claim.full_at or 0 for claim in claims]
         limits += [step for step in self._full_in_a_copy if now < _MARGIN * step <= halfway]
-        period = recording.extension.period
+        period, settles = recording.extension.period, _fragments_since(decision) is not None
         if limits and not decision.leaks:
             start = max(int(_MARGIN * max(limits)), now)
-        elif diagnosis and not diagnosis.causes and (diagnosis.clues.paused or _settles(decision)):
+        elif diagnosis and not diagnosis.causes and (diagnosis.clues.paused or settles):
+            # Fragmentation behind a full buffer soon ends.
             # A mere pause would pass in a much shorter run than the first. A run covers three
             # periods, so this period makes the second run three quarters as long.
             period, start = max(period, recording.steps // 4), now
@@ -323,6 +324,10 @@ def _leak(decision: Decision) -> Leak:
     rates = {
         spec: one.drift.rate for spec, one in shapes.items() if spec not in s.HANDLES or one.steady
     }
+    if (full_at := _fragments_since(decision)) is not None:
+        # The buffer's new items only replace old ones now, so they are not what is looked for.
+        live = (spec for spec in (s.LIVE, *s.LIVE_PARTS) if spec in shapes)
+        rates |= {spec: shapes[spec].drift_since(full_at + 1).rate for spec in live}
     return Leak(
         signal,
         rate,
@@ -353,8 +358,10 @@ def _steps_with_room(leak: Leak, decision: Decision, probes: ProbeSet) -> float:
     return min(steps)
 
 
-def _settles(decision: Decision) -> bool:
-    """Returns True for fragmentation behind a buffer that has filled, which soon ends."""
+def _fragments_since(decision: Decision) -> int | None:
+    """Returns the step at which a buffer filled, if the heap fragments behind it."""
     shapes = decision.shapes
-    fragments = decision.leaks and decision.signal == s.RESIDENT and shapes.fragmented
-    return fragments and bounded_growth(shapes[s.LIVE], shapes.budget(s.LIVE)) is not None
+    if not (decision.leaks and decision.signal == s.RESIDENT and shapes.fragmented):
+        return None
+    bounded = bounded_growth(shapes[s.LIVE], shapes.budget(s.LIVE))
+    return bounded[1] if bounded else None
