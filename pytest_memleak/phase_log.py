@@ -60,6 +60,7 @@ class Change:
     garbage: float = 0.0  # the part of the gain that the collector will free
     replaced: float = 0.0  # the part that is in variables which were given larger values
     holders: tuple[HolderGain, ...] = ()
+    garbage_in_all: float = 0.0  # at the second inventory, if it was weighed then
 
     @property
     def kept(self) -> float:

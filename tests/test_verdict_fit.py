@@ -144,7 +144,8 @@ def test_a_jump_is_no_rate_to_be_expected_of_further_steps():
     x = np.arange(0.0, 75, 2)
     assert Shape(x, 1e7 * (x > 50), 30).drift.rate > 1e5
     assert Shape(x, 1e7 * (x > 50), 30).lasting_rate == 0
-    assert Shape(x, 1e4 * x, 30).lasting_rate == pytest.approx(1e4)
+    for jump in (-1e7, 0, 1e7):
+        assert Shape(x, 1e4 * x + jump * (x > 50), 30).lasting_rate == pytest.approx(1e4)
 
 
 def test_resident_memory_fails_only_after_tens_of_megabytes():

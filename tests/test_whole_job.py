@@ -53,9 +53,15 @@ def test_a_healthy_job_passes(start, job, options, said):
     assert done.entry["host_mb_per_1k"] < 5
 
 
-@pytest.mark.parametrize("job", [slow("large_garbage_gets_old"), "a_variable_grows_at_each_step"])
-def test_what_only_resembles_a_healthy_job_fails(start, job):
-    start(job, "--set=max_bounded_mb=300").wait().assert_ended(1, "leak")
+def test_a_variable_that_grows_at_each_step_is_no_resizing(start):
+    start("a_variable_grows_at_each_step").wait().assert_ended(1, "leak")
+
+
+@pytest.mark.slow
+def test_garbage_that_will_outgrow_the_bound_fails_and_is_named(start):
+    done = start("large_garbage_gets_old", "--set=max_bounded_mb=300").wait()
+    done.assert_ended(1, "leak", "MB was garbage in reference cycles")
+    assert "recent" not in [finding["holder"] for finding in done.entry["findings"]]  # It is full.
 
 
 def test_gains_further_apart_than_a_diagnosis_lasts_have_their_line(start):

@@ -151,7 +151,11 @@ class Auditor:
         self.buffers = comparison.filling_buffers() or self.buffers
         unexplained = gain - replaced - sum(holder.bytes for holder in holders)
         garbage = self._gain_of_garbage(earlier, audit, unexplained, device)
-        return Change(audit.side, (earlier.step, audit.step), gain, garbage, replaced, holders)
+        in_all = (
+            audit.garbage.bytes if audit.garbage and audit.garbage is not earlier.garbage else 0
+        )
+        steps = earlier.step, audit.step
+        return Change(audit.side, steps, gain, garbage, replaced, holders, in_all)
 
     def _gain_of_garbage(
         self, earlier: Audit, audit: Audit, unexplained: float, device: str

@@ -53,6 +53,8 @@ def _of_the_trend(decision: Decision, baseline: RankResult | None) -> RankReport
         findings = phase_report.findings(shapes, decision.signal, current)
         is_missing = shapes.settings.diagnose_seconds > 0 and not explanation.is_current
         remarks = explanation.remarks or ((_NO_DIAGNOSIS,) if is_missing else ())
+        if not findings:
+            remarks = phase_report.remarks_on_garbage(shapes, decision.signal) or remarks
         # What a diagnosis could not find is beside the point once an inventory has found it.
         return replace(report, findings=findings, remarks=remarks if findings == current else ())
     if decision.judgement is Judgement.UNDER:

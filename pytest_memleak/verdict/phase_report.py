@@ -13,6 +13,7 @@ from ..support import text
 from . import excuses, forecast, phase_rules
 from .decide import Shapes
 from .phase_rules import CLEAR_GAIN_BYTES, PhaseLeak
+from .shape import Shape
 
 # A holder from an inventory is named if it has this share of the last gain, and of all the growth.
 _NAMED_SHARE = 0.25
@@ -72,6 +73,21 @@ def findings(shapes: Shapes, spec: SignalSpec, diagnosed: Sequence[Finding]) -> 
     return (*kept, *(() if is_complete else by_holder.values()))
 
 
+def remarks_on_garbage(shapes: Shapes, spec: SignalSpec) -> tuple[str, ...]:
+    """Says so if the last inventory found that garbage makes up much of a leak."""
+    changes = shapes.recording.phases.changes_on("host" if spec.device is None else "cuda")
+    if not changes or spec in s.HANDLES:
+        return ()
+    last, live = changes[-1], shapes[s.LIVE.on(spec.device)]
+    if last.garbage_in_all < _NAMED_SHARE * _grown_until(live, last.steps[1]):
+        return ()
+    return (
+        f"At step {last.steps[1]:,}, {text.size(last.garbage_in_all)} was garbage in reference "
+        "cycles that the collector had not come to. Break the cycles, or call `gc.collect()` every "
+        "so many steps.",
+    )
+
+
 def notes_on_a_pass(shapes: Shapes) -> Iterator[str]:
     yield from excuses.notes(shapes.recording.phases)
     for phase, side in phase_rules.beside_the_training(shapes):
@@ -127,16 +143,21 @@ def _from_inventories(shapes: Shapes, spec: SignalSpec) -> Iterator[Finding]:
     changes = [change for change in recording.phases.changes_on(side) if change.holders]
     if not changes or spec in s.HANDLES:
         return
-    change, live = changes[-1], shapes[s.LIVE.on(spec.device)]
-    until = live.x <= max(change.steps[1], live.x[min(1, len(live.x) - 1)])
-    grown = max(live.y[until][-1] - live.y[until][1:].min(initial=live.y[until][-1]), 1)
+    change = changes[-1]
+    grown = _grown_until(shapes[s.LIVE.on(spec.device)], change.steps[1])
+    exempted = {exemption.holder for exemption in recording.exemptions}
     for holder in _latest_counts(recording, change.holders):
         share = min(holder.bytes / max(change.gain, holder.bytes), holder.total / grown)
-        if share >= _NAMED_SHARE and not holder.is_allowed:
+        if share >= _NAMED_SHARE and not (holder.is_allowed or holder.finding.holder in exempted):
             holds = holder.finding.holds
             if change.steps[1] < _RECENT_SHARE * recording.steps:
                 holds += f", as of step {change.steps[1]:,}"
             yield replace(holder.finding, holds=holds, share=round(share, 2))
+
+
+def _grown_until(live: Shape, step: int) -> float:
+    y = live.y[live.x <= max(step, live.x[min(1, len(live.x) - 1)])]
+    return float(max(y[-1] - y[1:].min(initial=y[-1]), 1))
 
 
 def _with_the_line_of(traced: Finding, finding: Finding) -> Finding:

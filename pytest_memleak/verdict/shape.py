@@ -136,8 +136,11 @@ class Shape:
 
     @property
     def lasting_rate(self) -> float:
-        """The rate that can be expected of further steps. A jump inflates an unsteady drift."""
-        return self.drift.rate if self.steady else max(self.drift.low, 0)
+        """The rate that can be expected of further steps. A jump distorts an unsteady drift."""
+        if self.steady:
+            return self.drift.rate
+        inside = self.x >= self.start
+        return max(self.drift.low, Moves.of(self.x[inside], self.y[inside]).pace, 0)
 
     @property
     def rises_in_a_few_jumps(self) -> bool:

@@ -58,7 +58,8 @@ def garbage_gets_old(steps=3000, kilobytes=20, parts=20):
 
 
 def large_garbage_gets_old():
-    garbage_gets_old(2500, 100, 10)
+    """It makes so few objects that the first full collection would come after gigabytes."""
+    garbage_gets_old(2500, 100, 1)
 
 
 def a_variable_grows_at_each_step():
