@@ -1,10 +1,13 @@
 """Transformers, Lightning and Inductor run on a simulated GPU."""
 
+import importlib.util
+
 import pytest
 from harness import needs_a_cuda_build
 
 pytest.importorskip("transformers")
-pytest.importorskip("lightning")
+if not importlib.util.find_spec("lightning"):  # Its import changes every test's environment.
+    pytest.skip("needs Lightning", allow_module_level=True)
 pytestmark = [pytest.mark.cuda, needs_a_cuda_build]
 SLOW = (
     "generate[sampled]",

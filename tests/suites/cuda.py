@@ -22,7 +22,9 @@ share = int(torch.cuda.mem_get_info()[0] * float(sys.argv[1]))
 kept = [torch.empty(share, dtype=torch.uint8, device=0)]
 print(flush=True)
 while True:
-    kept[100:] = []
+    if len(kept) > 100:  # It starts over, so that the device's memory never stands still.
+        del kept[1:]
+        torch.cuda.empty_cache()
     kept.append(torch.empty(2**21, dtype=torch.uint8, device=0))
     time.sleep(0.02)
 """
