@@ -245,7 +245,9 @@ class Measurement:
                 decision, self.leak_is_established, self._sampler
             )
         if self._further_steps:
-            rates = {spec: shape.lasting_rate for spec, shape in decision.shapes.gross.items()}
+            rates = decision.shapes.gross_rates
+            if decision.leaks and not decision.signal.exact:  # Live bytes may only have jumped.
+                rates = {spec: one.lasting_rate for spec, one in decision.shapes.gross.items()}
             self._probes.begin_diagnosis(self.steps, rates)
             self._enter(Stage.SAMPLING_AND_DIAGNOSING)
         else:

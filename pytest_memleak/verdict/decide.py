@@ -43,7 +43,8 @@ _COARSE_STEPS = 1024
 _DRIVER_GRAIN = 1.1 * 2 * 2**20
 # If the step keeps this many bytes, its small blocks could stop malloc from reusing free space.
 _PINNING_RATE = 4
-_SMALLEST_BLOCK = 32  # of malloc's, in bytes
+# A run is made longer for this many bytes a step. Healthy steps can gain fewer just as evenly.
+_WORTH_FOLLOWING = 150
 _EXACT_SHARE = 0.25  # A rate is exact if its margin is under this share of it.
 # A sawtooth that is lower than this would not matter even if the epoch were 1,000 times as long.
 _LEAST_TOOTH_BYTES = 1_000_000
@@ -208,7 +209,7 @@ def may_start_to_fragment(shapes: Shapes) -> bool:
     if s.FREE_HEAP not in shapes or shapes.budget(s.LIVE) == math.inf:
         return False
     heap = shapes[s.HEAP].drift
-    return heap.low >= _SMALLEST_BLOCK and heap.margin < _EXACT_SHARE * heap.rate
+    return heap.low >= _WORTH_FOLLOWING and heap.margin < _EXACT_SHARE * heap.rate
 
 
 def late_growth(shapes: Shapes) -> Decision | None:
