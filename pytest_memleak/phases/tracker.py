@@ -81,7 +81,8 @@ class PhaseTracker:
     @property
     def awaits_another_gain(self) -> bool:
         """Whether something has gained once, so that the job is worth watching for longer."""
-        return any(phase.audits.has_gained_once for phase in self._phases.values())
+        begun = (phase for phase in self._phases.values() if phase.record.recent)
+        return any(phase.audits.has_gained_once for phase in begun)
 
     def step(self, frame: FrameType, optimizer: object = None) -> None:
         """Notes a step of the training. `optimizer` is a value that tells one from the next."""
@@ -217,15 +218,16 @@ class PhaseTracker:
     def _switch_to(self, phase: _Phase) -> None:
         self.auditor.stop_tracing()
         record, before, steps = phase.record, self._current, self._measured_steps()
-        record.first_step = record.first_step if record.recent else steps
-        record.runs += 1
-        self._current, phase.entered_at = phase, time.monotonic()
-        self._note_the_current()
-        levels = self._read_levels()
+        began, levels = time.monotonic(), self._read_levels()
         if before:
             self._leave(before, levels, is_the_end=False)
         debug.log(f"step {steps}: the {record.kind} at {record.line} begins, with {levels}")
+        record.first_step = record.first_step if record.recent else steps
+        record.runs += 1
         _begin_a_run(record, Run(steps, steps, levels, levels, levels))
+        # A signal handler of the job may raise at any line, so the phase gets its run first.
+        self._current, phase.entered_at = phase, began
+        self._note_the_current()
         phase.halfway_at, phase.next_halfway, self._read_at_step = 1, levels, 1
         if phase.first:
             phase.audits.at_the_entry(self.auditor, levels, steps, self.log.trainings)
