@@ -24,6 +24,10 @@ class SignalSpec(NamedTuple):
         return self.kind if self.device is None else f"cuda:{self.device} {self.kind}"
 
     @property
+    def side(self) -> str:
+        return "host" if self.device is None else "cuda"
+
+    @property
     def is_host_memory(self) -> bool:
         return self.device is None and self.unit == "bytes"
 

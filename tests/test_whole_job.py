@@ -54,7 +54,9 @@ def test_a_healthy_job_passes(start, job, options, said):
 
 
 def test_a_variable_that_grows_at_each_step_is_no_resizing(start):
-    start("a_variable_grows_at_each_step").wait().assert_ended(1, "leak")
+    start("a_variable_grows_at_each_step", "--set=max_bounded_mb=300").wait().assert_ended(
+        1, "leak"
+    )
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ class Shapes(dict[SignalSpec, Shape]):
         return self[s.ADDRESS].growth > 0 and not reaches_new_high(self[s.MAPPED], 0)
 
     @property
-    def heap_finds_its_size(self) -> bool:
+    def heap_has_only_jumped(self) -> bool:
         """Whether resident memory has only jumped a few times, inside malloc's heap.
 
         It does so when a large value is replaced, since the new one is made while the old one
@@ -360,7 +360,7 @@ def _is_excused(shapes: Shapes, spec: SignalSpec, judgement: Judgement) -> bool:
     live = shapes[s.LIVE.on(spec.device)]
     if recording.ending is Ending.LENGTH and stopped_at(live, budget):
         return spec.exact or not shapes[spec].above_its_high(shapes.x[-2]) > NOISY_SUSPECT_BYTES
-    side, is_over = "host" if spec.device is None else "cuda", judgement is not Judgement.OPEN
+    side, is_over = spec.side, judgement is not Judgement.OPEN
     log, shape = recording.phases, shapes[spec]
     if spec == s.RESIDENT and shapes.fragmented and excuses.is_freed_by_a_phase(log, shape):
         return True
@@ -401,7 +401,7 @@ def _judge_resident(shapes: Shapes, budget: float, ending: Ending) -> Judgement:
 
 def _resident_growth_must_end(shapes: Shapes, budget: float, ending: Ending) -> bool:
     """Whether growing resident memory is of a kind that has to end."""
-    if ending is Ending.LENGTH and shapes.heap_finds_its_size:
+    if ending is Ending.LENGTH and shapes.heap_has_only_jumped:
         return True
     return _touches_existing_pages(shapes, ending) or _heap_grows_without_live_bytes(
         shapes, budget, ending

@@ -77,12 +77,11 @@ def added(
     free = max(room.free, 0)
     steps = int(2 * free / (rate + math.sqrt(rate**2 + 2 * bend.size * free)))
     seconds = round(steps * totals.pace, 1) if totals.pace else None
-    side = "host" if spec.device is None else "cuda"
     return replace(
         result,
         limit_mb=limit_mb,
         steps_to_limit=shapes.recording.steps + steps,
-        forecast=None if limit_mb is None else Forecast(side, limit_mb, steps, seconds),
+        forecast=None if limit_mb is None else Forecast(spec.side, limit_mb, steps, seconds),
     )
 
 
@@ -141,7 +140,7 @@ def _what_it_counts(shapes: Shapes, spec: SignalSpec) -> Iterator[str]:
 def _has_a_resident_trend(shapes: Shapes) -> bool:
     resident = shapes[s.RESIDENT]
     is_clear = resident.steady and resident.growth >= _CLEAR_GROWTH_BYTES
-    return is_clear and not shapes.heap_finds_its_size
+    return is_clear and not shapes.heap_has_only_jumped
 
 
 def _is_allowed(shapes: Shapes, spec: SignalSpec = s.LIVE) -> bool:

@@ -135,9 +135,8 @@ def _trace(shapes: Shapes, spec: SignalSpec) -> str:
     x, y = shapes[spec].x[1:], shapes[spec].y[1:]  # the first step's allocations are no part of it
     gained = f"{y[-1] - y[0]:,.0f}" if spec in s.HANDLES else text.size(y[-1] - y[0])
     gains = f"+{gained} in {shapes.recording.steps - int(shapes.x[0]):,} steps"
-    side = "host" if spec.device is None else "cuda"
-    later = shapes.recording.phases.gain_after(int(x[-1]), side) if spec.on(None) == s.LIVE else 0
-    if later >= LEAST_GAIN_BYTES:
+    later = shapes.recording.phases.gain_after(int(x[-1]), spec.side)
+    if spec.on(None) == s.LIVE and later >= LEAST_GAIN_BYTES:
         gains += f" and +{text.size(later)} after them"
     return f"{text.sparkline(x.tolist(), y.tolist())}  {gains}, with no sign of levelling off"
 

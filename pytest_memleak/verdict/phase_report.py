@@ -74,8 +74,8 @@ def findings(shapes: Shapes, spec: SignalSpec, diagnosed: Sequence[Finding]) -> 
 
 
 def remarks_on_garbage(shapes: Shapes, spec: SignalSpec) -> tuple[str, ...]:
-    """Says so if the last inventory found that garbage makes up much of a leak."""
-    changes = shapes.recording.phases.changes_on("host" if spec.device is None else "cuda")
+    """Returns a remark if the last inventory found that much of a leak is uncollected garbage."""
+    changes = shapes.recording.phases.changes_on(spec.side)
     if not changes or spec in s.HANDLES:
         return ()
     last, live = changes[-1], shapes[s.LIVE.on(spec.device)]
@@ -139,7 +139,7 @@ def _row(phase: PhaseRecord, recording: Recording) -> Phase:
 
 
 def _from_inventories(shapes: Shapes, spec: SignalSpec) -> Iterator[Finding]:
-    recording, side = shapes.recording, "host" if spec.device is None else "cuda"
+    recording, side = shapes.recording, spec.side
     changes = [change for change in recording.phases.changes_on(side) if change.holders]
     if not changes or spec in s.HANDLES:
         return
