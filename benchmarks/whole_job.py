@@ -18,7 +18,7 @@ from .common import SUITES, show
 
 KINDS = (
     *("tensors", "fragmentation", "native", "buffer"),
-    *("ever-larger", "validation", "workers", "ranks"),
+    *("ever-larger", "validation", "workers", "ranks", "forked-ranks"),
 )
 LIMIT_MB, TRIAL_STEPS = 2500, 800
 CROWD = [sys.executable, str(SUITES / "crowd.py"), "2000", "0.05"]

@@ -36,6 +36,11 @@ def test_growth_that_runs_out_of_memory_is_a_leak_with_its_line(run):
     assert first_finding(done) == ("container", marked_line(SCRIPT, "kept"), "kept")
 
 
+def test_a_limit_that_the_script_never_reached_is_named(run):
+    done = run("capped")
+    done.assert_ended(1, "leak", f"hungry.py:{marked_line(SCRIPT, 'limit')} .* may end this growth")
+
+
 @pytest.mark.parametrize("options", [slow([]), ["--stop"]])
 def test_a_peak_has_its_parts_and_its_line(run, options):
     done = run("temporary", "--set=max_peak_host_mb=500", *options)

@@ -74,6 +74,10 @@ def test_what_a_loop_does_with_its_variables():
         ("self.kept = self.kept[-3:]", 3),
         ("MOST = 4\nif len(kept) > MOST:\n    kept.pop(0)", 4),
         ("if len(kept) > 4:\n    print(kept)", None),
+        ("if len(self.kept) < 6:\n    self.kept.append(1)", 6),
+        ("if len(kept) > 6:\n    kept.append(1)", None),
+        ("if len(kept) < 6:\n    other.append(1)", None),
+        ("while len(kept) > 0:\n    kept.pop()", None),
         ("del other[:-5]", None),
     ],
 )

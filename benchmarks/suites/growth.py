@@ -6,16 +6,29 @@ import multiprocessing
 import os
 import sys
 
-import numpy as np
 import psutil
-import torch
-from torch import nn
 
 kind, length = sys.argv[1:3]
+ranks = 4 if kind.endswith("ranks") else 1
+top, kept = psutil.Process(), []
+in_step, is_full = multiprocessing.Barrier(ranks), multiprocessing.Event()
+
+
+def start_ranks():
+    """Returns True in the first."""
+    return all(os.fork() for _ in range(ranks - 1))
+
+
+if kind != "forked-ranks":  # Each imports torch for itself, as under torchrun.
+    is_first = start_ranks()
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+from torch import nn  # noqa: E402
+
 torch.set_num_threads(1)
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
-top, kept = psutil.Process(), []
 wide = kind == "fragmentation"
 model = nn.Sequential(nn.Linear(64, 1024 if wide else 8), nn.Linear(1024 if wide else 8, 512))
 optimizer = torch.optim.Adam(model.parameters())
@@ -31,7 +44,7 @@ class Samples(torch.utils.data.IterableDataset):
 
 
 def grow(step, output):
-    if kind in ("tensors", "ranks"):
+    if kind in ("tensors", "ranks", "forked-ranks"):
         kept.append(torch.ones(75_000))
     elif kind == "fragmentation":
         kept.append(output.detach())
@@ -51,9 +64,8 @@ def resident():
     return sum(one.memory_full_info().pss for one in (top, *top.children(recursive=True)))
 
 
-ranks = 4 if kind == "ranks" else 1
-in_step, is_full = multiprocessing.Barrier(ranks), multiprocessing.Event()
-is_first = all(os.fork() for _ in range(ranks - 1))
+if kind == "forked-ranks":
+    is_first = start_ranks()
 loader = torch.utils.data.DataLoader(Samples(), None, num_workers=2 * (kind == "workers"))
 steps = itertools.count() if length == "until" else range(int(length))
 for step, batch in zip(steps, loader, strict=False):

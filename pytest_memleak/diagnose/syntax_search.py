@@ -4,7 +4,8 @@ import ast
 import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..tracing import loops, source
 from ..tracing.ownership import Place, file_of, is_user_module, user_frames
@@ -98,8 +99,15 @@ def line_that_calls(name: str) -> Place | None:
     return _only_line(lambda node: isinstance(node, ast.Call) and _name_of(node.func) == name)
 
 
-def length_limit(path: str, file: str) -> int | None:
-    """Returns the length to which a file's code cuts a holder, as `del kept[:-5]` does."""
+class LengthLimit(NamedTuple):
+    """A line that keeps a container to some length."""
+
+    place: Place
+    length: int | None  # None unless the file itself gives the number
+
+
+def length_limits(path: str, file: str) -> Iterator[LengthLimit]:
+    """Yields the lines of a file that cut a holder to a length, or stop feeding it there."""
     name, nodes = last_name(path), list(source.nodes(file))
     constants = {
         _name_of(node.targets[0]): node.value.value
@@ -107,22 +115,33 @@ def length_limit(path: str, file: str) -> int | None:
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
     }
     for node in nodes:
-        limit: ast.AST | None = None
-        match node:
-            case ast.Delete([ast.Subscript(target, ast.Slice(None, ast.UnaryOp(_, limit)))]):
-                pass
-            case ast.Assign([target], ast.Subscript(_, ast.Slice(ast.UnaryOp(_, limit), None))):
-                pass
-            case ast.If(test, body) | ast.While(test, body) if any(map(_removes, body)):
-                match test:
-                    case ast.Compare(ast.Call(ast.Name("len"), [target]), _, [limit]):
-                        pass
-        if limit and _name_of(target) == name:
+        if limit := _limit_of(name, node):
             value = getattr(limit, "value", None)
             value = value if type(value) is int else constants.get(_name_of(limit))
-            if type(value) is int:
-                return value
-    return None
+            yield LengthLimit((file, node.lineno), value if type(value) is int else None)
+
+
+def length_limit(path: str, file: str) -> int | None:
+    """Returns the length to which a file's code keeps a holder, as `del kept[:-5]` does."""
+    return next((limit.length for limit in length_limits(path, file) if limit.length), None)
+
+
+def _limit_of(name: str, node: ast.AST) -> ast.expr | None:
+    """Returns the expression of the length, if this statement keeps `name` to one."""
+    match node:
+        case ast.Delete([ast.Subscript(target, ast.Slice(None, ast.UnaryOp(_, limit)))]):
+            is_a_limit = True
+        case ast.Assign([target], ast.Subscript(_, ast.Slice(ast.UnaryOp(_, limit), None))):
+            is_a_limit = True
+        case ast.If(ast.Compare(ast.Call(ast.Name("len"), [target]), [operator], [limit]), body):
+            feeds = any(_feeds(name, part) for one in body for part in ast.walk(one))
+            stops_feeding = feeds and isinstance(operator, ast.Lt | ast.LtE)
+            is_a_limit = stops_feeding or any(map(_removes, body))
+        case ast.While(ast.Compare(ast.Call(ast.Name("len"), [target]), _, [limit]), body):
+            is_a_limit = any(map(_removes, body))
+        case _:
+            return None
+    return limit if is_a_limit and _name_of(target) == name else None
 
 
 def _removes(statement: ast.stmt) -> bool:

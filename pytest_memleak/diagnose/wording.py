@@ -13,9 +13,12 @@ from ..result import Finding
 from ..support import text
 from ..support.keywords import named
 from ..tracing import source
+from ..tracing.ownership import Place
+from . import syntax_search
 from .calls import advice
 from .causes import Call, Cause, HeldGrowth
 from .diagnosis import MAX_SHARE, Diagnosis, Leak, Terms
+from .heap_diff.holder_causes import Container
 
 _COUNT = re.compile(r"` holds [\d,]+ (?:item|hook)s?")  # as a container's cause words it
 
@@ -83,17 +86,35 @@ def _finding(cause: Cause, diagnosis: Diagnosis, root: Path, rank: int) -> Findi
         package=call.package,
         version=call.version,
         call=call.name,
-        evidence=tuple(map(text.printable, _evidence(cause, root))),
+        evidence=tuple(map(text.printable, _evidence(cause, diagnosis.terms, root))),
         bug_report=tuple(map(text.printable, advice.bug_report(cause))),
     )
 
 
-def _evidence(cause: Cause, root: Path) -> Iterator[str]:
+def _evidence(cause: Cause, terms: Terms, root: Path) -> Iterator[str]:
     if cause.call:
         yield f"{advice.whose(cause.call)}."
     if cause.made_at and cause.made_at != cause.place:
         made = source.shown_line(cause.made_at, root)
         yield f"The object was made at {made} ({made.source})."
+    if place := _unreached_limit(cause, terms):
+        limit = source.shown_line(place, root)
+        yield (
+            f"{limit} ({limit.source}) may end this growth later. To see whether it does, let the "
+            "loop run well past that limit, or make the limit smaller."
+        )
+
+
+def _unreached_limit(cause: Cause, terms: Terms) -> Place | None:
+    """Returns a line that may limit a container, if the run cannot be extended to reach it."""
+    if not isinstance(cause, Container) or not (cause.place and cause.items):
+        return None
+    if terms.steps_in_reach or cause.bound or cause.holder in terms.overran:
+        return None
+    limits = syntax_search.length_limits(cause.name, cause.place[0])
+    return next(
+        (one.place for one in limits if one.length is None or one.length > cause.items), None
+    )
 
 
 def _bounded_at(diagnosis: Diagnosis) -> float | None:

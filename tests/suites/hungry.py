@@ -12,7 +12,7 @@ torch.set_num_threads(1)
 # What is kept between a wide layer's gradients would fragment the heap, and fail any budget.
 model = torch.nn.Linear(1000, 1000 if mode == "temporary" else 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-kept, size = [], {"keeps": 20_000, "runs_out": 1_000_000}.get(mode)
+kept, replay, size = [], [], {"keeps": 20_000, "runs_out": 1_000_000}.get(mode)
 
 for step in range({"temporary": 60, "runs_out": 2000, "cycles": 2000}.get(mode, 400)):
     if mode == "runs_out" and step == 1:
@@ -26,6 +26,10 @@ for step in range({"temporary": 60, "runs_out": 2000, "cycles": 2000}.get(mode, 
         gc.disable()
         cycle = [bytes(20_000 + step % 2)]  # culprit: cycle
         cycle.append(cycle)
+    if mode == "capped":
+        replay.append(torch.ones(20_000, dtype=torch.uint8))
+        if len(replay) > 5000:  # culprit: limit
+            replay.pop(0)
     if size:
         kept.append(torch.ones(size, dtype=torch.uint8))  # culprit: kept
     optimizer.zero_grad()
