@@ -1,7 +1,6 @@
 """`pytest-memleak history` on 100 and on 1,000 reports of 50 tests."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -10,6 +9,13 @@ import time
 from pathlib import Path
 
 from .common import run, show
+
+# `ru_maxrss` would include the peak of this process, which a child inherits.
+WITH_ITS_PEAK = """
+from pytest_memleak.__main__ import main
+assert main() == 0
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
 
 
 def write(folder, count):
@@ -38,12 +44,10 @@ def main():
         write(folder, 1000)
         paths = sorted(Path(folder).iterdir())
         for count in (100, 1000):
-            command = [sys.executable, "-m", "pytest_memleak", "history", f"--dir={folder}/page"]
+            command = [sys.executable, "-c", WITH_ITS_PEAK, "history", f"--dir={folder}/page"]
             began = time.perf_counter()
-            process = subprocess.Popen([*command, *paths[:count]], stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0
+            peak_kb = int(subprocess.check_output([*command, *paths[:count]]).split()[-1])
             seconds[count] = time.perf_counter() - began
     show("seconds for 1,000 reports", seconds[1000], most=30)
-    show("MB for them", usage.ru_maxrss * 1024 / 1e6, most=1000)
+    show("MB for them", peak_kb * 1024 / 1e6, most=1000)
     show("time for a tenth of them, against all", seconds[100] / seconds[1000])

@@ -1,5 +1,6 @@
 """Run real pytest in a process of its own, and read back what it decided."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -12,8 +13,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from packaging.version import Version
 
 import pytest_memleak
+from pytest_memleak.simulate.toolkit import OLDEST_TORCH
 
 SUITES = Path(__file__).parent / "suites"
 # Loading every installed plugin in every rank would be most of these tests' time.
@@ -151,8 +154,10 @@ class Watched:
             assert re.search(pattern, self.stderr, re.DOTALL), self.stderr
 
 
+_TORCH = Version(importlib.metadata.version("torch")).release
 needs_a_cuda_build = pytest.mark.skipif(
-    not importlib.util.find_spec("nvidia"), reason="needs a CUDA build of torch"
+    not importlib.util.find_spec("nvidia") or _TORCH < OLDEST_TORCH,
+    reason="needs a CUDA build of a torch that the simulator supports",
 )
 
 
