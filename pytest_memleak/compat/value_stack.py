@@ -13,7 +13,7 @@ import sysconfig
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_NEWEST_TESTED = (3, 14)
+_NEWEST_TESTED = (3, 15)
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 _FIRST_SLOT = 10 if sys.version_info >= (3, 14) else 9  # of the inner frame, in pointers
 # From Python 3.14 on, these bits of a slot mark a reference that is not counted, and a number.
@@ -22,7 +22,8 @@ _ENDS_A_PATH = (
     *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
     *("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"),
 )
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+# END_ASYNC_FOR has a target from Python 3.14 on, but never goes there.
+_JUMPS = {*dis.hasjrel, *dis.hasjabs} - {dis.opmap["END_ASYNC_FOR"]}
 
 
 class Instruction(NamedTuple):
