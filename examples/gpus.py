@@ -10,5 +10,8 @@ def on_gpus(count, **keywords):
         return [pytest.mark.memleak(**keywords)]
     return [
         pytest.mark.memleak(simulate=f"{count}xt4", **keywords),
-        pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch"),
+        pytest.mark.skipif(
+            not torch.version.cuda or torch.__version__ < "2.9",
+            reason="needs a CUDA build of torch 2.9 or newer",
+        ),
     ]

@@ -260,7 +260,7 @@ def abort_nccl(group: Any) -> None:
     """Makes a group's pending NCCL collectives raise."""
     with suppressed(RuntimeError):  # The group has no backend for GPUs.
         backend = group._get_backend(loaded().device("cuda"))
-        if type(backend).__name__ == "ProcessGroupNCCL":
+        if type(backend).__name__.startswith("ProcessGroupNCCL"):  # Newer ones end in a number.
             (getattr(backend, "abort", None) or backend._shutdown)()
 
 

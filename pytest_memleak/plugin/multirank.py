@@ -48,6 +48,9 @@ class ProcessGroups:
         self._store: Any = None  # of the current attempt
         self._attempts: collections.Counter[str] = collections.Counter()
         self._our_group: Any = None  # the default group, if we made it
+        self._our_groups_gpus: tuple[
+            str, ...
+        ] = ()  # those that it was made for, if they were named
 
     def connect(self, nodeid: str, settings: Settings) -> Peers:
         """Returns the link to the other ranks for one attempt at a test."""
@@ -79,7 +82,14 @@ class ProcessGroups:
         backend = choose_backend(settings, device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if self._holds_our_group() and dist.get_backend() != backend:
+        # Unless it is told the GPU, a newer torch ties an NCCL group to that of the local rank.
+        gpus = (
+            settings.devices if backend == "nccl" and not isinstance(settings.device, str) else ()
+        )
+        if self._holds_our_group() and (dist.get_backend(), self._our_groups_gpus) != (
+            backend,
+            gpus,
+        ):
             self.leave()
         if not dist.is_initialized():
             times = TIMEOUTS_UNDER_TORCHRUN if self.under_torchrun else _TIMEOUTS_UNDER_OUR_LAUNCHER
@@ -89,8 +99,9 @@ class ProcessGroups:
                 rank=peers.rank,
                 world_size=peers.world_size,
                 timeout=_timedelta(times * settings.timeout + _EXTRA_SECONDS_FOR_TORCH),
+                device_id=device if gpus and device.index is not None else None,
             )
-            self._our_group = dist.group.WORLD
+            self._our_group, self._our_groups_gpus = dist.group.WORLD, gpus
         if dist.get_world_size() != peers.world_size:
             raise MemleakError(
                 f"ranks={peers.world_size}, but the process group that already exists has "
