@@ -106,7 +106,9 @@ def test_watched_as_alone(tmp_path, run_suite, way, company, leaks):
     for leak in leaks:
         expected = [line for line in diary(alone) if int(line.split()[0]) <= steps[leak]]
         assert diary(watched / leak) == expected, leak
-        assert (watched / leak / "left").read_text() == (alone / "left").read_text(), leak
+        # pytest itself fixes the temporary folder, so only a command can leave that alone.
+        for name in ("left", "tempdir") if way == "command" else ("left",):
+            assert (watched / leak / name).read_text() == (alone / name).read_text(), leak
     expected = LEAKS | (WHEN_ONLY_WATCHED if way in ("command", "watch") else {})
     for leak in leaks if company == "none" else ():  # threads make some searches give up
         assert expected[leak] in (kinds[leak] or {None}), kinds

@@ -20,7 +20,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -147,7 +146,6 @@ class Server:
             for name in missing:
                 with suppressed(Exception):  # The rank will meet it again, and report it.
                     importlib.import_module(name)
-        tempfile.tempdir = None  # An import may have fixed it, before a test could set TMPDIR.
         gc.enable()
         gc.collect()
         torch_private.keep_operators_at_exit()

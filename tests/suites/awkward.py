@@ -278,7 +278,8 @@ def train(folder, leak, company, steps=(), drive=None, rate=0.01):
         over.set()
         diary.close()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        (folder / "left").write_text(f"{blocked} {tempfile.tempdir} {tracemalloc.is_tracing()}")
+        (folder / "left").write_text(f"{blocked} {tracemalloc.is_tracing()}")
+        (folder / "tempdir").write_text(str(tempfile.tempdir))
         database.commit()
 
 
