@@ -4,6 +4,7 @@ Importing this does not import torch, so that code which never uses torch can be
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -43,7 +44,11 @@ loader_dataset = attrgetter("_dataset")
 loader_batch_sampler = attrgetter("_index_sampler")
 loader_position = attrgetter("_num_yielded")
 
-_RECORDER_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_RECORDER_DUMPS = {  # By backend: the function, and its keywords.
+    "gloo": ("_dump_fr_trace", {}),
+    "nccl": ("_dump_nccl_trace", {}),
+    "nccl2": ("_dump_fr_trace", {"backend": "nccl2"}),
+}
 _saved_names: dict[str, list[str]] = {}  # by the name of a node's class, which we must not keep
 
 
@@ -261,6 +266,9 @@ def abort_nccl(group: Any) -> None:
     with suppressed(RuntimeError):  # The group has no backend for GPUs.
         backend = group._get_backend(loaded().device("cuda"))
         if type(backend).__name__.startswith("ProcessGroupNCCL"):  # Newer ones end in a number.
+            # A simulated NCCL waits inside its call, during which torch 2.16 cannot abort.
+            if end_waits := getattr(ctypes.CDLL(None), "simulator_end_waits", None):
+                end_waits()
             (getattr(backend, "abort", None) or backend._shutdown)()
 
 
@@ -296,7 +304,7 @@ def collectives_started(group: Any) -> int:
 
 
 def recording_backends(group: Any) -> dict[str, Any]:
-    """Returns a group's backends that have a flight recorder, by the name "gloo" or "nccl"."""
+    """Returns a group's backends that have a flight recorder, by a name such as "gloo"."""
     backends = (group._get_backend(device) for device in group._device_types)
     named = {type(one).__name__.removeprefix("ProcessGroup").lower(): one for one in backends}
     return {name: backend for name, backend in named.items() if name in _RECORDER_DUMPS}
@@ -313,8 +321,9 @@ def records_unregistered_groups() -> bool:
 
 def recorded_stack_depths(backend: str, with_stacks: bool) -> list[int]:
     """Returns the number of frames in each entry of a flight recorder, or 0 for each."""
-    dump = getattr(loaded()._C._distributed_c10d, _RECORDER_DUMPS[backend], None)
-    record = pickle.loads(dump(includeStackTraces=with_stacks)) if dump else {}
+    function, keywords = _RECORDER_DUMPS[backend]
+    dump = getattr(loaded()._C._distributed_c10d, function, None)
+    record = pickle.loads(dump(includeStackTraces=with_stacks, **keywords)) if dump else {}
     return [len(entry.get("frames", ())) for entry in record.get("entries", ())]
 
 

@@ -70,15 +70,19 @@ static int send_message(struct communicator *group, int peer, uint8_t state, con
     return is_written && !rename(draft, path) ? OK : fail(SYSTEM_ERROR, "Cannot write to rank %d.", peer);
 }
 
+/* Makes every collective fail that is waiting for a peer at this moment. */
+static volatile int times_ended;
+void simulator_end_waits(void) { times_ended++; }
+
 static int receive_message(struct communicator *group, int peer, uint8_t *state, void *data, size_t bytes) {
     char path[PATH_MAX];
     name_message(path, group, peer, group->rank, group->received[peer]++);
-    int file, pid = group->members[peer].pid;
+    int file, pid = group->members[peer].pid, ended_before = times_ended;
     for (long waited = 0, pause = 50;; waited += pause, pause = SMALLER(2 * pause, 2000)) {
         bool has_ended = pid && kill(pid, 0);
         if ((file = open(path, O_RDONLY | O_CLOEXEC)) >= 0) break;
         if (has_ended) return fail(REMOTE_ERROR, "Rank %d has ended.", peer);
-        if (group->is_aborted || waited > TIMEOUT_MICROSECONDS)
+        if (group->is_aborted || times_ended != ended_before || waited > TIMEOUT_MICROSECONDS)
             return fail(REMOTE_ERROR, "Rank %d did not join the collective.", peer);
         usleep(pause);
     }
