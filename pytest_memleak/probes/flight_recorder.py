@@ -15,9 +15,10 @@ from .probe import Probe
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _USUAL_SIZE = 2000
-# Measured on torch 2.13 and 2.14: an entry's place in a vector, its own parts, and each frame of
+# Measured on torch 2.13 to 2.16: an entry's place in a vector, its own parts, and each frame of
 # its Python stack. Both vectors double as they grow.
-_SLOT_BYTES, _ENTRY_BYTES, _FRAME_BYTES = 512, 224, 16
+_SLOT_BYTES, _FRAME_BYTES = 512, 16
+_ENTRY_BYTES = {"gloo": 224, "nccl": 224, "nccl2": 752}
 # The stacks are read only up to this many entries, since a thousand take seconds.
 _MOST_STACKS = 256
 # The key of our own group among those of the job, which are keyed by their ids.
@@ -67,7 +68,7 @@ class FlightRecorderProbe(Probe):
         if new > 0 and backend not in self._rings:
             depths = torch_private.recorded_stack_depths(backend, counted <= _MOST_STACKS)
             stacks = [_FRAME_BYTES * _power_of_two(depth) for depth in depths[-new:]]
-            entry_bytes = _ENTRY_BYTES + sum(stacks) / len(stacks) if stacks else None
+            entry_bytes = _ENTRY_BYTES[backend] + sum(stacks) / len(stacks) if stacks else None
             self._rings[backend] = _Ring(len(depths) - counted, entry_bytes)
         if not (ring := self._rings.get(backend)) or ring.entry_bytes is None:
             return 0
