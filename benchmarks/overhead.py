@@ -48,7 +48,7 @@ def peers(env):
         return mean(value for done in runs[tool] for value in done.figures[figure])
 
     call = mean_of("ours", "call")
-    show("the measuring call on a clean 10 ms step, s", call)
+    show("the measuring call on a clean step, s", call)
     show("  against psleak's", call / mean_of("psleak", "call"), 0.3)
     with_peak = mean_of("ours with a report", "call")  # A report needs the step's own peak.
     show("  the same with a report", with_peak / mean_of("psleak", "call"))
