@@ -5,6 +5,7 @@ Their fields are the schema of a JSON report, which docs/reference/reports.md de
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,9 @@ from .support.codec import Count, Figure
 
 if TYPE_CHECKING:
     import pandas
+
+# A measured figure in a sentence. The number of a rank, a line or a step is none.
+_FIGURE = re.compile(r"(?:(?<=about )|(?<=grows )|(?<=grew )|(?<=counts the ))\d[\d,.]* \w+")
 
 # Worst first.
 VERDICTS = (
@@ -284,7 +288,7 @@ class Result:
         lines[0] += text.simulated(self.simulated)
         if self.step_is:
             lines.append(f"  {text.step_sentence(self.step_is)}")
-        return [*lines, *dict.fromkeys(f"  {note}" for rank in self.ranks for note in rank.notes)]
+        return [*lines, *(f"  {note}" for note in distinct_notes(self.ranks))]
 
     def _repr_html_(self) -> str:
         """Returns what Jupyter shows."""
@@ -319,6 +323,15 @@ def samples_frame(tests: Iterable[Result]) -> pandas.DataFrame:
 def severity(rank: RankResult) -> tuple[int, float]:
     """Returns a sort key that puts the worst rank first."""
     return VERDICTS.index(rank.verdict), -max(rank.host_mb_per_1k or 0, rank.cuda_mb_per_1k or 0)
+
+
+def distinct_notes(ranks: Iterable[RankResult]) -> list[str]:
+    """Returns the ranks' notes. Of those that differ only in figures, the worst rank's stands."""
+    first: dict[str, tuple[int, str]] = {}
+    for rank in sorted(ranks, key=severity):
+        for note in rank.notes:
+            first.setdefault(_FIGURE.sub("", note), (rank.rank, note))
+    return [note for _, note in sorted(first.values(), key=lambda pair: pair[0])]
 
 
 def worst_rank(test: Result) -> RankResult | None:

@@ -28,3 +28,14 @@ def test_the_lines_of_one_ranks_peak_are_not_blamed_for_anothers_leak():
     assert merge(Result("test", "error"), [over], ()).findings == (line,)
     merged = merge(Result("test", "error"), [over, leak], ())
     assert (merged.findings, merged.message) == ((), "It grows.")
+
+
+def test_ranks_that_say_the_same_in_other_figures_say_it_once():
+    def rank(number, rate, days):
+        grows = f"Host memory grows {rate} MB per 1,000 steps. That is in about {days} days."
+        notes = (grows, f"Rank {number} is train.py.")
+        return RankResult(number, "pass", host_mb_per_1k=rate, notes=notes)
+
+    said = str(Result("test", "pass", ranks=(rank(0, 0.2, 25), rank(1, 0.4, 12))))
+    assert said.count("Host memory grows") == 1
+    assert all(part in said for part in ("0.4 MB", "12 days", "Rank 0 is", "Rank 1 is"))

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from ..result import distinct_notes
 from ..support import text
 from ..verdict.baseline import is_compared
 from ..verdict.coverage import plain_pass_notes
@@ -50,7 +51,7 @@ def _remarks(row: Row) -> Iterator[str]:
     if test.passed:
         ranks = test.ranks[:_RANKS_WITH_NOTES]
         shown = {note for rank in ranks for note in plain_pass_notes(rank.steps)}
-        yield from dict.fromkeys(n for rank in ranks for n in rank.notes if n not in shown)
+        yield from (note for note in distinct_notes(ranks) if note not in shown)
 
 
 class _Layout:
