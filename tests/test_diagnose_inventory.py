@@ -74,9 +74,6 @@ def test_what_a_loop_does_with_its_variables():
         ("self.kept = self.kept[-3:]", 3),
         ("MOST = 4\nif len(kept) > MOST:\n    kept.pop(0)", 4),
         ("if len(kept) > 4:\n    print(kept)", None),
-        ("if len(self.kept) < 6:\n    self.kept.append(1)", 6),
-        ("if len(kept) > 6:\n    kept.append(1)", None),
-        ("if len(kept) < 6:\n    other.append(1)", None),
         ("while len(kept) > 0:\n    kept.pop()", None),
         ("del other[:-5]", None),
     ],
@@ -84,6 +81,20 @@ def test_what_a_loop_does_with_its_variables():
 def test_a_length_that_the_code_keeps_to(tmp_path, code, limit):
     (tmp_path / "job.py").write_text(code)
     assert syntax_search.length_limit("self.kept", str(tmp_path / "job.py")) == limit
+
+
+@pytest.mark.parametrize(
+    ("code", "lengths"),
+    [
+        ("if len(self.kept) < 6:\n    self.kept.append(1)", [6]),
+        ("if len(kept) > 6:\n    kept.append(1)", []),
+        ("if len(kept) < 6:\n    other.append(1)", []),
+    ],
+)
+def test_a_line_that_only_stops_adding_is_named_but_excuses_nothing(tmp_path, code, lengths):
+    (file := tmp_path / "job.py").write_text(code)
+    assert [one.length for one in syntax_search.length_limits("self.kept", str(file))] == lengths
+    assert syntax_search.length_limit("self.kept", str(file)) is None
 
 
 CELLS = """

@@ -104,6 +104,7 @@ class LengthLimit(NamedTuple):
 
     place: Place
     length: int | None  # None unless the file itself gives the number
+    removes_items: bool  # Otherwise it only stops adding them.
 
 
 def length_limits(path: str, file: str) -> Iterator[LengthLimit]:
@@ -118,12 +119,14 @@ def length_limits(path: str, file: str) -> Iterator[LengthLimit]:
         if limit := _limit_of(name, node):
             value = getattr(limit, "value", None)
             value = value if type(value) is int else constants.get(_name_of(limit))
-            yield LengthLimit((file, node.lineno), value if type(value) is int else None)
+            removes = not isinstance(node, ast.If) or any(map(_removes, node.body))
+            yield LengthLimit((file, node.lineno), value if type(value) is int else None, removes)
 
 
 def length_limit(path: str, file: str) -> int | None:
-    """Returns the length to which a file's code keeps a holder, as `del kept[:-5]` does."""
-    return next((limit.length for limit in length_limits(path, file) if limit.length), None)
+    """Returns the length to which a file's code cuts a holder, as `del kept[:-5]` does."""
+    cuts = (limit for limit in length_limits(path, file) if limit.removes_items)
+    return next((cut.length for cut in cuts if cut.length), None)
 
 
 def _limit_of(name: str, node: ast.AST) -> ast.expr | None:
