@@ -18,7 +18,7 @@ from .support.codec import Count, Figure
 if TYPE_CHECKING:
     import pandas
 
-# A measured figure in a sentence. The number of a rank, a line or a step is none.
+# Matches a rate, a size or a forecast in a note, but not the number of a rank or of a line.
 _FIGURE = re.compile(r"(?:(?<=about )|(?<=grows )|(?<=grew )|(?<=counts the ))\d[\d,.]* \w+")
 
 # Worst first.

@@ -48,9 +48,7 @@ class ProcessGroups:
         self._store: Any = None  # of the current attempt
         self._attempts: collections.Counter[str] = collections.Counter()
         self._our_group: Any = None  # the default group, if we made it
-        self._our_groups_gpus: tuple[
-            str, ...
-        ] = ()  # those that it was made for, if they were named
+        self._made_for: object = None  # its backend, and its GPUs if the marker lists them
 
     def connect(self, nodeid: str, settings: Settings) -> Peers:
         """Returns the link to the other ranks for one attempt at a test."""
@@ -82,14 +80,10 @@ class ProcessGroups:
         backend = choose_backend(settings, device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        # Unless it is told the GPU, a newer torch ties an NCCL group to that of the local rank.
-        gpus = (
-            settings.devices if backend == "nccl" and not isinstance(settings.device, str) else ()
-        )
-        if self._holds_our_group() and (dist.get_backend(), self._our_groups_gpus) != (
-            backend,
-            gpus,
-        ):
+        # Without `device_id`, torch 2.16 ties an NCCL group to the GPU of the local rank.
+        has_listed_gpus = backend == "nccl" and not isinstance(settings.device, str)
+        needed = backend, settings.devices if has_listed_gpus else ()
+        if self._holds_our_group() and self._made_for != needed:
             self.leave()
         if not dist.is_initialized():
             times = TIMEOUTS_UNDER_TORCHRUN if self.under_torchrun else _TIMEOUTS_UNDER_OUR_LAUNCHER
@@ -99,9 +93,9 @@ class ProcessGroups:
                 rank=peers.rank,
                 world_size=peers.world_size,
                 timeout=_timedelta(times * settings.timeout + _EXTRA_SECONDS_FOR_TORCH),
-                device_id=device if gpus and device.index is not None else None,
+                device_id=device if has_listed_gpus and device.index is not None else None,
             )
-            self._our_group, self._our_groups_gpus = dist.group.WORLD, gpus
+            self._our_group, self._made_for = dist.group.WORLD, needed
         if dist.get_world_size() != peers.world_size:
             raise MemleakError(
                 f"ranks={peers.world_size}, but the process group that already exists has "
