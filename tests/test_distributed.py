@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
-from harness import ONLY_OURS, SUITES, marked_line, slow
+from harness import ONLY_OURS, SUITES, marked_line, run_pytest, slow
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +112,7 @@ import pathlib, time, pytest
 def test_first(memleak):
     memleak(lambda: None)
 
-@pytest.mark.memleak(ranks=2, device="cpu")
+@pytest.mark.memleak(ranks=2, device="cpu", timeout=60)
 def test_slow(memleak):
     import torch
     batches = iter(torch.utils.data.DataLoader(range(10), num_workers=1))
@@ -120,14 +122,20 @@ def test_slow(memleak):
 """
 
 
+@pytest.fixture
+def short_folder():
+    """A loader's workers keep their sockets in TMPDIR, for which `tmp_path` can be too long."""
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
+
+
 @pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
-def test_nothing_outlives_pytest(tmp_path, number):
+def test_nothing_outlives_pytest(tmp_path, short_folder, number):
     (tmp_path / "test_it.py").write_text(INTERRUPTED)
-    (tmp_path / "tmp").mkdir()
     process = subprocess.Popen(
         [sys.executable, "-m", "pytest", "--memleak-json=out.json"],
         cwd=tmp_path,
-        env=os.environ | ONLY_OURS | {"TMPDIR": str(tmp_path / "tmp")},
+        env=os.environ | ONLY_OURS | {"TMPDIR": str(short_folder)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     while len(list(tmp_path.glob("started*"))) < 2:
@@ -138,7 +146,7 @@ def test_nothing_outlives_pytest(tmp_path, number):
 
     def left():
         running = [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-        return running + [p for p in (tmp_path / "tmp").iterdir() if "torchinductor" not in p.name]
+        return running + [p for p in short_folder.iterdir() if "torchinductor" not in p.name]
 
     process.send_signal(number)
     deadline = time.monotonic() + 5
@@ -149,3 +157,19 @@ def test_nothing_outlives_pytest(tmp_path, number):
     if number == signal.SIGINT:
         (finished,) = json.loads((tmp_path / "out.json").read_text())["tests"]
         assert finished["nodeid"].endswith("test_first")
+
+
+OWN_FOLDER = """
+import multiprocessing.util, pathlib
+
+def test_folder(memleak):
+    assert pathlib.Path(multiprocessing.util.get_temp_dir()).name.startswith("pymp-")
+    memleak(lambda: None)
+"""
+
+
+def test_multiprocessing_chooses_the_folder_of_its_sockets_under_a_long_tmpdir(tmp_path):
+    (tmp_path / "test_it.py").write_text(OWN_FOLDER)
+    long_folder = tmp_path / ("x" * 100)
+    long_folder.mkdir()
+    run_pytest(tmp_path, env={"TMPDIR": str(long_folder)})["folder"].assert_passed()

@@ -57,6 +57,9 @@ _REPLAYED_HOOKS = (
 )
 # A step may warn in other words each time, and nobody reads more warnings than this.
 _MAX_WARNINGS = 1000
+# A socket's whole path is limited to about 100 bytes. Under a longer TMPDIR, multiprocessing must
+# choose its own folder, since newer versions of Python then find a shorter one.
+_LONGEST_FOLDER_FOR_SOCKETS = 80
 
 
 def main(folder: RankFolder) -> int:
@@ -69,9 +72,9 @@ def main(folder: RankFolder) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     _reset_libraries(assignment)
-    # Workers that are killed leave their sockets behind, and the server's folder gets removed. The
-    # rank's own folder would be too deep, since a socket's path is limited to about 100 bytes.
-    python_private.set_multiprocessing_folder(folder.server_folder)
+    # Workers that are killed leave their sockets behind, and the server's folder gets removed.
+    if len(os.fsencode(folder.server_folder)) <= _LONGEST_FOLDER_FOR_SOCKETS:
+        python_private.set_multiprocessing_folder(folder.server_folder)
 
     # Packages that the server imported cannot have their assertions rewritten any more.
     arguments = list(assignment.arguments)
