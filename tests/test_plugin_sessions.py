@@ -90,7 +90,7 @@ def test_the_printed_seed_reproduces_a_run(suite):
 
 
 def test_a_timeout_that_ends_the_process_is_a_hang(suite):
-    suite["hang"].assert_failed("error", "hung before it finished a step.*Timeout", r"sleep\(100\)")
+    suite["hang"].assert_failed("error", "hung before finishing a step.*Timeout", r"sleep\(100\)")
     assert "exited with code" not in suite["hang"].text
 
 

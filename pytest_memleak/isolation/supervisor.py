@@ -175,9 +175,12 @@ class Supervisor:
         stacks = self._request_stacks(pids)
         hung = _hung_ranks(progress, stacks)
         debug.log(f"no step in {seconds:.0f} s; the ranks {hung} are blamed, of {progress}")
+        limit = f"timeout={self._settings.timeout:g}"
+        if not all(rank.steps for rank in progress):
+            limit += f"; the first step gets {_TIMEOUTS_FOR_THE_FIRST_STEP} times as long"
         lines = [
             f"{self._subject(hung)} hung {_when(progress[hung[0]])}: no step finished in "
-            f"{seconds:.0f} s (timeout={self._settings.timeout:g})."
+            f"{seconds:.0f} s ({limit})."
         ]
         if STACK_SIGNAL is None:
             lines.append("  This system has no signal to ask a process for its stack.")
@@ -237,7 +240,7 @@ def _hung_ranks(progress: Sequence[RankProgress], stacks: Sequence[str]) -> list
 
 
 def _when(progress: RankProgress) -> str:
-    return f"after step {progress.steps:,}" if progress.steps else "before it finished a step"
+    return f"after step {progress.steps:,}" if progress.steps else "before finishing a step"
 
 
 def _stacks_of_a_timeout(folder: RankFolder) -> str | None:
