@@ -46,7 +46,7 @@ class HolderGain:
     items: int  # 0 if it is no container
     total: float  # all that it holds now, in bytes
     has_graph: bool = False
-    is_limited: bool = False  # Its code keeps it to a length that it has not reached yet.
+    is_limited: bool = False  # Its code keeps it to a length that is within `max_bounded_mb`.
     is_allowed: bool = False
 
 

@@ -14,6 +14,7 @@ SCRIPT = SUITES / "phased.py"
 # For each job that leaks: its holder, and what the message says.
 LEAKS = {
     "validation_keeps_its_outputs": ("kept", r"by about 20\.\d MB each time that the evaluation"),
+    "the_last_million_outputs_are_kept": ("kept", "each time that the evaluation"),
     "results_are_kept_after_the_loop": ("history", "each time that the evaluation"),
     "one_function_trains_and_validates": ("seen['val']", "each time that the evaluation"),
     "prediction_keeps_graphs": ("kept", "keeps autograd graphs"),
@@ -131,6 +132,12 @@ def test_a_buffer_that_will_not_fit_is_named(result, name):
 
 def test_a_bound_that_will_not_fit_is_no_leak(suite):
     suite["job[a_deque_will_not_fit]"].assert_failed("over_peak", "`replay` has a bound.* 50.* GB")
+
+
+def test_a_limit_that_is_too_high_is_given_with_the_size_that_it_allows(suite):
+    suite["job[the_last_million_outputs_are_kept]"].assert_failed(
+        "leak", r"limit, 1,000,000 items, lets it reach about 51\d GB"
+    )
 
 
 def test_folds_and_calls_within_a_step_are_told_apart(suite):

@@ -143,8 +143,12 @@ def _advice_on_its_bound(cause: HeldGrowth, terms: Terms) -> str | None:
             f"Filled up to its limit, {bound.limit}, it went on growing: let go of old items there."
         )
     if bound.size > terms.max_bytes:
-        return (
-            f"Its limit, {bound.limit}, lets it reach about {text.size(bound.size)}. Lower that, "
-            f"or raise {named('max_bounded_mb')} if you have the memory."
-        )
+        return advice_on_a_high_limit(bound.limit, bound.size)
     return None
+
+
+def advice_on_a_high_limit(limit: str, size: float) -> str:
+    return (
+        f"Its limit, {limit}, lets it reach about {text.size(size)}. Lower that, "
+        f"or raise {named('max_bounded_mb')} if you have the memory."
+    )

@@ -56,7 +56,9 @@ class Auditor:
         self.buffers: tuple[FillingBuffer, ...] = ()
         self._settings, self._roots = settings, roots
         self._traced: dict[str, Place] = {}
-        self._wording = changes.Wording(root, settings.allow, self._traced)
+        self._wording = changes.Wording(
+            root, settings.allow, settings.max_bounded_mb * MB, self._traced
+        )
         self._began, self._spent = time.monotonic(), 0.0
         self._collector_is_on = True
         self._in_vain = 0.0  # the last unexplained gain that turned out not to be garbage

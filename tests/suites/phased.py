@@ -260,6 +260,17 @@ def the_last_five_are_kept():
         latest.append(predict(model))
 
 
+def the_last_million_outputs_are_kept():
+    model, optimizer = parts()
+    kept = []
+    for _ in range(2):
+        train(model, optimizer)
+        with torch.no_grad():
+            for _ in range(40):
+                kept.append(model(torch.ones(64, 16)))  # culprit: the_last_million_outputs_are_kept
+                del kept[:-1_000_000]
+
+
 def features_are_collected_once():
     model, optimizer = parts()
     features = predict(model)

@@ -14,6 +14,7 @@ from .. import naming, syntax_search
 from ..causes import Cause
 from ..heap_diff import holder_causes
 from ..heap_diff.holder import Form
+from ..wording import advice_on_a_high_limit
 from .entries import Entry, Inventory
 
 _LEAST_HOLDER_GAIN = LEAST_GAIN_BYTES / 4
@@ -27,6 +28,7 @@ class Wording:
 
     root: Path
     allow: tuple[str, ...]
+    max_bytes: float  # that a holder with a limit may weigh when it is full
     lines: dict[str, Place]  # the lines that are known to feed holders, by their names
 
 
@@ -104,13 +106,19 @@ class Comparison:
         place = place or syntax_search.line_that_feeds(new.name, module)
         holds = f"`{new.name}` {_contents(cause, new)}, and weighs {text.size(new.bytes)}"
         limit = new.capacity or (place and syntax_search.length_limit(new.name, place[0]))
+        fix, is_limited = cause.advice(), False
+        if limit and new.items and new.items <= limit:
+            when_full = new.bytes / new.items * limit
+            is_limited = when_full <= self._wording.max_bytes
+            if not is_limited:
+                fix = advice_on_a_high_limit(f"{limit:,} items", when_full)
         return HolderGain(
-            self._finding(cause.kind, new, place, holds, cause.advice()),
+            self._finding(cause.kind, new, place, holds, fix),
             gained,
             (new.items or 0) - (old.items or 0),
             new.bytes,
             has_graph=new.nodes > old.nodes,
-            is_limited=bool(limit and new.items and new.items <= limit),
+            is_limited=is_limited,
             is_allowed=naming.pattern_for(new.name, self._wording.allow) is not None,
         )
 
