@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .. import signals as s
-from ..phase_log import TRAIN, HolderGain, PhaseRecord
+from ..phase_log import TRAIN, Change, HolderGain, PhaseRecord
 from ..recording import Exemption, Recording
 from ..result import SIDES, Finding, Phase, RankResult
 from ..settings import MB
@@ -146,12 +146,12 @@ def _from_inventories(shapes: Shapes, spec: SignalSpec) -> Iterator[Finding]:
     change = changes[-1]
     grown = _grown_until(shapes[s.LIVE.on(spec.device)], change.steps[1])
     exempted = {exemption.holder for exemption in recording.exemptions}
-    for holder in _latest_counts(recording, change.holders):
+    for holder, counted_at in _latest_counts(recording, change):
         share = min(holder.bytes / max(change.gain, holder.bytes), holder.total / grown)
         if share >= _NAMED_SHARE and not (holder.is_allowed or holder.finding.holder in exempted):
             holds = holder.finding.holds
-            if change.steps[1] < _RECENT_SHARE * recording.steps:
-                holds += f", as of step {change.steps[1]:,}"
+            if counted_at < _RECENT_SHARE * recording.steps:
+                holds += f", as of step {counted_at:,}"
             yield replace(holder.finding, holds=holds, share=round(share, 2))
 
 
@@ -166,11 +166,15 @@ def _with_the_line_of(traced: Finding, finding: Finding) -> Finding:
     return replace(finding, file=traced.file, line=traced.line, source=traced.source)
 
 
-def _latest_counts(recording: Recording, holders: Sequence[HolderGain]) -> Iterator[HolderGain]:
-    """A phase beside the training may have seen the same holders later."""
+def _latest_counts(recording: Recording, change: Change) -> Iterator[tuple[HolderGain, int]]:
+    """Yields each holder of a change, with the step at which its items were counted.
+
+    A phase beside the training may have counted them later.
+    """
     phases = (phase for phase in recording.phases.phases if phase.kind != TRAIN)
-    changes = [change for p in phases for run in p.recent for change in run.changes.values()]
-    for holder in holders:
-        same = (h for c in changes for h in c.holders if h.finding.holder == holder.finding.holder)
-        latest = max([holder, *same], key=lambda one: one.total)
-        yield replace(holder, finding=latest.finding)
+    others = [other for p in phases for run in p.recent for other in run.changes.values()]
+    counts = [(holder, one.steps[1]) for one in (change, *others) for holder in one.holders]
+    for holder in change.holders:
+        same = (count for count in counts if count[0].finding.holder == holder.finding.holder)
+        latest, step = max(same, key=lambda count: count[0].total)
+        yield replace(holder, finding=latest.finding), step
