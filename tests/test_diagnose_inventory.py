@@ -80,7 +80,7 @@ def test_what_a_loop_does_with_its_variables():
 )
 def test_a_length_that_the_code_keeps_to(tmp_path, code, limit):
     (tmp_path / "job.py").write_text(code)
-    assert syntax_search.length_limit("self.kept", str(tmp_path / "job.py")) == limit
+    assert syntax_search.length_limit("self.kept", (str(tmp_path / "job.py"), 1)) == limit
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,30 @@ def test_a_length_that_the_code_keeps_to(tmp_path, code, limit):
 )
 def test_a_line_that_only_stops_adding_is_named_but_excuses_nothing(tmp_path, code, lengths):
     (file := tmp_path / "job.py").write_text(code)
-    assert [one.length for one in syntax_search.length_limits("self.kept", str(file))] == lengths
-    assert syntax_search.length_limit("self.kept", str(file)) is None
+    assert [
+        one.length for one in syntax_search.length_limits("self.kept", (str(file), 1))
+    ] == lengths
+    assert syntax_search.length_limit("self.kept", (str(file), 1)) is None
+
+
+FEEDS = "def validate({}):\n    {}\n    kept.append(1)\n"
+CUTS = "def save({}):\n    {}\n    del kept[:-5]\n"
+
+
+@pytest.mark.parametrize(
+    ("feeds", "cuts", "limit"),
+    [
+        (("", "kept = []"), ("", "kept = []"), None),
+        (("", "kept = []"), ("", "pass"), None),
+        (("", "pass"), ("", "kept = []"), None),
+        (("", "pass"), ("", "global kept; kept = list(kept)"), 5),
+        (("", "kept = []"), ("kept", "pass"), 5),
+        (("kept", "pass"), ("", "kept = []"), 5),
+    ],
+)
+def test_a_limit_on_another_variable_of_the_same_name_does_not_count(tmp_path, feeds, cuts, limit):
+    (file := tmp_path / "job.py").write_text(FEEDS.format(*feeds) + CUTS.format(*cuts))
+    assert syntax_search.length_limit("kept", (str(file), 3)) == limit
 
 
 CELLS = """

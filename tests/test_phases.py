@@ -112,6 +112,8 @@ def test_each_phase_has_its_figures(result):
     assert len(validation["spans"]) == 5
     assert result["host_mb_per_1k"] == pytest.approx(20.5 / 0.150, rel=0.1)
     assert places(result) == [("kept", marked_line(SCRIPT, "validation_keeps_its_outputs"))]
+    assert re.search(r"holds 200 items.* weighs 10\d MB \(", result["message"]), result["message"]
+    assert "Its limit" not in result["message"]  # Another function limits a `kept` of its own.
     assert re.search(r"\+8\d.* MB in 750 steps and \+2\d.* MB after them", result["message"])
     assert max(result["timeline"][0]["resident_mb"]) > 200
 

@@ -107,9 +107,11 @@ class LengthLimit(NamedTuple):
     removes_items: bool  # Otherwise it only stops adding them.
 
 
-def length_limits(path: str, file: str) -> Iterator[LengthLimit]:
-    """Yields the lines of a file that cut a holder to a length, or stop feeding it there."""
+def length_limits(path: str, fed_at: Place) -> Iterator[LengthLimit]:
+    """Yields the lines of that file that cut a holder to a length, or stop feeding it there."""
+    file, line = fed_at
     name, nodes = last_name(path), list(source.nodes(file))
+    scope = _scope_of(name, nodes, line) if path == name else None
     constants = {
         _name_of(node.targets[0]): node.value.value
         for node in nodes
@@ -117,16 +119,41 @@ def length_limits(path: str, file: str) -> Iterator[LengthLimit]:
     }
     for node in nodes:
         if limit := _limit_of(name, node):
+            if scope is not None and _scope_of(name, nodes, node.lineno) not in (scope, None):
+                continue  # That is another variable with the same name.
             value = getattr(limit, "value", None)
             value = value if type(value) is int else constants.get(_name_of(limit))
             removes = not isinstance(node, ast.If) or any(map(_removes, node.body))
             yield LengthLimit((file, node.lineno), value if type(value) is int else None, removes)
 
 
-def length_limit(path: str, file: str) -> int | None:
+def length_limit(path: str, fed_at: Place) -> int | None:
     """Returns the length to which a file's code cuts a holder, as `del kept[:-5]` does."""
-    cuts = (limit for limit in length_limits(path, file) if limit.removes_items)
+    cuts = (limit for limit in length_limits(path, fed_at) if limit.removes_items)
     return next((cut.length for cut in cuts if cut.length), None)
+
+
+def _scope_of(name: str, nodes: list[ast.AST], line: int) -> int | None:
+    """Returns the first line of the function that owns a variable, or 0 for the module.
+
+    It returns None for a parameter, whose value may come from anywhere.
+    """
+    functions = [one for one in nodes if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)]
+    around = [one for one in functions if one.lineno <= line <= (one.end_lineno or 0)]
+    for function in reversed(around):
+        if any(isinstance(one, ast.arg) and one.arg == name for one in ast.walk(function.args)):
+            return None
+        is_declared = any(
+            isinstance(one, ast.Global | ast.Nonlocal) and name in one.names
+            for one in function.body
+        )
+        is_assigned = any(
+            isinstance(one, ast.Name) and one.id == name and isinstance(one.ctx, ast.Store)
+            for one in ast.walk(function)
+        )
+        if is_assigned and not is_declared:
+            return function.lineno
+    return 0
 
 
 def _limit_of(name: str, node: ast.AST) -> ast.expr | None:

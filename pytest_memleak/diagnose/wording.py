@@ -111,7 +111,7 @@ def _unreached_limit(cause: Cause, terms: Terms) -> Place | None:
         return None
     if terms.steps_in_reach or cause.bound or cause.holder in terms.overran:
         return None
-    limits = syntax_search.length_limits(cause.name, cause.place[0])
+    limits = syntax_search.length_limits(cause.name, cause.place)
     return next(
         (one.place for one in limits if one.length is None or one.length > cause.items), None
     )

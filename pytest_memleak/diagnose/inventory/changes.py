@@ -105,7 +105,7 @@ class Comparison:
             self._wording.lines[new.name] = place
         place = place or syntax_search.line_that_feeds(new.name, module)
         holds = f"`{new.name}` {_contents(cause, new)}, and weighs {text.size(new.bytes)}"
-        limit = new.capacity or (place and syntax_search.length_limit(new.name, place[0]))
+        limit = new.capacity or (place and syntax_search.length_limit(new.name, place))
         fix, is_limited = cause.advice(), False
         if limit and new.items and new.items <= limit:
             when_full = new.bytes / new.items * limit
