@@ -110,7 +110,7 @@ def test_each_phase_has_its_figures(result):
     assert validation["kept_host_mb"] == pytest.approx(102, rel=0.1)
     assert validation["peak_host_mb"] > result["ranks"][0]["start_host_mb"] + 100
     assert len(validation["spans"]) == 5
-    assert result["host_mb_per_1k"] == pytest.approx(20.5 / 0.150, rel=0.1)
+    assert result["host_mb_per_1k"] == pytest.approx(20.5 / 0.150, rel=0.05)
     assert places(result) == [("kept", marked_line(SCRIPT, "validation_keeps_its_outputs"))]
     assert re.search(r"holds 200 items.* weighs 10\d MB \(", result["message"]), result["message"]
     assert "Its limit" not in result["message"]  # Another function limits a `kept` of its own.

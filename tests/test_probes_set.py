@@ -47,7 +47,7 @@ def test_a_probe_needs_only_one_method(with_probe):
             sample[s.PINNED] = 10 * step
 
     probes = with_probe(Least())
-    probes.begin_diagnosis(0, {})
+    probes.begin_diagnosis(0, {}, {})
     probes.end_diagnosis(0)
     assert probes.read(7)[s.PINNED] == 70
     assert probes.totals(7).host
@@ -74,7 +74,7 @@ def test_a_probe_is_taken_through_its_life_cycle(with_probe):
 
     probes = with_probe(Whole())
     probes.read(1)
-    probes.begin_diagnosis(2, {})
+    probes.begin_diagnosis(2, {}, {})
     totals = probes.totals(3)
     probes.close()
     assert calls == [("sample", 1, True), ("diagnosis", 2), "closed"]
@@ -95,7 +95,7 @@ def test_a_probe_that_fails_measures_nothing(with_probe):
 def test_what_a_diagnosis_takes_is_left_out_and_the_leak_is_not():
     overhead = DiagnosisOverhead()
     overhead.subtracted(10, {s.HEAP: 1000})
-    overhead.begin({s.HEAP: 100})
+    overhead.begin({s.HEAP: 100}, {})
     assert overhead.subtracted(11, {s.HEAP: 1100 + 5000}) == {s.HEAP: 1100}
     overhead.weigh_leftovers(overhead.end(), 12, {s.HEAP: 1200 + 70})
     assert overhead.subtracted(13, {s.HEAP: 9000 + 70}) == {s.HEAP: 9000}
@@ -104,14 +104,36 @@ def test_what_a_diagnosis_takes_is_left_out_and_the_leak_is_not():
 def test_a_jump_of_the_job_during_a_diagnosis_stays_in_the_samples():
     overhead = DiagnosisOverhead()
     overhead.subtracted(10, {s.HEAP: 0})
-    overhead.begin({s.HEAP: 0})
-    overhead.add_work(Footprint(0, 0), Footprint(5e6, 5e6))
+    overhead.begin({s.HEAP: 0}, {})
+    overhead.add_work(Footprint(), Footprint(heap=5e6))
     assert overhead.subtracted(11, {s.HEAP: 105e6})[s.HEAP] == pytest.approx(100e6, rel=0.01)
+
+
+@pytest.mark.parametrize("begins_at", [150, 220, 299])
+def test_a_job_that_grows_in_jumps_keeps_its_own_figures_during_a_diagnosis(begins_at):
+    def job(step):
+        return {s.HEAP: 20e6 * (step // 150), s.OBJECTS: 2e6 * (step // 150)}
+
+    overhead = DiagnosisOverhead()
+    overhead.subtracted(begins_at, job(begins_at))
+    overhead.begin({s.HEAP: 20e6 / 150, s.OBJECTS: 2e6 / 150}, job(150))
+    overhead.add_work(Footprint(), Footprint(heap=5e6))
+    for step in range(begins_at + 1, 750):
+        sample = job(step) | {s.HEAP: job(step)[s.HEAP] + 5e6}
+        assert overhead.subtracted(step, sample) == job(step)
+
+
+def test_what_another_thread_allocates_during_our_work_is_not_ours():
+    overhead = DiagnosisOverhead()
+    overhead.subtracted(10, {s.HEAP: 1000})
+    overhead.begin({s.HEAP: 100}, {s.HEAP: 0})
+    overhead.add_work(Footprint(), Footprint(heap=50e6 + 5e6))  # The job then frees that batch.
+    assert overhead.subtracted(11, {s.HEAP: 1100 + 5e6}) == {s.HEAP: 1100}
 
 
 def test_heap_that_our_work_has_freed_counts_for_the_job_that_fills_it():
     overhead = DiagnosisOverhead()
-    overhead.add_work(Footprint(0, 0), Footprint(1e6, 50e6))
+    overhead.add_work(Footprint(), Footprint(heap=1e6, resident=50e6))
     assert overhead.resident == 50e6
     overhead.subtracted(10, {s.FREE_HEAP: 60e6})
     assert overhead.resident == 50e6

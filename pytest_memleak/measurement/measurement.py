@@ -177,7 +177,9 @@ class Measurement:
     def end(self, error: BaseException | None = None) -> None:
         """Notes that the loop takes no more steps, because of `error` if one is given."""
         self._probes.release_reserve()
-        self.stop_tracing()
+        is_early = self.stage is Stage.SAMPLING_AND_DIAGNOSING
+        with self._probes.our_work() if is_early else contextlib.nullcontext():
+            self.stop_tracing()  # A diagnosis that is under way frees its memory here.
         self._explainer.recount()
         if self.workload.phases:
             self.workload.phases.end()
@@ -185,7 +187,7 @@ class Measurement:
             self._explainer.keep_findings()
             self._enter(Stage.DONE)
         elif self.wants_steps:
-            if self.stage is Stage.SAMPLING_AND_DIAGNOSING:
+            if is_early:
                 self._end_early_diagnosis()
             self._sampler.cut_short()
             self._final = self._read_recording()
@@ -248,7 +250,8 @@ class Measurement:
             rates = decision.shapes.gross_rates
             if decision.leaks and not decision.signal.exact:  # Live bytes may only have jumped.
                 rates = {spec: one.lasting_rate for spec, one in decision.shapes.gross.items()}
-            self._probes.begin_diagnosis(self.steps, rates)
+            jumps = {spec: one.largest_jump for spec, one in decision.shapes.gross.items()}
+            self._probes.begin_diagnosis(self.steps, rates, jumps)
             self._enter(Stage.SAMPLING_AND_DIAGNOSING)
         else:
             self.context.on_change()

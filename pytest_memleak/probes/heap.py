@@ -87,8 +87,13 @@ def sees_tensors(heap: Heap | None) -> bool:
 
 def live_bytes() -> int:
     """Returns all that this process has allocated and not freed, as far as its allocators tell."""
+    return sum(live_parts())
+
+
+def live_parts() -> tuple[int, int]:
+    """Returns the part of that which malloc has, and the part which Python's allocator has."""
     heap = find_heap()
-    return (heap.read().used if heap else 0) + python_objects().read().used
+    return heap.read().used if heap else 0, python_objects().read().used
 
 
 def exact_live_bytes() -> int:

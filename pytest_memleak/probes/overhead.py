@@ -1,6 +1,7 @@
 """Keeps the memory of our own searches out of the samples and the peak of a job."""
 
 import math
+import operator
 from typing import NamedTuple
 
 from .. import signals as s
@@ -8,7 +9,8 @@ from . import heap, process
 
 # Each signal that our work raises, with the field of `Footprint` that bounds the rise.
 _RAISED = {
-    **dict.fromkeys((s.HEAP, s.OBJECTS), "live"),
+    s.HEAP: "heap",
+    s.OBJECTS: "objects",
     **dict.fromkeys((s.RESIDENT, s.ADDRESS, s.MAPPED, s.FREE_HEAP), "resident"),
     s.CHILDREN_RESIDENT: "",  # A search in a worker is not seen from here.
 }
@@ -19,12 +21,13 @@ _UNSEEN_BYTES = 250_000
 class Footprint(NamedTuple):
     """The bytes of this process, or those that some work has added to it."""
 
-    live: int = 0
+    heap: int = 0
+    objects: int = 0
     resident: int = 0
 
     @classmethod
     def now(cls) -> "Footprint":
-        return cls(heap.live_bytes(), process.quick_sample()[1])
+        return cls(*heap.live_parts(), process.quick_sample()[1])
 
 
 class ResidentPeak:
@@ -61,6 +64,7 @@ class _Trend(NamedTuple):
     step: int
     sample: s.Sample
     rates: s.Sample
+    jumps: s.Sample  # the largest of the job's own, by which it may be off that line
 
     def at(self, step: int) -> s.Sample:
         return {
@@ -73,9 +77,10 @@ class _Trend(NamedTuple):
 class DiagnosisOverhead:
     """Keeps a diagnosis that runs during the measurement out of its samples.
 
-    While one is at work, what lies above the earlier trend is taken for its own, but no more than
-    it was seen to take between the job's steps. So the job's own jumps stay in the samples. What it
-    has when it ends is subtracted from then on.
+    There are two figures for its memory, and each corrects the other. What it was seen to take
+    between the job's steps includes what other threads allocated meanwhile. What lies above the
+    earlier trend includes the job's own jumps. So the first counts, as far as the second allows.
+    What a diagnosis has when it ends is subtracted from then on.
     """
 
     def __init__(self) -> None:
@@ -100,21 +105,21 @@ class DiagnosisOverhead:
     def live(self) -> float:
         """The live bytes that are ours."""
         left = self._leftovers.get(s.HEAP, 0) + self._leftovers.get(s.OBJECTS, 0)
-        return left + (self._taken.live if self.at_work else 0)
+        return left + (self._taken.heap + self._taken.objects if self.at_work else 0)
 
-    def begin(self, rates: s.Sample) -> None:
-        self._trend, self._taken = _Trend(self._last_step, self._last_sample, rates), Footprint()
+    def begin(self, rates: s.Sample, jumps: s.Sample) -> None:
+        self._trend = _Trend(self._last_step, self._last_sample, rates, jumps)
+        self._taken = Footprint()
 
     def add_work(self, before: Footprint, after: Footprint) -> None:
         """Notes what a stretch of our work between two steps has taken, or given back."""
-        live, resident = after.live - before.live, after.resident - before.resident
+        gains = Footprint(*map(operator.sub, after, before))
         self._free_heap = math.inf
         if self.at_work:
-            taken = self._taken
-            self._taken = Footprint(max(taken.live + live, 0), max(taken.resident + resident, 0))
+            self._taken = Footprint(*(max(one, 0) for one in map(operator.add, self._taken, gains)))
         else:
-            for spec, gain in ((s.HEAP, live), (s.RESIDENT, resident), (s.ADDRESS, resident)):
-                self._leftovers[spec] = self._leftovers.get(spec, 0) + gain
+            for spec in (s.HEAP, s.OBJECTS, s.RESIDENT, s.ADDRESS):
+                self._leftovers[spec] = self._leftovers.get(spec, 0) + getattr(gains, _RAISED[spec])
 
     def end(self) -> _Trend | None:
         """Returns the trend, for `weigh_leftovers` once the diagnosis's garbage is collected."""
@@ -135,9 +140,14 @@ class DiagnosisOverhead:
 
     def _excess(self, trend: _Trend | None, step: int, sample: s.Sample) -> s.Sample:
         excess = dict(self._leftovers)
-        for spec, expected in trend.at(step).items() if trend else ():
+        if not trend:
+            return excess
+        for spec, expected in trend.at(step).items():
             if spec in sample:
                 earlier, above = excess.get(spec, 0), round(sample[spec] - expected)
-                taken = getattr(self._taken, _RAISED[spec], above)
-                excess[spec] = min(max(above, earlier), earlier + taken + _UNSEEN_BYTES)
+                seen = earlier + getattr(self._taken, _RAISED[spec], above)
+                # A job that reuses the heap that we have freed makes resident bytes its own.
+                jump = trend.jumps.get(spec, 0) if spec.exact else 0
+                ours = min(max(seen, above - jump), above + jump)
+                excess[spec] = min(max(ours, earlier), seen + _UNSEEN_BYTES)
         return excess

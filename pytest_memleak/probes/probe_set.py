@@ -177,9 +177,12 @@ class ProbeSet:
         self.thaw()
         self._may_freeze = False
 
-    def begin_diagnosis(self, step: int, rates: s.Sample) -> None:
-        """From now on, charges all growth beyond `rates`, in bytes a step, to the diagnosis."""
-        self._overhead.begin(rates)
+    def begin_diagnosis(self, step: int, rates: s.Sample, jumps: s.Sample) -> None:
+        """From now on, charges all growth beyond `rates`, in bytes a step, to the diagnosis.
+
+        `jumps` has the most that each signal has moved by itself from one sample to the next.
+        """
+        self._overhead.begin(rates, jumps)
         self.keep_peak()
         for probe in self._probes:
             probe.before_diagnosis(step)

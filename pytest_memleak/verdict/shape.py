@@ -143,6 +143,12 @@ class Shape:
         return max(self.drift.low, Moves.of(self.x[inside], self.y[inside]).pace, 0)
 
     @property
+    def largest_jump(self) -> float:
+        """The most that the window has moved between two samples, beyond its usual pace."""
+        inside = self.x >= self.start
+        return float(np.abs(Moves.of(self.x[inside], self.y[inside]).sizes).max(initial=0))
+
+    @property
     def rises_in_a_few_jumps(self) -> bool:
         """Whether nearly all that the window has gained came in a few of its many moves."""
         gains = np.sort(np.diff(self.floor)[self.x[1:] > self.start])
