@@ -5,12 +5,15 @@ An *inventory* lists the heavy objects that the user's code can reach at one mom
 """
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .result import Finding
 
 TRAIN, EVAL, OTHER = "train", "eval", "other"
+# The memory of DataLoader workers is followed like a side, but no inventory can list it.
+WORKERS = "workers"
 # Live memory moves by less than this for reasons of its own, such as a library's caches.
 LEAST_GAIN_BYTES = 1_000_000
 
@@ -32,9 +35,10 @@ class Levels(NamedTuple):
     host: int = 0  # live
     cuda: int = 0  # allocated by torch, on all devices
     resident: int = 0
+    workers: int = 0  # live, and gained by its running DataLoader workers since they started
 
     def on(self, side: str) -> int:
-        return self.host if side == "host" else self.cuda
+        return int(getattr(self, side))
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Change:
     replaced: float = 0.0  # the part that is in variables which were given larger values
     holders: tuple[HolderGain, ...] = ()
     garbage_in_all: float = 0.0  # at the second inventory, if it was weighed then
+    reachable: float = 0.0  # the part of the gain that is in any listed object, old or new
 
     @property
     def kept(self) -> float:
@@ -86,6 +91,7 @@ class Run:
     latest: Levels  # at its last reading
     halfway: Levels  # at a reading between half and three quarters of its steps
     exit: Levels | None = None  # as the next phase began, or as the process ended
+    ends_the_job: bool = False
     steps: int = 0  # its own
     steps_read: int = 0  # at its last reading
     halfway_step: int = 1
@@ -97,6 +103,12 @@ class Run:
     def left_at(self, later: "Run", side: str) -> int:
         """Returns how much of its gain was still there when a later run began."""
         return min(self.gain(side), max(later.entry.on(side) - self.entry.on(side), 0))
+
+    def is_read_after_its_loop(self, side: str) -> bool:
+        """Whether its gain is known to be without the results that it only collects for a time."""
+        if self.exit is None:
+            return False
+        return not self.ends_the_job or self.exit.on(side) > self.latest.on(side)
 
     def gain_in_the_loop(self, side: str) -> int:
         return self.latest.on(side) - self.entry.on(side)
@@ -121,9 +133,21 @@ class PhaseRecord:
 
     def kept(self, side: str) -> int:
         """Returns the bytes that its runs have gained, and that were not freed before the next."""
-        left = sum(run.left_at(later, side) for run, later in itertools.pairwise(self.recent))
-        last = self.recent[-1].gain(side) if self.recent else 0
-        return max(self.kept_before.on(side) + left + last, 0)
+        return max(self.kept_before.on(side) + sum(self.kept_by_each_run(side)), 0)
+
+    def kept_by_each_run(self, side: str) -> list[int]:
+        """Returns what each recent run has kept.
+
+        If the job has ended with the last one, its gain may be results that were freed unseen. It
+        is then taken to keep no more for each step than the one before.
+        """
+        if not self.recent:
+            return []
+        kept = [run.left_at(later, side) for run, later in itertools.pairwise(self.recent)]
+        last, most = self.recent[-1], math.inf
+        if kept and last.ends_the_job and not last.is_read_after_its_loop(side):
+            most = max(kept[-1], 0) * max(last.steps / max(self.recent[-2].steps, 1), 1)
+        return [*kept, round(min(last.gain(side), most))]
 
 
 @dataclass
@@ -144,8 +168,12 @@ class PhaseLog:
 
     def gain_after(self, step: int, side: str) -> int:
         """Returns what the phases beside the training have kept since a step of the measurement."""
-        runs = (run for phase in self.phases if phase.kind != TRAIN for run in phase.recent)
-        return sum(run.gain(side) for run in runs if run.first_step >= step)
+        return sum(
+            kept
+            for phase in self.phases
+            for run, kept in zip(phase.recent, phase.kept_by_each_run(side), strict=True)
+            if phase.kind != TRAIN and run.first_step >= step
+        )
 
     def changes_on(self, side: str) -> list[Change]:
         return [change for change in self.changes if change.side == side]

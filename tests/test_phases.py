@@ -26,6 +26,7 @@ HEALTHY = {
     "the_last_results_replace_the_former": "",
     "the_best_weights_are_replaced": "",
     "the_last_five_are_kept": "",
+    "validation_workers_cache_their_samples": "",
     "features_are_collected_once": r"ran once, and collected .* in `outputs`",
     "folds_leave_garbage": "",
     "trials_get_wider": "larger values",
@@ -37,10 +38,13 @@ HEALTHY = {
 }
 OTHERS = (
     *("five_validations_keep_theirs", "validation_leaks_natively"),
-    *("a_buffer_fills", "a_deque_will_not_fit"),
+    *("a_buffer_fills", "a_deque_will_not_fit", "validation_workers_keep_their_samples"),
 )
 # A command takes seconds to import torch, so by default only these jobs also run as one.
-AS_A_COMMAND = ("results_are_kept_after_the_loop", "trials_are_kept", "folds_leave_garbage")
+AS_A_COMMAND = (
+    *("results_are_kept_after_the_loop", "the_last_results_replace_the_former"),
+    *("trials_are_kept", "folds_leave_garbage"),
+)
 
 
 def both_ways(names):
@@ -122,6 +126,18 @@ def test_each_phase_has_its_figures(result):
 def test_two_gains_without_a_holder_are_no_pass(result):
     assert (result["verdict"], result["confirmed"], result["findings"]) == ("leak", False, [])
     assert "No object that your code can reach" in result["message"]
+
+
+@both_ways(["validation_workers_keep_their_samples"])
+def test_the_workers_of_a_validation_count_for_it(result):
+    assert (result["verdict"], result["confirmed"]) == ("leak", False), notes(result)
+    assert "its DataLoader workers have kept" in result["message"]
+    assert result["phases"][1]["kept_host_mb"] == pytest.approx(40, rel=0.15)
+
+
+@both_ways(["results_are_dropped_before_each_validation"])
+def test_the_results_of_the_last_validation_do_not_count_as_kept(result):
+    assert result["phases"][1]["kept_host_mb"] < 5  # One run's results weigh 20 MB.
 
 
 @both_ways(["a_buffer_fills"])

@@ -157,7 +157,8 @@ class Auditor:
             audit.garbage.bytes if audit.garbage and audit.garbage is not earlier.garbage else 0
         )
         steps = earlier.step, audit.step
-        return Change(audit.side, steps, gain, garbage, replaced, holders, in_all)
+        reachable = audit.inventory.bytes - earlier.inventory.bytes
+        return Change(audit.side, steps, gain, garbage, replaced, holders, in_all, reachable)
 
     def _gain_of_garbage(
         self, earlier: Audit, audit: Audit, unexplained: float, device: str

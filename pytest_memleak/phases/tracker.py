@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from types import FrameType
 
-from ..phase_log import EVAL, OTHER, TRAIN, Levels, PhaseLog, PhaseRecord, Run, SourceLine
+from ..phase_log import EVAL, OTHER, TRAIN, WORKERS, Levels, PhaseLog, PhaseRecord, Run, SourceLine
 from ..probes.probe_set import ProbeSet
 from ..result import SIDES
 from ..settings import Settings
@@ -28,6 +28,7 @@ _READ_EVERY_IF_GROWING, _CLEAR_GAIN_BYTES = 1 / 32, 10_000_000
 _SHORTEST_WAIT_SECONDS = 0.05
 # A phase that runs at nearly every step is read for this many runs, and then only now and then.
 _ALWAYS_READ_RUNS = 64
+_FOLLOWED = (*SIDES, WORKERS)
 
 
 class _Phase:
@@ -237,7 +238,8 @@ class PhaseTracker:
         record, run = phase.record, phase.record.recent[-1]
         self._note_the_peaks(record)
         # As a process ends, its functions have returned and let go of what the phase kept.
-        run.exit = levels if not is_the_end or levels.host > run.latest.host else run.latest
+        run.exit = Levels(*map(max, levels, run.latest)) if is_the_end else levels
+        run.ends_the_job = is_the_end
         if not is_the_end:
             record.spans[-1] = record.spans[-1][0], time.time()
         if phase.first:
@@ -260,7 +262,7 @@ class PhaseTracker:
         run.steps_read = run.steps
         self._note_the_peaks(record)
         record.spans[-1] = record.spans[-1][0], time.time()
-        grows = any(run.gain_in_the_loop(side) > _CLEAR_GAIN_BYTES for side in SIDES)
+        grows = any(run.gain_in_the_loop(side) > _CLEAR_GAIN_BYTES for side in _FOLLOWED)
         share = _READ_EVERY_IF_GROWING if grows else _READ_EVERY
         self._read_at_step = run.steps + 1 + int(share * run.steps)
         if run.steps >= 2 * phase.halfway_at:
@@ -305,8 +307,8 @@ class PhaseTracker:
 def _begin_a_run(record: PhaseRecord, run: Run) -> None:
     if len(record.recent) == _RECENT_RUNS:
         oldest, kept = record.recent.pop(0), record.kept_before
-        host, cuda = (kept.on(side) + oldest.left_at(record.recent[0], side) for side in SIDES)
-        record.kept_before = Levels(host, cuda)
+        left = {side: oldest.left_at(record.recent[0], side) for side in _FOLLOWED}
+        record.kept_before = Levels(**{side: kept.on(side) + left[side] for side in left})
     record.recent.append(run)
     if len(record.spans) == _MOST_SPANS:
         del record.spans[1:-1:2]

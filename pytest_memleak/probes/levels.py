@@ -5,6 +5,8 @@ from ..compat.torch_private import loaded
 from ..phase_log import Levels
 from ..support.unpatched import os
 from . import heap, process
+from .children import may_have_children
+from .workers import SharedPage
 
 
 class LevelReader:
@@ -30,7 +32,7 @@ class LevelReader:
             )
         )
         self._records, self._peaks = records, (host_peak, cuda_peak)
-        return Levels(host, allocated, status.resident)
+        return Levels(host, allocated, status.resident, _read_workers())
 
     def take_peaks(self) -> tuple[int, int]:
         """Returns the highest host and CUDA memory that the readings since the last call show.
@@ -51,3 +53,11 @@ class LevelReader:
         self.busiest_gpu = max(figures, key=lambda index: figures[index]["current"], default=0)
         allocated = sum(one["current"] for one in figures.values())
         return allocated, max((one["peak"] for one in figures.values()), default=0)
+
+
+def _read_workers() -> int:
+    """Returns what the running workers had gained when they last answered."""
+    if not ((page := SharedPage.current) and may_have_children()):
+        return 0
+    gains = page.glance()
+    return sum(gains[pid] for pid in gains.keys() & process.pids()) if gains else 0

@@ -17,6 +17,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..compat.torch_private import (
     loaded,
     loader_parts,
@@ -30,8 +32,11 @@ from . import collector, heap
 from .objects import python_objects
 
 # The page holds a header, a slot for each worker, the answer of a diagnosis, and a token.
-_HEADER = struct.Struct("qddd")  # a count of the requests, and the `Request` for a diagnosis
-_SLOT = struct.Struct("qqq")  # pid, worker id, live bytes gained since its first fetch
+# The header has a count of the requests and of the glances, and the `Request` for a diagnosis.
+_HEADER = struct.Struct("qqddd")
+# A slot has a pid, a worker id, and the live bytes that the worker has gained since its first
+# fetch: at the last request, and at the last request or glance.
+_SLOT = struct.Struct("qqqq")
 _SLOTS = 4096  # a pid picks its slot, so there are enough for two workers seldom to share one
 _MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
 _MAIL_BYTES = 65536
@@ -67,25 +72,38 @@ class SharedPage:
         # The rest is each worker's own copy.
         self._baseline: int | None = None  # live bytes at its first fetch
         self._answered = -1  # the count of the last request that it answered
+        self._glanced = -1  # likewise for glances
+        self._gain_at_the_request = 0
         self._expected = 0.0  # live bytes during a diagnosis, had the growth merely gone on
         self._diagnosis: Iterator[None] | None = None
 
     def request(self, diagnosis: Request | None = None) -> None:
         """Asks for a reading at each worker's next fetch. A diagnosis lasts until it is reset."""
-        counter, *asked = _HEADER.unpack_from(self._memory)
+        counter, glances, *asked = _HEADER.unpack_from(self._memory)
         if diagnosis and diagnosis.rate:
             self._memory[_MAIL_AT:_TOKEN_AT] = bytes(_MAIL_BYTES)
-        _HEADER.pack_into(self._memory, 0, counter + 1, *(diagnosis or asked))
+        _HEADER.pack_into(self._memory, 0, counter + 1, glances, *(diagnosis or asked))
 
     def reading(self, pid: int) -> tuple[int, int] | None:
         """Returns a worker's id and the live bytes that it has gained, if it has answered."""
-        owner, number, grown = _SLOT.unpack_from(self._memory, self._slot(pid))
+        owner, number, grown, _ = _SLOT.unpack_from(self._memory, self._slot(pid))
         return (number, grown) if owner == pid else None
+
+    def glance(self) -> dict[int, int]:
+        """Returns the latest gain of each worker by its pid, and asks for a new one.
+
+        That leaves the `reading` as it is. If samples followed a validation's workers within its
+        run, they would see a cache fill in two jumps, which is how a leak looks.
+        """
+        counter, glances, *asked = _HEADER.unpack_from(self._memory)
+        _HEADER.pack_into(self._memory, 0, counter, glances + 1, *asked)
+        slots = np.frombuffer(self._memory[_HEADER.size : _MAIL_AT], np.int64).reshape(_SLOTS, -1)
+        return {pid: grown for pid, *_, grown in slots[slots[:, 0] > 0].tolist()}
 
     def workers(self) -> int:
         """Returns how many a loader has, going by the highest id that has answered."""
         slots = _SLOT.iter_unpack(self._memory[_HEADER.size : _MAIL_AT])
-        return max((number + 1 for pid, number, _ in slots if pid), default=0)
+        return max((number + 1 for pid, number, *_ in slots if pid), default=0)
 
     def post(self, message: bytes) -> None:
         """Leaves a diagnosis's answer for the parent, unless another worker was first."""
@@ -100,7 +118,7 @@ class SharedPage:
         info = loaded().utils.data.get_worker_info()
         if info is None:
             return
-        counter, *fields = _HEADER.unpack_from(self._memory)
+        counter, glances, *fields = _HEADER.unpack_from(self._memory)
         if self._baseline is None:
             if self.may_collect:
                 collector.freeze()  # or each collection would copy the parent's objects
@@ -111,10 +129,14 @@ class SharedPage:
         elif self._diagnosis:  # it is over, and what it has left behind is not the job's
             self._diagnosis = None
             self._baseline += max(self._live() - int(self._expected), 0)
-        if counter != self._answered:
-            self._answered, pid = counter, os.getpid()
+        if (counter, glances) != (self._answered, self._glanced):
             live = min(self._live(), int(self._expected)) if self._diagnosis else self._live()
-            _SLOT.pack_into(self._memory, self._slot(pid), pid, info.id, live - self._baseline)
+            pid, gain = os.getpid(), live - self._baseline
+            if counter != self._answered:
+                self._gain_at_the_request = gain
+            self._answered, self._glanced = counter, glances
+            slot = pid, info.id, self._gain_at_the_request, gain
+            _SLOT.pack_into(self._memory, self._slot(pid), *slot)
 
     def _advance_diagnosis(self, dataset: Any, request: Request) -> None:
         if not self._diagnosis:

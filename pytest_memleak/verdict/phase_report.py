@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .. import signals as s
-from ..phase_log import TRAIN, Change, HolderGain, PhaseRecord
+from ..phase_log import TRAIN, WORKERS, Change, HolderGain, PhaseRecord
 from ..recording import Exemption, Recording
-from ..result import SIDES, Finding, Phase, RankResult
+from ..result import Finding, Phase, RankResult
 from ..settings import MB
 from ..signals import SignalSpec
 from ..support import text
@@ -111,24 +111,24 @@ def rows(recording: Recording) -> tuple[Phase, ...]:
 
 def _row(phase: PhaseRecord, recording: Recording) -> Phase:
     has_a_gpu, began = phase.peak_cuda > 0, recording.setup.began
-    host, cuda = (phase.kept(side) for side in SIDES)
+    # Workers tell of a run's last gains as the next one begins, so those may be a validation's.
+    on_the_host = ("host",) if phase.kind == TRAIN else ("host", WORKERS)
+    host, cuda = sum(map(phase.kept, on_the_host)), phase.kept("cuda")
     # A run's first steps make gradients and the optimizer's state, which is no rate.
     steps = max(sum(max(run.steps_read - run.halfway_step, 0) for run in phase.recent), 1)
-    host_rate, cuda_rate = (
-        round(
-            sum(run.latest.on(side) - run.halfway.on(side) for run in phase.recent) / steps / 1000,
-            4,
-        )
-        for side in SIDES
-    )
+
+    def rate(*sides: str) -> float:
+        gains = (r.latest.on(side) - r.halfway.on(side) for r in phase.recent for side in sides)
+        return round(sum(gains) / steps / 1000, 4)
+
     return Phase(
         phase.kind,
         phase.line.file if phase.line else None,
         phase.line.line if phase.line else None,
         phase.steps,
         max(phase.runs, 1),
-        host_rate,
-        cuda_rate if has_a_gpu else None,
+        rate(*on_the_host),
+        rate("cuda") if has_a_gpu else None,
         round(host / MB, 3),
         round(cuda / MB, 3) if has_a_gpu else None,
         round(phase.peak_host / MB, 3) or None,

@@ -3,7 +3,7 @@
 Each rule looks at the job's phases in its own way:
 
 - A loop has leaked for as long as it ran, and a clean one has followed.
-- A phase beside the training keeps memory again at each of its runs.
+- A phase beside the training keeps memory again at each of its runs, or its workers do.
 - A phase that runs once collects autograd graphs, or more than `max_bounded_mb`.
 - We have guessed the step, and the loop that keeps memory takes many such steps for one pass.
 """
@@ -18,6 +18,7 @@ from ..phase_log import (
     LEAST_GAIN_BYTES,
     OTHER,
     TRAIN,
+    WORKERS,
     Change,
     HolderGain,
     PhaseRecord,
@@ -38,6 +39,8 @@ from .rules import Judgement
 CLEAR_GAIN_BYTES = 10 * LEAST_GAIN_BYTES
 _SHORTEST_LOOP = 100  # steps; a shorter one may only warm something up
 _ALIKE = 0.5  # Of two gains with one cause, the smaller is at least this share of the larger.
+# A cache in workers that get shuffled samples gains less than this share of its earlier gains.
+_UNDIMINISHED = 0.85
 _EVEN_SHARE = 0.15  # A loop that grows all along makes this share of its gain after halfway.
 _NOUNS = {TRAIN: "training", EVAL: "evaluation", OTHER: "loop"}
 _NO_HOLDER = (
@@ -64,7 +67,13 @@ def name(phase: PhaseRecord) -> str:
 
 
 def first_leak(shapes: Shapes) -> PhaseLeak | None:
-    rules = (_kept_at_each_run, _collects_too_much, _leaked_while_it_ran, _diluted_by_the_guess)
+    rules = (
+        _kept_at_each_run,
+        _kept_by_its_workers,
+        _collects_too_much,
+        _leaked_while_it_ran,
+        _diluted_by_the_guess,
+    )
     return next((leak for rule in rules for leak in rule(shapes)), None)
 
 
@@ -144,10 +153,8 @@ def _second_gain(
     ]
     gain = sum(holder.bytes for holder in holders)
     if not holders:
-        gain = change.kept - sum(holder.bytes for holder in change.holders)
-        is_alike = _ALIKE * left <= gain <= left / _ALIKE
-        has_outlasted_it = run.exit is not None and run.exit is not run.latest
-        if not (is_alike and has_outlasted_it and gain >= CLEAR_GAIN_BYTES):
+        gain = _gain_without_a_holder(run, change, side)
+        if gain < CLEAR_GAIN_BYTES or not _ALIKE * left <= gain <= left / _ALIKE:
             return None
         if not _is_over_the_budget(shapes, side, gain, run.steps):
             return None
@@ -165,6 +172,39 @@ def _second_gain(
     findings = tuple(holder.finding for holder in holders)
     is_confirmed = bool(holders) or earlier is not phase.recent[0]
     return PhaseLeak(_signal(shapes, side), rate, rate, tuple(lines), findings, is_confirmed)
+
+
+def _gain_without_a_holder(run: Run, change: Change, side: str) -> float:
+    """Leaves out the results of a run, since they may replace those of the run before."""
+    if run.exit is None:
+        return 0
+    gain = change.kept - sum(holder.bytes for holder in change.holders)
+    if run.is_read_after_its_loop(side):
+        return min(gain, run.gain(side))
+    return min(gain, change.gain - change.garbage - change.reachable)
+
+
+def _kept_by_its_workers(shapes: Shapes) -> Iterator[PhaseLeak]:
+    """Finds persistent workers that gain as much in the last run as in those before."""
+    for phase, side in beside_the_training(shapes):
+        if side != "host" or len(phase.recent) == 1:
+            continue
+        earlier, run = phase.recent[-2:]
+        # The training's workers begin to fetch before a run is seen to end, so its loop counts.
+        left = min(earlier.left_at(run, WORKERS), earlier.gain_in_the_loop(WORKERS))
+        *before, gain = (one.gain_in_the_loop(WORKERS) for one in phase.recent)
+        if left < CLEAR_GAIN_BYTES or not _UNDIMINISHED * max(before) <= gain <= left / _ALIKE:
+            continue
+        if _is_over_the_budget(shapes, side, gain, run.steps):
+            rate = gain / max(run.first_step - earlier.first_step, 1)
+            lines = (
+                f"{_subject(shapes, side)} grows by about {text.size(gain)} each time that "
+                f"{name(phase)} runs.",
+                f"It ran {phase.runs:,} times, and its DataLoader workers have kept "
+                f"{text.size(phase.kept(WORKERS))}.",
+                "To find the line, run it once with `num_workers=0`.",
+            )
+            yield PhaseLeak(s.LIVE, rate, rate, lines, is_confirmed=earlier is not phase.recent[0])
 
 
 def _collects_too_much(shapes: Shapes) -> Iterator[PhaseLeak]:

@@ -84,7 +84,7 @@ def one_function_trains_and_validates():
 
 
 def validation_leaks_natively():
-    model, optimizer = parts()
+    model, optimizer = parts(20_000)  # It frees more as the job ends than a step leaks.
     for _ in range(2):
         train(model, optimizer)
         with torch.no_grad():
@@ -190,6 +190,31 @@ def workers_keep_their_samples():
                 model(batch)
 
 
+def validation_workers_keep_their_samples(epochs=2, key=lambda index: object()):
+    class Samples(torch.utils.data.Dataset):
+        def __init__(self):
+            self.seen = {}
+
+        def __len__(self):
+            return 50
+
+        def __getitem__(self, index):
+            self.seen[key(index)] = torch.ones(100_000)
+            return torch.ones(16)
+
+    loader = torch.utils.data.DataLoader(Samples(), num_workers=1, persistent_workers=True)
+    model, optimizer = parts()
+    for _ in range(epochs):
+        train(model, optimizer)
+        with torch.no_grad():
+            for batch in loader:
+                model(batch)
+
+
+def validation_workers_cache_their_samples():
+    validation_workers_keep_their_samples(3, key=int)
+
+
 def one_trial():
     train(*parts(), 100)
 
@@ -237,7 +262,7 @@ def the_last_results_replace_the_former(epochs=2):
     model, optimizer = parts()
     for _ in range(epochs):
         train(model, optimizer)
-        latest = predict(model)
+        latest = predict(model, 200)
     assert latest
 
 

@@ -65,6 +65,10 @@ class Inventory:
     entries: list[Entry]
     batch_bytes: float  # of the tensors that only an installed trainer's variables have
 
+    @property
+    def bytes(self) -> float:
+        return self.batch_bytes + sum(entry.bytes for entry in self.entries if not entry.parent)
+
     def emptied(self) -> "Inventory":
         """Returns the containers as they were before their first items."""
         containers = (entry for entry in self.entries if entry.items is not None)
