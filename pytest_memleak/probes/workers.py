@@ -97,13 +97,11 @@ class SharedPage:
         """
         counter, glances, *asked = _HEADER.unpack_from(self._memory)
         _HEADER.pack_into(self._memory, 0, counter, glances + 1, *asked)
-        slots = np.frombuffer(self._memory[_HEADER.size : _MAIL_AT], np.int64).reshape(_SLOTS, -1)
-        return {pid: grown for pid, *_, grown in slots[slots[:, 0] > 0].tolist()}
+        return {pid: grown for pid, *_, grown in self._used_slots()}
 
     def workers(self) -> int:
         """Returns how many a loader has, going by the highest id that has answered."""
-        slots = _SLOT.iter_unpack(self._memory[_HEADER.size : _MAIL_AT])
-        return max((number + 1 for pid, number, *_ in slots if pid), default=0)
+        return max((number + 1 for _, number, *_ in self._used_slots()), default=0)
 
     def post(self, message: bytes) -> None:
         """Leaves a diagnosis's answer for the parent, unless another worker was first."""
@@ -149,6 +147,11 @@ class SharedPage:
         if self.may_collect and gc.isenabled() and not self._diagnosis:
             collector.collect()
         return heap.live_bytes()
+
+    def _used_slots(self) -> list[list[int]]:
+        fields = np.frombuffer(memoryview(self._memory)[_HEADER.size : _MAIL_AT], np.int64)
+        slots = fields.reshape(_SLOTS, -1)
+        return list(slots[slots[:, 0] > 0].tolist())
 
     @staticmethod
     def _slot(pid: int) -> int:

@@ -186,6 +186,8 @@ def _gain_without_a_holder(run: Run, change: Change, side: str) -> float:
 
 def _kept_by_its_workers(shapes: Shapes) -> Iterator[PhaseLeak]:
     """Finds persistent workers that gain as much in the last run as in those before."""
+    if shapes.recording.exemptions:  # What is allowed or has a bound may be in these workers too.
+        return
     for phase, side in beside_the_training(shapes):
         if side != "host" or len(phase.recent) == 1:
             continue
