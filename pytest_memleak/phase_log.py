@@ -6,7 +6,7 @@ An *inventory* lists the heavy objects that the user's code can reach at one mom
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .result import Finding
@@ -70,6 +70,11 @@ class Change:
     @property
     def kept(self) -> float:
         return self.gain - self.garbage - self.replaced
+
+    @property
+    def out_of_reach(self) -> float:
+        """The part of the gain that is in no object at all, as that of a native leak is."""
+        return self.gain - self.garbage - self.reachable
 
 
 @dataclass(frozen=True)
@@ -174,6 +179,15 @@ class PhaseLog:
             for run, kept in zip(phase.recent, phase.kept_by_each_run(side), strict=True)
             if phase.kind != TRAIN and run.first_step >= step
         )
+
+    def between(self, first: int, last: int) -> "PhaseLog":
+        """Returns the log of one training, whose changes count their steps from `first`."""
+        changes = [
+            replace(change, steps=(change.steps[0] - first, change.steps[1] - first))
+            for change in self.changes
+            if first <= change.steps[0] and change.steps[1] <= last
+        ]
+        return replace(self, changes=changes, trainings=1)
 
     def changes_on(self, side: str) -> list[Change]:
         return [change for change in self.changes if change.side == side]

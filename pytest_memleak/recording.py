@@ -245,7 +245,8 @@ class Recording:
         table = self.table[:, (self.table[0] >= first) & (self.table[0] <= last)].copy()
         table[0] -= first
         setup = replace(self.setup, loop=Loop.THEIRS)
-        return Recording(setup, self.specs, table, last - first, Ending.LENGTH, totals=self.totals)
+        part = Recording(setup, self.specs, table, last - first, Ending.LENGTH, totals=self.totals)
+        return replace(part, phases=self.phases.between(first, last))
 
     def as_if_over(self) -> "Recording":
         """Returns the recording as it would be if its user had just ended the loop."""

@@ -15,6 +15,7 @@ SCRIPT = SUITES / "phased.py"
 LEAKS = {
     "validation_keeps_its_outputs": ("kept", r"by about 20\.\d MB each time that the evaluation"),
     "the_last_million_outputs_are_kept": ("kept", "each time that the evaluation"),
+    "validation_writes_to_a_buffer": ("written", "each time that the evaluation"),
     "results_are_kept_after_the_loop": ("history", "each time that the evaluation"),
     "one_function_trains_and_validates": ("seen['val']", "each time that the evaluation"),
     "prediction_keeps_graphs": ("kept", "keeps autograd graphs"),
@@ -33,11 +34,16 @@ HEALTHY = {
     "batches_get_larger": "larger values",
     "images_from_workers_get_larger": "larger values",
     "results_are_dropped_before_each_validation": "",
+    "batches_get_larger_and_another_loop_follows": "larger values",
+    "each_epoch_loads_more_data": "larger values",
+    "the_best_results_and_the_last_are_kept": "",
+    "a_comprehension_collects_the_results": "",
     "results_are_joined": "",
     "a_teacher_is_part_of_the_step": "",
 }
 OTHERS = (
     *("five_validations_keep_theirs", "validation_leaks_natively"),
+    "each_epochs_data_keeps_the_former",
     *("a_buffer_fills", "a_deque_will_not_fit", "validation_workers_keep_their_samples"),
 )
 # A command takes seconds to import torch, so by default only these jobs also run as one.
@@ -138,6 +144,11 @@ def test_the_workers_of_a_validation_count_for_it(result):
 @both_ways(["results_are_dropped_before_each_validation"])
 def test_the_results_of_the_last_validation_do_not_count_as_kept(result):
     assert result["phases"][1]["kept_host_mb"] < 5  # One run's results weigh 20 MB.
+
+
+@both_ways(["each_epochs_data_keeps_the_former"])
+def test_a_larger_value_that_contains_the_old_one_is_a_leak(result):
+    assert result["verdict"] == "leak", notes(result)
 
 
 @both_ways(["a_buffer_fills"])

@@ -45,6 +45,11 @@ def running_line_that_feeds(path: str) -> Place | None:
     return None
 
 
+def is_fed_in(path: str, file: str) -> bool:
+    """Whether any line of a file adds to the last name in a holder's path."""
+    return any(_feeds(last_name(path), node) for node in source.nodes(file))
+
+
 def _feeds(name: str, node: ast.AST) -> bool:
     match node:
         case ast.Call(ast.Attribute(target, method)):

@@ -147,8 +147,12 @@ class BesideTraining:
             self._trace(auditor, step, trainings, audits_a_gain=True)
 
     def at_the_exit(self, auditor: Auditor, levels: Levels, step: int, trainings: int) -> None:
+        run = self._record.recent[-1]
         for side in list(self._first):
-            if levels.on(side) - self._audited[side] >= LEAST_GAIN_BYTES / 2:
+            # What had no holder within the loop may be its results, which now have their place.
+            is_open = side in run.changes and not run.changes[side].holders
+            since = run.entry.on(side) if is_open else self._audited[side]
+            if levels.on(side) - since >= LEAST_GAIN_BYTES / 2:
                 self._audit(auditor, side, levels, step, trainings)
         self._first = {}
 

@@ -153,7 +153,7 @@ def _second_gain(
     ]
     gain = sum(holder.bytes for holder in holders)
     if not holders:
-        gain = _gain_without_a_holder(run, change, side)
+        gain = _gain_without_a_holder(earlier, run, side)
         if gain < CLEAR_GAIN_BYTES or not _ALIKE * left <= gain <= left / _ALIKE:
             return None
         if not _is_over_the_budget(shapes, side, gain, run.steps):
@@ -174,14 +174,16 @@ def _second_gain(
     return PhaseLeak(_signal(shapes, side), rate, rate, tuple(lines), findings, is_confirmed)
 
 
-def _gain_without_a_holder(run: Run, change: Change, side: str) -> float:
+def _gain_without_a_holder(earlier: Run, run: Run, side: str) -> float:
     """Leaves out the results of a run, since they may replace those of the run before."""
-    if run.exit is None:
-        return 0
+    change, before = run.changes[side], earlier.changes.get(side)
     gain = change.kept - sum(holder.bytes for holder in change.holders)
     if run.is_read_after_its_loop(side):
         return min(gain, run.gain(side))
-    return min(gain, change.gain - change.garbage - change.reachable)
+    # The list of a running comprehension is out of reach too, but only until that has ended.
+    if run.exit is None or (before and before.out_of_reach < _ALIKE * before.gain):
+        return 0
+    return min(gain, change.out_of_reach)
 
 
 def _kept_by_its_workers(shapes: Shapes) -> Iterator[PhaseLeak]:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import ctypes
+import io
 import multiprocessing
 import os
 import signal
@@ -56,6 +57,17 @@ def five_validations_keep_theirs():
 
 def validations_keep_theirs_for_ever():
     validation_keeps_its_outputs(10_000)
+
+
+def validation_writes_to_a_buffer():
+    model, optimizer = parts()
+    written = io.BytesIO()
+    for _ in range(2):
+        train(model, optimizer)
+        with torch.no_grad():
+            for _ in range(200):
+                output = model(torch.ones(64, 16))
+                written.write(output.numpy())  # culprit: validation_writes_to_a_buffer
 
 
 def results_are_kept_after_the_loop():
@@ -321,6 +333,56 @@ def batches_get_larger():
     model, optimizer = parts()
     for rows in (100_000, 200_000, 300_000, 400_000):
         train(model, optimizer, 100, rows)
+
+
+def batches_get_larger_and_another_loop_follows():
+    model, optimizer = parts()
+    for rows in (100_000, 200_000, 300_000, 400_000):
+        for _ in range(100):
+            batch = torch.ones(rows, 16)
+            model(batch[:2]).mean().backward()
+            optimizer.step()
+    del batch
+    train(model, optimizer, 600)
+
+
+def each_epoch_loads_more_data():
+    model, optimizer = parts()
+    for millions in (5, 10, 15, 20):
+        data = torch.ones(millions * 1_000_000)
+        for _ in range(150):
+            model(data[:16]).mean().backward()
+            optimizer.step()
+
+
+def each_epochs_data_keeps_the_former():
+    model, optimizer = parts()
+    former = None
+    for _ in range(4):
+        data = (former, torch.ones(5_000_000))
+        former = data
+        for _ in range(150):
+            model(data[1][:16]).mean().backward()
+            optimizer.step()
+
+
+def the_best_results_and_the_last_are_kept():
+    model, optimizer = parts()
+    for epoch in range(3):
+        train(model, optimizer)
+        latest = predict(model, 200)
+        if epoch != 1:
+            best = latest
+    assert best
+
+
+def a_comprehension_collects_the_results():
+    model, optimizer = parts()
+    for _ in range(2):
+        train(model, optimizer)
+        with torch.no_grad():
+            latest = [model(torch.ones(64, 16)) for _ in range(200)]
+    assert latest
 
 
 def results_are_dropped_before_each_validation():

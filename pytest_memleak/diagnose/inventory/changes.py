@@ -37,14 +37,20 @@ class Comparison:
 
     def __init__(self, before: Inventory, now: Inventory, wording: Wording) -> None:
         self._before, self._now, self._wording = before, now, wording
-        by_name = {(entry.scope, entry.name): entry for entry in before.entries}
         by_identity = {entry.identity: entry for entry in before.entries}
         # An object may be reached by another name from another place in the job.
-        self._pairs: list[tuple[Entry | None, Entry]] = []
-        for entry in now.entries:
-            same = by_identity.get(entry.identity)
-            earlier = same if same and _is_the_same(same, entry) else None
-            self._pairs.append((earlier or by_name.get((entry.scope, entry.name)), entry))
+        same = {
+            id(new): old
+            for new in now.entries
+            if (old := by_identity.get(new.identity)) and _is_the_same(old, new)
+        }
+        # One that has moved to another variable, as in `best = latest`, has left its old name free.
+        moved = {id(same[id(new)]) for new in now.entries if id(new) in same and new.assignment}
+        by_name = {(old.scope, old.name): old for old in before.entries if id(old) not in moved}
+        self._lasting = {id(old) for old in same.values()}
+        self._pairs = [
+            (same.get(id(new)) or by_name.get((new.scope, new.name)), new) for new in now.entries
+        ]
         self._growing = [(old, new) for old, new in self._pairs if old and _accumulates(old, new)]
 
     def holders(self) -> tuple[HolderGain, ...]:
@@ -63,7 +69,7 @@ class Comparison:
     def replaced_bytes(self, is_another_training: bool) -> float:
         """Returns the gain of variables whose old values were let go.
 
-        Within one training, those are the variables that the running loop makes anew. From one fold
+        Within one training, those are the variables that the running code makes anew. From one fold
         or trial to the next, they are all that have another object.
         """
         growing = {id(entry) for _, new in self._growing for entry in (new, *_above(new))}
@@ -73,10 +79,12 @@ class Comparison:
         for old, new in (*self._pairs, *gone):
             entry = new or old
             assert entry
-            is_remade = is_another_training or entry.assignment is Assignment.REMADE
             is_within = any(id(outer) in counted for outer in _above(entry))
             lasts = id(new) in growing or bool(old and new and _is_the_same(old, new))
-            if entry.is_variable and is_remade and not (lasts or is_within):
+            if not entry.is_variable or lasts or is_within:
+                continue
+            is_remade = is_another_training or entry.assignment is Assignment.REMADE
+            if is_remade or (old and new and self._was_assigned_anew(old, new)):
                 total += (new.bytes if new else 0) - (old.bytes if old else 0)
                 counted |= {id(old), id(new)}
         return total
@@ -94,6 +102,16 @@ class Comparison:
                 finding = self._finding("buffer", new, place or new.assigned_at, holds, _FILL_LATER)
                 found.append(FillingBuffer(finding, int(new.bytes), resident))
         return tuple(sorted(found, key=lambda buffer: -buffer.size))
+
+    def _was_assigned_anew(self, old: Entry, new: Entry) -> bool:
+        """Whether a variable from outside the innermost loop has let go of its old value.
+
+        The data of each epoch is such a variable. Code that adds to it speaks against that.
+        """
+        if not new.assigned_at or new.assignment is not Assignment.OTHER:
+            return False
+        is_kept = id(old) in self._lasting or bool(old.is_alive and old.is_alive())
+        return not (is_kept or syntax_search.is_fed_in(new.name, new.assigned_at[0]))
 
     def _gain(self, old: Entry, new: Entry, gained: float) -> HolderGain:
         cause, module = _cause(old, new), new.holder.location.module
@@ -162,6 +180,8 @@ def _accumulates(old: Entry, new: Entry) -> bool:
         return False
     if old.items is not None and new.items is not None and new.items > old.items:
         return old.oldest == new.oldest
+    if new.assignment is Assignment.OTHER and new.items is None and old.identity == new.identity:
+        return syntax_search.running_line_that_feeds(new.name) is not None  # such as a BytesIO
     if new.assignment is not None:
         return new.assignment is Assignment.EXTENDED
     # An attribute or an item is replaced by a longer one, as in `self.x = cat([self.x, new])`.
