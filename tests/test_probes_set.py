@@ -131,6 +131,14 @@ def test_what_another_thread_allocates_during_our_work_is_not_ours():
     assert overhead.subtracted(11, {s.HEAP: 1100 + 5e6}) == {s.HEAP: 1100}
 
 
+def test_garbage_of_the_job_that_is_freed_during_our_work_stays_freed():
+    overhead = DiagnosisOverhead()
+    overhead.add_work(Footprint(heap=30e6, resident=30e6), Footprint(heap=20e6, resident=20e6))
+    sample = {s.HEAP: 20e6, s.RESIDENT: 20e6}
+    assert overhead.subtracted(1, dict(sample)) == sample
+    assert (overhead.live, overhead.resident) == (0, 0)
+
+
 def test_heap_that_our_work_has_freed_counts_for_the_job_that_fills_it():
     overhead = DiagnosisOverhead()
     overhead.add_work(Footprint(), Footprint(heap=1e6, resident=50e6))

@@ -112,14 +112,18 @@ class DiagnosisOverhead:
         self._taken = Footprint()
 
     def add_work(self, before: Footprint, after: Footprint) -> None:
-        """Notes what a stretch of our work between two steps has taken, or given back."""
+        """Notes what a stretch of our work between two steps has taken, or given back.
+
+        The collector may free the job's garbage meanwhile. We cannot give back more than we have.
+        """
         gains = Footprint(*map(operator.sub, after, before))
         self._free_heap = math.inf
         if self.at_work:
             self._taken = Footprint(*(max(one, 0) for one in map(operator.add, self._taken, gains)))
         else:
             for spec in (s.HEAP, s.OBJECTS, s.RESIDENT, s.ADDRESS):
-                self._leftovers[spec] = self._leftovers.get(spec, 0) + getattr(gains, _RAISED[spec])
+                left = self._leftovers.get(spec, 0) + getattr(gains, _RAISED[spec])
+                self._leftovers[spec] = max(left, 0)
 
     def end(self) -> _Trend | None:
         """Returns the trend, for `weigh_leftovers` once the diagnosis's garbage is collected."""
