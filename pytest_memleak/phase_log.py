@@ -110,7 +110,7 @@ class Run:
         return min(self.gain(side), max(later.entry.on(side) - self.entry.on(side), 0))
 
     def is_read_after_its_loop(self, side: str) -> bool:
-        """Whether its gain is known to be without the results that it only collects for a time."""
+        """Whether `exit` is a reading from after the loop, and no copy of the last one in it."""
         if self.exit is None:
             return False
         return not self.ends_the_job or self.exit.on(side) > self.latest.on(side)

@@ -99,6 +99,21 @@ def test_a_line_that_only_stops_adding_is_named_but_excuses_nothing(tmp_path, co
     assert syntax_search.length_limit("self.kept", (str(file), 1)) is None
 
 
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("data = load(epoch)\nloader = Loader(data)", False),
+        ("def train():\n    data = load()\ndef other(data):\n    data.extend(more)", False),
+        ("data.extend(more)", True),
+        ("merged = cat([data, more])\ndata = merged.detach()", True),
+        ("data = cat([seen, more])\nseen = data", True),
+    ],
+)
+def test_a_variable_whose_new_value_may_contain_the_old_one(tmp_path, code, expected):
+    (file := tmp_path / "job.py").write_text(code)
+    assert syntax_search.may_build_on_itself("data", (str(file), 2)) is expected
+
+
 FEEDS = "def validate({}):\n    {}\n    kept.append(1)\n"
 CUTS = "def save({}):\n    {}\n    del kept[:-5]\n"
 

@@ -28,6 +28,7 @@ HEALTHY = {
     "the_best_weights_are_replaced": "",
     "the_last_five_are_kept": "",
     "validation_workers_cache_their_samples": "",
+    "the_cache_of_validation_workers_fills_more_slowly": "",
     "features_are_collected_once": r"ran once, and collected .* in `outputs`",
     "folds_leave_garbage": "",
     "trials_get_wider": "larger values",
@@ -139,6 +140,13 @@ def test_the_workers_of_a_validation_count_for_it(result):
     assert (result["verdict"], result["confirmed"]) == ("leak", False), notes(result)
     assert "its DataLoader workers have kept" in result["message"]
     assert result["phases"][1]["kept_host_mb"] == pytest.approx(40, rel=0.15)
+
+
+@pytest.mark.slow
+def test_forked_ranks_count_only_their_own_workers(run):
+    phases = run("forked_ranks_have_validation_workers").entry["phases"]
+    kept = [phase["kept_host_mb"] for phase in phases if phase["kind"] == "eval"]
+    assert kept == pytest.approx([40, 40], rel=0.15)
 
 
 @both_ways(["results_are_dropped_before_each_validation"])

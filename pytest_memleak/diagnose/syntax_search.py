@@ -1,6 +1,7 @@
 """Finds a line by reading the user's source, for when tracing the steps cannot show it."""
 
 import ast
+import collections
 import functools
 import re
 import sys
@@ -45,9 +46,23 @@ def running_line_that_feeds(path: str) -> Place | None:
     return None
 
 
-def is_fed_in(path: str, file: str) -> bool:
-    """Whether any line of a file adds to the last name in a holder's path."""
-    return any(_feeds(last_name(path), node) for node in source.nodes(file))
+def may_build_on_itself(name: str, assigned_at: Place) -> bool:
+    """Whether code adds to a variable, or makes its value from values that were made from it."""
+    file, line = assigned_at
+    nodes, made_from = list(source.nodes(file)), collections.defaultdict[str, set[str]](set)
+    if scope := _scope_of(name, nodes, line):
+        nodes = list(ast.walk(scope))
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            variables = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
+            read = {one.id for one in variables if isinstance(one.ctx, ast.Load)}
+            for target in (one.id for one in variables if isinstance(one.ctx, ast.Store)):
+                made_from[target] |= read
+    origins, latest = set[str](), made_from[name]
+    while latest:
+        origins |= latest
+        latest = {origin for one in latest for origin in made_from[one]} - origins
+    return name in origins or any(_feeds(name, node) for node in nodes)
 
 
 def _feeds(name: str, node: ast.AST) -> bool:
@@ -124,7 +139,7 @@ def length_limits(path: str, fed_at: Place) -> Iterator[LengthLimit]:
     }
     for node in nodes:
         if limit := _limit_of(name, node):
-            if scope is not None and _scope_of(name, nodes, node.lineno) not in (scope, None):
+            if scope and _scope_of(name, nodes, node.lineno) not in (scope, None):
                 continue  # That is another variable with the same name.
             value = getattr(limit, "value", None)
             value = value if type(value) is int else constants.get(_name_of(limit))
@@ -138,8 +153,8 @@ def length_limit(path: str, fed_at: Place) -> int | None:
     return next((cut.length for cut in cuts if cut.length), None)
 
 
-def _scope_of(name: str, nodes: list[ast.AST], line: int) -> int | None:
-    """Returns the first line of the function that owns a variable, or 0 for the module.
+def _scope_of(name: str, nodes: list[ast.AST], line: int) -> ast.AST | None:
+    """Returns the function or the module that owns a variable. `nodes` are those of its file.
 
     It returns None for a parameter, whose value may come from anywhere.
     """
@@ -157,8 +172,8 @@ def _scope_of(name: str, nodes: list[ast.AST], line: int) -> int | None:
             for one in ast.walk(function)
         )
         if is_assigned and not is_declared:
-            return function.lineno
-    return 0
+            return function
+    return next(iter(nodes), None)
 
 
 def _limit_of(name: str, node: ast.AST) -> ast.expr | None:

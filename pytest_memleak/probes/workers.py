@@ -12,6 +12,7 @@ import functools
 import gc
 import math
 import mmap
+import multiprocessing
 import struct
 import tempfile
 from collections.abc import Callable, Iterator
@@ -34,9 +35,9 @@ from .objects import python_objects
 # The page holds a header, a slot for each worker, the answer of a diagnosis, and a token.
 # The header has a count of the requests and of the glances, and the `Request` for a diagnosis.
 _HEADER = struct.Struct("qqddd")
-# A slot has a pid, a worker id, and the live bytes that the worker has gained since its first
-# fetch: at the last request, and at the last request or glance.
-_SLOT = struct.Struct("qqqq")
+# A slot has a worker's pid, its id, the pid of the rank that started it, and the live bytes that it
+# has gained since its first fetch: at the last request, and at the last request or glance.
+_SLOT = struct.Struct("qqqqq")
 _SLOTS = 4096  # a pid picks its slot, so there are enough for two workers seldom to share one
 _MAIL_AT = _HEADER.size + _SLOTS * _SLOT.size
 _MAIL_BYTES = 65536
@@ -86,18 +87,19 @@ class SharedPage:
 
     def reading(self, pid: int) -> tuple[int, int] | None:
         """Returns a worker's id and the live bytes that it has gained, if it has answered."""
-        owner, number, grown, _ = _SLOT.unpack_from(self._memory, self._slot(pid))
+        owner, number, _, grown, _ = _SLOT.unpack_from(self._memory, self._slot(pid))
         return (number, grown) if owner == pid else None
 
     def glance(self) -> dict[int, int]:
-        """Returns the latest gain of each worker by its pid, and asks for a new one.
+        """Returns the latest gain of each of this process's workers by its pid, and asks again.
 
         That leaves the `reading` as it is. If samples followed a validation's workers within its
         run, they would see a cache fill in two jumps, which is how a leak looks.
         """
         counter, glances, *asked = _HEADER.unpack_from(self._memory)
         _HEADER.pack_into(self._memory, 0, counter, glances + 1, *asked)
-        return {pid: grown for pid, *_, grown in self._used_slots()}
+        me = os.getpid()  # Forked ranks share the page.
+        return {pid: grown for pid, _, rank, _, grown in self._used_slots() if rank == me}
 
     def workers(self) -> int:
         """Returns how many a loader has, going by the highest id that has answered."""
@@ -127,13 +129,15 @@ class SharedPage:
         elif self._diagnosis:  # it is over, and what it has left behind is not the job's
             self._diagnosis = None
             self._baseline += max(self._live() - int(self._expected), 0)
-        if (counter, glances) != (self._answered, self._glanced):
-            live = min(self._live(), int(self._expected)) if self._diagnosis else self._live()
-            pid, gain = os.getpid(), live - self._baseline
-            if counter != self._answered:
+        is_requested = counter != self._answered
+        if is_requested or glances != self._glanced:
+            live = self._live() if is_requested else heap.live_bytes()  # A glance collects nothing.
+            gain = (min(live, int(self._expected)) if self._diagnosis else live) - self._baseline
+            if is_requested:
                 self._gain_at_the_request = gain
             self._answered, self._glanced = counter, glances
-            slot = pid, info.id, self._gain_at_the_request, gain
+            pid, rank = os.getpid(), multiprocessing.parent_process()
+            slot = pid, info.id, rank.pid if rank else 0, self._gain_at_the_request, gain
             _SLOT.pack_into(self._memory, self._slot(pid), *slot)
 
     def _advance_diagnosis(self, dataset: Any, request: Request) -> None:

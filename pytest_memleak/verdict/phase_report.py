@@ -111,7 +111,7 @@ def rows(recording: Recording) -> tuple[Phase, ...]:
 
 def _row(phase: PhaseRecord, recording: Recording) -> Phase:
     has_a_gpu, began = phase.peak_cuda > 0, recording.setup.began
-    # Workers tell of a run's last gains as the next one begins, so those may be a validation's.
+    # Workers answer late, so a validation's last gains would show in the training that follows.
     on_the_host = ("host",) if phase.kind == TRAIN else ("host", WORKERS)
     host, cuda = sum(map(phase.kept, on_the_host)), phase.kept("cuda")
     # A run's first steps make gradients and the optimizer's state, which is no rate.

@@ -39,7 +39,8 @@ from .rules import Judgement
 CLEAR_GAIN_BYTES = 10 * LEAST_GAIN_BYTES
 _SHORTEST_LOOP = 100  # steps; a shorter one may only warm something up
 _ALIKE = 0.5  # Of two gains with one cause, the smaller is at least this share of the larger.
-# A cache in workers that get shuffled samples gains less than this share of its earlier gains.
+# If up to six workers cache the shuffled samples that they get, each run gains less than this share
+# of the one before. With more workers, that looks like a leak for many runs.
 _UNDIMINISHED = 0.85
 _EVEN_SHARE = 0.15  # A loop that grows all along makes this share of its gain after halfway.
 _NOUNS = {TRAIN: "training", EVAL: "evaluation", OTHER: "loop"}
@@ -188,7 +189,7 @@ def _gain_without_a_holder(earlier: Run, run: Run, side: str) -> float:
 
 def _kept_by_its_workers(shapes: Shapes) -> Iterator[PhaseLeak]:
     """Finds persistent workers that gain as much in the last run as in those before."""
-    if shapes.recording.exemptions:  # What is allowed or has a bound may be in these workers too.
+    if shapes.has_exemption(s.CHILDREN):  # These workers may have the same accepted growth.
         return
     for phase, side in beside_the_training(shapes):
         if side != "host" or len(phase.recent) == 1:

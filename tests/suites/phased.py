@@ -4,6 +4,7 @@ import collections
 import copy
 import ctypes
 import io
+import itertools
 import multiprocessing
 import os
 import signal
@@ -225,6 +226,21 @@ def validation_workers_keep_their_samples(epochs=2, key=lambda index: object()):
 
 def validation_workers_cache_their_samples():
     validation_workers_keep_their_samples(3, key=int)
+
+
+def the_cache_of_validation_workers_fills_more_slowly():
+    fetches = itertools.count()
+    validation_workers_keep_their_samples(key=lambda index: next(fetches) % 82)
+
+
+def forked_ranks_have_validation_workers():
+    parts()
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=validation_workers_keep_their_samples) for _ in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
 
 
 def one_trial():

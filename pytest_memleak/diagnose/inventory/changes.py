@@ -106,12 +106,12 @@ class Comparison:
     def _was_assigned_anew(self, old: Entry, new: Entry) -> bool:
         """Whether a variable from outside the innermost loop has let go of its old value.
 
-        The data of each epoch is such a variable. Code that adds to it speaks against that.
+        The data of each epoch is such a variable, but a tensor that `torch.cat` lengthens is not.
         """
         if not new.assigned_at or new.assignment is not Assignment.OTHER:
             return False
         is_kept = id(old) in self._lasting or bool(old.is_alive and old.is_alive())
-        return not (is_kept or syntax_search.is_fed_in(new.name, new.assigned_at[0]))
+        return not (is_kept or syntax_search.may_build_on_itself(new.name, new.assigned_at))
 
     def _gain(self, old: Entry, new: Entry, gained: float) -> HolderGain:
         cause, module = _cause(old, new), new.holder.location.module
