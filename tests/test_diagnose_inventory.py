@@ -57,13 +57,16 @@ def test_a_loop_is_known_by_its_line_and_its_callers():
 
 
 def test_what_a_loop_does_with_its_variables():
-    total, model = 0, None
+    total, seen, model = 0, 0, None
     for batch in range(1):
         batch = batch + 1
         total = total + batch
+        both = seen + batch
+        seen = both
         assignments = loops.assignments(sys._getframe())
     found = {name: kind for name, (kind, _) in assignments.items()}
     assert (found["batch"], found["total"]) == (Assignment.REMADE, Assignment.EXTENDED)
+    assert found["both"] is found["seen"] is Assignment.EXTENDED
     assert (found["model"], model) == (Assignment.OTHER, None)
 
 
@@ -105,13 +108,12 @@ def test_a_line_that_only_stops_adding_is_named_but_excuses_nothing(tmp_path, co
         ("data = load(epoch)\nloader = Loader(data)", False),
         ("def train():\n    data = load()\ndef other(data):\n    data.extend(more)", False),
         ("data.extend(more)", True),
-        ("merged = cat([data, more])\ndata = merged.detach()", True),
-        ("data = cat([seen, more])\nseen = data", True),
+        ("\ndata = []\ndef add():\n    global data; data = cat([data, more])", True),
     ],
 )
-def test_a_variable_whose_new_value_may_contain_the_old_one(tmp_path, code, expected):
+def test_a_variable_that_some_line_adds_to(tmp_path, code, expected):
     (file := tmp_path / "job.py").write_text(code)
-    assert syntax_search.may_build_on_itself("data", (str(file), 2)) is expected
+    assert syntax_search.is_fed("data", (str(file), 2)) is expected
 
 
 FEEDS = "def validate({}):\n    {}\n    kept.append(1)\n"

@@ -1,7 +1,6 @@
 """Finds a line by reading the user's source, for when tracing the steps cannot show it."""
 
 import ast
-import collections
 import functools
 import re
 import sys
@@ -46,23 +45,11 @@ def running_line_that_feeds(path: str) -> Place | None:
     return None
 
 
-def may_build_on_itself(name: str, assigned_at: Place) -> bool:
-    """Whether code adds to a variable, or makes its value from values that were made from it."""
+def is_fed(name: str, assigned_at: Place) -> bool:
+    """Whether any line adds to a variable, in the function or the module that owns it."""
     file, line = assigned_at
-    nodes, made_from = list(source.nodes(file)), collections.defaultdict[str, set[str]](set)
-    if scope := _scope_of(name, nodes, line):
-        nodes = list(ast.walk(scope))
-    for node in nodes:
-        if isinstance(node, ast.Assign):
-            variables = [one for one in ast.walk(node) if isinstance(one, ast.Name)]
-            read = {one.id for one in variables if isinstance(one.ctx, ast.Load)}
-            for target in (one.id for one in variables if isinstance(one.ctx, ast.Store)):
-                made_from[target] |= read
-    origins, latest = set[str](), made_from[name]
-    while latest:
-        origins |= latest
-        latest = {origin for one in latest for origin in made_from[one]} - origins
-    return name in origins or any(_feeds(name, node) for node in nodes)
+    scope = _scope_of(name, list(source.nodes(file)), line)
+    return any(_feeds(name, node) for node in (ast.walk(scope) if scope else source.nodes(file)))
 
 
 def _feeds(name: str, node: ast.AST) -> bool:

@@ -95,13 +95,12 @@ def assignments(frame: FrameType) -> dict[str, tuple[Assignment, int]]:
         return {}
     running = _loops_around(definition, frame.f_lineno)
     innermost = running[-1].lineno if running else None
-    found = {}
-    stores = sorted(_stores(definition, ()), key=lambda store: (store.name, -len(store.loops)))
-    for name, group in itertools.groupby(stores, key=lambda store: store.name):
-        first, *others = group
-        deepest = [first, *(store for store in others if store.loops == first.loops)]
+    found, deepest = {}, _deepest_stores(definition)
+    for name, first in deepest.items():
         kind = Assignment.OTHER
-        if all(store.extends for store in deepest):
+        # In a loop it may go by way of another variable: `both = cat([seen, new]); seen = both`.
+        others = (deepest[other] for other in first.reads & deepest.keys() if first.loops)
+        if name in first.reads or any(name in one.reads and one.loops for one in others):
             kind = Assignment.EXTENDED
         elif first.loops[-1:] == (innermost,) or not (running or _is_a_module(frame.f_code)):
             kind = Assignment.REMADE
@@ -156,7 +155,18 @@ class _Store(NamedTuple):
     name: str
     loops: tuple[int, ...]  # the lines of those around it
     line: int
-    extends: bool
+    reads: frozenset[str]  # the variables that the new value is made from
+
+
+def _deepest_stores(definition: ast.AST) -> dict[str, _Store]:
+    """Returns each variable's first store in its deepest loop, with what all stores there read."""
+    found = {}
+    stores = sorted(_stores(definition, ()), key=lambda store: (store.name, -len(store.loops)))
+    for name, group in itertools.groupby(stores, key=lambda store: store.name):
+        first, *others = group
+        alike = (store.reads for store in others if store.loops == first.loops)
+        found[name] = first._replace(reads=first.reads.intersection(*alike))
+    return found
 
 
 def _stores(node: ast.AST, loops: tuple[int, ...]) -> Iterator[_Store]:
@@ -164,10 +174,11 @@ def _stores(node: ast.AST, loops: tuple[int, ...]) -> Iterator[_Store]:
         if isinstance(child, (*_SCOPES, *_COMPREHENSIONS)):
             continue
         if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
-            yield _Store(child.id, loops, child.lineno, isinstance(node, ast.AugAssign))
+            reads = frozenset([child.id] if isinstance(node, ast.AugAssign) else [])
+            yield _Store(child.id, loops, child.lineno, reads)
         elif isinstance(child, ast.Assign):
-            read = {part.id for part in ast.walk(child.value) if isinstance(part, ast.Name)}
-            yield from (one._replace(extends=one.name in read) for one in _stores(child, loops))
+            reads = frozenset(one.id for one in ast.walk(child.value) if isinstance(one, ast.Name))
+            yield from (one._replace(reads=reads) for one in _stores(child, loops))
         else:
             yield from _stores(
                 child, (*loops, child.lineno) if isinstance(child, _LOOPS) else loops

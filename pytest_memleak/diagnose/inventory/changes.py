@@ -111,7 +111,7 @@ class Comparison:
         if not new.assigned_at or new.assignment is not Assignment.OTHER:
             return False
         is_kept = id(old) in self._lasting or bool(old.is_alive and old.is_alive())
-        return not (is_kept or syntax_search.may_build_on_itself(new.name, new.assigned_at))
+        return not (is_kept or syntax_search.is_fed(new.name, new.assigned_at))
 
     def _gain(self, old: Entry, new: Entry, gained: float) -> HolderGain:
         cause, module = _cause(old, new), new.holder.location.module
