@@ -73,7 +73,7 @@ class Change:
 
     @property
     def out_of_reach(self) -> float:
-        """The part of the gain that is in no object at all, as that of a native leak is."""
+        """The part of the gain that is neither garbage nor in a listed object: a native leak's."""
         return self.gain - self.garbage - self.reachable
 
 

@@ -149,7 +149,7 @@ class BesideTraining:
     def at_the_exit(self, auditor: Auditor, levels: Levels, step: int, trainings: int) -> None:
         run = self._record.recent[-1]
         for side in list(self._first):
-            # What had no holder within the loop may be its results, which now have their place.
+            # A gain without a holder may be the loop's results, which a variable holds by now.
             is_open = side in run.changes and not run.changes[side].holders
             since = run.entry.on(side) if is_open else self._audited[side]
             if levels.on(side) - since >= LEAST_GAIN_BYTES / 2:

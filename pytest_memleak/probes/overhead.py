@@ -77,9 +77,9 @@ class _Trend(NamedTuple):
 class DiagnosisOverhead:
     """Keeps a diagnosis that runs during the measurement out of its samples.
 
-    There are two figures for its memory, and each corrects the other. What it was seen to take
-    between the job's steps includes what other threads allocated meanwhile. What lies above the
-    earlier trend includes the job's own jumps. So the first counts, as far as the second allows.
+    We measure what a diagnosis allocates between the job's steps, but that figure includes what
+    other threads allocate meanwhile. So it is checked against how far memory has risen above the
+    job's earlier trend, and may differ from that only by the job's own largest jump.
     What a diagnosis has when it ends is subtracted from then on.
     """
 

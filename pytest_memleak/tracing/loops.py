@@ -98,7 +98,7 @@ def assignments(frame: FrameType) -> dict[str, tuple[Assignment, int]]:
     found, deepest = {}, _deepest_stores(definition)
     for name, first in deepest.items():
         kind = Assignment.OTHER
-        # In a loop it may go by way of another variable: `both = cat([seen, new]); seen = both`.
+        # A loop may extend a variable through another: `both = cat([seen, new]); seen = both`.
         others = (deepest[other] for other in first.reads & deepest.keys() if first.loops)
         if name in first.reads or any(name in one.reads and one.loops for one in others):
             kind = Assignment.EXTENDED

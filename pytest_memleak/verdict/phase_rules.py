@@ -113,6 +113,11 @@ def _subject(shapes: Shapes, side: str) -> str:
     return f"{'Host' if side == 'host' else 'CUDA'} memory on rank {shapes.recording.setup.rank}"
 
 
+def _grows_at_each_run(shapes: Shapes, phase: PhaseRecord, side: str, gain: float) -> str:
+    subject = _subject(shapes, side)
+    return f"{subject} grows by about {text.size(gain)} each time that {name(phase)} runs."
+
+
 def _counted(change: Change | None) -> list[HolderGain]:
     holders = change.holders if change else ()
     return [holder for holder in holders if not (holder.is_allowed or holder.is_limited)]
@@ -164,8 +169,7 @@ def _second_gain(
     gain = max(gain, min(left, gain * whole))
     rate = gain / max(run.first_step - earlier.first_step, 1)
     lines = [
-        f"{_subject(shapes, side)} grows by about {text.size(gain)} each time that {name(phase)} "
-        "runs.",
+        _grows_at_each_run(shapes, phase, side, gain),
         f"It ran {phase.runs:,} times, and has kept {text.size(phase.kept(side))}.",
     ]
     if not holders:
@@ -176,7 +180,10 @@ def _second_gain(
 
 
 def _gain_without_a_holder(earlier: Run, run: Run, side: str) -> float:
-    """Leaves out the results of a run, since they may replace those of the run before."""
+    """Returns what `run` has kept that no holder explains.
+
+    The results that it collects are left out, since they may replace those of the run before.
+    """
     change, before = run.changes[side], earlier.changes.get(side)
     gain = change.kept - sum(holder.bytes for holder in change.holders)
     if run.is_read_after_its_loop(side):
@@ -195,7 +202,7 @@ def _kept_by_its_workers(shapes: Shapes) -> Iterator[PhaseLeak]:
         if side != "host" or len(phase.recent) == 1:
             continue
         earlier, run = phase.recent[-2:]
-        # The training's workers begin to fetch before a run is seen to end, so its loop counts.
+        # Only readings within the loop count. By its exit, the training's workers fetch again.
         left = min(earlier.left_at(run, WORKERS), earlier.gain_in_the_loop(WORKERS))
         *before, gain = (one.gain_in_the_loop(WORKERS) for one in phase.recent)
         if left < CLEAR_GAIN_BYTES or not _UNDIMINISHED * max(before) <= gain <= left / _ALIKE:
@@ -203,8 +210,7 @@ def _kept_by_its_workers(shapes: Shapes) -> Iterator[PhaseLeak]:
         if _is_over_the_budget(shapes, side, gain, run.steps):
             rate = gain / max(run.first_step - earlier.first_step, 1)
             lines = (
-                f"{_subject(shapes, side)} grows by about {text.size(gain)} each time that "
-                f"{name(phase)} runs.",
+                _grows_at_each_run(shapes, phase, side, gain),
                 f"It ran {phase.runs:,} times, and its DataLoader workers have kept "
                 f"{text.size(phase.kept(WORKERS))}.",
                 "To find the line, run it once with `num_workers=0`.",

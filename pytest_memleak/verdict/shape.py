@@ -139,14 +139,17 @@ class Shape:
         """The rate that can be expected of further steps. A jump distorts an unsteady drift."""
         if self.steady:
             return self.drift.rate
-        inside = self.x >= self.start
-        return max(self.drift.low, Moves.of(self.x[inside], self.y[inside]).pace, 0)
+        return max(self.drift.low, self._window_moves.pace, 0)
 
     @property
     def largest_jump(self) -> float:
         """The most that the window has moved between two samples, beyond its usual pace."""
+        return float(np.abs(self._window_moves.sizes).max(initial=0))
+
+    @cached_property
+    def _window_moves(self) -> Moves:
         inside = self.x >= self.start
-        return float(np.abs(Moves.of(self.x[inside], self.y[inside]).sizes).max(initial=0))
+        return Moves.of(self.x[inside], self.y[inside])
 
     @property
     def rises_in_a_few_jumps(self) -> bool:
